@@ -1,0 +1,5 @@
+//! Arithmetic on slices for GGUF language models.
+
+mod format;
+
+pub use format::Format;

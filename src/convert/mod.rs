@@ -1,0 +1,1 @@
+//! Conversion of safetensors and unquantized GGUF models.

@@ -1,0 +1,80 @@
+//! The one error type.
+
+use std::io;
+use std::path::Path;
+
+use crate::size::Size;
+
+/// A result whose error is nibmul's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something failed. The message names the cause and, where there is one, the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was tried, such as `read model.gguf`.
+        action: String,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The model's files are damaged, or are not a model.
+    #[error("{0}")]
+    InvalidModel(String),
+    /// The model or the machine needs something that nibmul does not implement.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A setting, prompt or token is out of range.
+    #[error("{0}")]
+    InvalidInput(String),
+    /// The chat template is missing or failed.
+    #[error("{0}")]
+    Template(String),
+    /// A model could not be found or downloaded.
+    #[error("{0}")]
+    Hub(String),
+    /// The work cannot be done within the memory budget.
+    #[error(
+        "a memory budget of {} is too small to {task}: the minimum is --memory {}M",
+        Size(*budget),
+        minimum.div_ceil(1 << 20)
+    )]
+    #[non_exhaustive]
+    BudgetTooSmall {
+        /// What the memory was for, such as `convert this model`.
+        task: String,
+        /// The budget in bytes.
+        budget: u64,
+        /// The smallest budget that works, in bytes.
+        minimum: u64,
+    },
+    /// The tokens do not fit in the context.
+    #[error(
+        "the prompt has {tokens} tokens but the context holds {context}: shorten it or raise --ctx"
+    )]
+    #[non_exhaustive]
+    ContextExceeded {
+        /// The tokens given.
+        tokens: usize,
+        /// The context's length.
+        context: usize,
+    },
+}
+
+impl Error {
+    /// For `map_err`: wraps the failure of `verb` on `path`.
+    pub(crate) fn io<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {
+        move |cause| Self::Io { action: format!("{verb} {}", path.display()), cause }
+    }
+}
+
+/// Returns the named kind of [`Error`], with a formatted message.
+macro_rules! fail {
+    ($kind:ident, $($message:tt)*) => {
+        return Err($crate::Error::$kind(format!($($message)*)))
+    };
+}
+pub(crate) use fail;

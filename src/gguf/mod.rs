@@ -1,0 +1,39 @@
+//! The GGUF container: metadata, and where each tensor's bytes are.
+
+mod identify;
+mod metadata;
+mod read;
+mod shards;
+mod tensor;
+#[cfg(test)]
+mod tests;
+#[cfg(any(test, feature = "convert"))]
+mod write;
+
+use std::path::PathBuf;
+
+pub use metadata::{Metadata, Number, NumberKind, Numbers, Strings, Value};
+pub use tensor::{TensorInfo, TensorType};
+#[cfg(any(test, feature = "convert"))]
+pub use write::Writer;
+
+const MAGIC: [u8; 4] = *b"GGUF";
+const DEFAULT_ALIGNMENT: u64 = 32;
+
+/// The header of a model: of one file, or of all its shards together.
+#[derive(Debug)]
+pub struct Gguf {
+    pub metadata: Metadata,
+    pub tensors: Vec<TensorInfo>,
+    /// The files that `TensorInfo::shard` indexes.
+    pub shards: Vec<PathBuf>,
+}
+
+/// The multiple of bytes at which each tensor starts.
+fn alignment(metadata: &Metadata) -> crate::Result<u64> {
+    let alignment = metadata.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+    if !alignment.is_power_of_two() || alignment > 1 << 30 {
+        crate::error::fail!(InvalidModel, "general.alignment is {alignment}, not a power of two");
+    }
+    Ok(alignment)
+}

@@ -1,0 +1,110 @@
+//! A tensor's entry in the header.
+
+use std::fmt;
+
+use nibmul_kernels::Format;
+
+use crate::error::{Result, fail};
+
+/// A tensor's type, numbered as in the file. It need not be one that we can compute with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TensorType(pub u32);
+
+const SUPPORTED: [(u32, Format); 13] = [
+    (0, Format::F32),
+    (1, Format::F16),
+    (2, Format::Q4_0),
+    (3, Format::Q4_1),
+    (6, Format::Q5_0),
+    (7, Format::Q5_1),
+    (8, Format::Q8_0),
+    (12, Format::Q4_K),
+    (13, Format::Q5_K),
+    (14, Format::Q6_K),
+    (20, Format::IQ4_NL),
+    (23, Format::IQ4_XS),
+    (30, Format::BF16),
+];
+
+/// Types that we know only by name, for error messages.
+#[rustfmt::skip]
+const NAMED: [(u32, &str); 19] = [
+    (9, "Q8_1"), (10, "Q2_K"), (11, "Q3_K"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"),
+    (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"),
+    (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"),
+    (39, "MXFP4"),
+];
+
+impl TensorType {
+    pub fn format(self) -> Option<Format> {
+        SUPPORTED.iter().find(|(id, _)| *id == self.0).map(|(_, format)| *format)
+    }
+}
+
+impl From<Format> for TensorType {
+    fn from(format: Format) -> Self {
+        let entry = SUPPORTED.iter().find(|(_, supported)| *supported == format);
+        Self(entry.expect("every format has a GGUF number").0)
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.format(), NAMED.iter().find(|(id, _)| *id == self.0)) {
+            (Some(format), _) => format.fmt(f),
+            (None, Some((_, name))) => f.write_str(name),
+            (None, None) => write!(f, "number {}", self.0),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    pub name: String,
+    /// The row length comes first.
+    pub shape: Vec<u64>,
+    pub kind: TensorType,
+    pub shard: usize,
+    /// From the start of the shard.
+    pub offset: u64,
+    /// Zero if the type is not supported.
+    pub bytes: u64,
+}
+
+impl TensorInfo {
+    /// Describes a tensor that has no place in a file yet.
+    pub fn new(name: String, shape: Vec<u64>, kind: TensorType) -> Result<Self> {
+        // 2^56 keeps sums of sizes far from overflow.
+        let weights = shape.iter().try_fold(1u64, |product, &size| product.checked_mul(size));
+        let Some(weights) = weights.filter(|&weights| weights < 1 << 56) else {
+            fail!(InvalidModel, "tensor {name:?} has the impossible shape {shape:?}");
+        };
+        let mut bytes = 0;
+        if let Some(format) = kind.format() {
+            let (row, block) = (shape.first().copied().unwrap_or(1), format.block_len() as u64);
+            if !row.is_multiple_of(block) {
+                fail!(
+                    InvalidModel,
+                    "tensor {name:?} has rows of {row}, but {format} needs a multiple of {block}"
+                );
+            }
+            bytes = weights / block * format.block_bytes() as u64;
+        }
+        Ok(Self { name, shape, kind, shard: 0, offset: 0, bytes })
+    }
+
+    /// The tensor's format, or an error that names its type.
+    pub fn format(&self) -> Result<Format> {
+        let Some(format) = self.kind.format() else {
+            let supported: Vec<_> = Format::ALL.iter().map(Format::to_string).collect();
+            fail!(
+                Unsupported,
+                "tensor {:?} has the unsupported type {}: use a file made of {}",
+                self.name,
+                self.kind,
+                supported.join(", ")
+            );
+        };
+        Ok(format)
+    }
+}

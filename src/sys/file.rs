@@ -1,0 +1,62 @@
+//! Positional reads, and keeping files out of the page cache.
+
+use std::fs::File;
+use std::io;
+#[cfg(unix)]
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+/// One `pread`: it may be short, and returns 0 at the end of the file.
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
+
+/// Opens a file whose reads bypass the page cache. They must be aligned to the disk's blocks.
+pub fn open_direct(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true);
+    #[cfg(target_os = "linux")]
+    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
+    #[cfg(windows)]
+    {
+        const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
+        std::os::windows::fs::OpenOptionsExt::custom_flags(&mut options, FILE_FLAG_NO_BUFFERING);
+    }
+    let file = options.open(path)?;
+    #[cfg(target_os = "macos")]
+    // SAFETY: the descriptor is open, and this command takes an integer.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_NOCACHE, 1) } == -1 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(file)
+}
+
+/// Asks the system to read only the bytes that are asked for.
+#[cfg_attr(windows, allow(unused_variables))]
+pub fn disable_read_ahead(file: &File) {
+    #[cfg(target_os = "linux")]
+    advise(file, 0, 0, libc::POSIX_FADV_RANDOM);
+    #[cfg(target_os = "macos")]
+    // SAFETY: the descriptor is open, and this command takes an integer.
+    unsafe {
+        libc::fcntl(file.as_raw_fd(), libc::F_RDAHEAD, 0);
+    }
+}
+
+/// Asks the system to drop a range from the page cache; a `len` of 0 means up to the end.
+/// Only Linux can, and only pages that are already on the disk.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub fn drop_cached(file: &File, offset: u64, len: u64) {
+    #[cfg(target_os = "linux")]
+    advise(file, offset, len, libc::POSIX_FADV_DONTNEED);
+}
+
+#[cfg(target_os = "linux")]
+fn advise(file: &File, offset: u64, len: u64, advice: libc::c_int) {
+    // SAFETY: the descriptor is open, and the call touches no memory of ours. It is only advice,
+    // so a refusal needs no handling.
+    unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
+}

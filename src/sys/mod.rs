@@ -1,0 +1,5 @@
+//! Everything that differs between operating systems, behind one interface.
+
+mod file;
+
+pub use file::*;
