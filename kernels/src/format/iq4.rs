@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized, nibble};
+use crate::encoding::{Q8x32, Q8x256};
 
 pub(crate) const LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -32,7 +33,7 @@ fn look_up(nibbles: &[u8; 16], codes: &mut [i8]) {
 }
 
 impl Quantized for Iq4Nl {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
 
     fn integers(&self) -> Integers {
         let mut block = Integers::new(self.d, 0.0);
@@ -42,7 +43,7 @@ impl Quantized for Iq4Nl {
 }
 
 impl Quantized for Iq4Xs {
-    const WEIGHTS: usize = 256;
+    type Input = Q8x256;
 
     fn integers(&self) -> Integers {
         let mut block = Integers::new(self.d, 0.0);

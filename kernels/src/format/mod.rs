@@ -13,6 +13,8 @@ pub(crate) mod q8_0;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::encoding::Q8;
+
 /// A way to store weights, named as in GGUF.
 #[allow(non_camel_case_types, missing_docs)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,29 +35,27 @@ pub enum Format {
     IQ4_XS,
 }
 
-/// Evaluates `$float`, `$small` or `$large` with `$B` naming the block type of `$format`.
-///
-/// Small blocks hold 32 weights and large ones 256. This is the one list of formats' types.
+/// Evaluates an expression with `$B` naming the block type of `$format`.
 macro_rules! with_block {
     ($format:expr, $B:ident => $any:expr) => {
-        $crate::format::with_block!($format, $B => float: $any, small: $any, large: $any)
+        $crate::format::with_block!($format, $B => float: $any, quantized: $any)
     };
-    ($format:expr, $B:ident => float: $float:expr, small: $small:expr, large: $large:expr) => {{
+    ($format:expr, $B:ident => float: $float:expr, quantized: $quantized:expr) => {{
         use $crate::format::*;
         match $format {
             Format::F32 => { type $B = float::F32; $float }
             Format::F16 => { type $B = float::F16; $float }
             Format::BF16 => { type $B = float::Bf16; $float }
-            Format::Q4_0 => { type $B = q4_0::Q4_0; $small }
-            Format::Q4_1 => { type $B = q4_0::Q4_1; $small }
-            Format::Q5_0 => { type $B = q5_0::Q5_0; $small }
-            Format::Q5_1 => { type $B = q5_0::Q5_1; $small }
-            Format::Q8_0 => { type $B = q8_0::Q8_0; $small }
-            Format::IQ4_NL => { type $B = iq4::Iq4Nl; $small }
-            Format::Q4_K => { type $B = q4_k::Q4K; $large }
-            Format::Q5_K => { type $B = q5_k::Q5K; $large }
-            Format::Q6_K => { type $B = q6_k::Q6K; $large }
-            Format::IQ4_XS => { type $B = iq4::Iq4Xs; $large }
+            Format::Q4_0 => { type $B = q4_0::Q4_0; $quantized }
+            Format::Q4_1 => { type $B = q4_0::Q4_1; $quantized }
+            Format::Q5_0 => { type $B = q5_0::Q5_0; $quantized }
+            Format::Q5_1 => { type $B = q5_0::Q5_1; $quantized }
+            Format::Q8_0 => { type $B = q8_0::Q8_0; $quantized }
+            Format::IQ4_NL => { type $B = iq4::Iq4Nl; $quantized }
+            Format::Q4_K => { type $B = q4_k::Q4K; $quantized }
+            Format::Q5_K => { type $B = q5_k::Q5K; $quantized }
+            Format::Q6_K => { type $B = q6_k::Q6K; $quantized }
+            Format::IQ4_XS => { type $B = iq4::Iq4Xs; $quantized }
         }
     }};
 }
@@ -143,7 +143,8 @@ impl Integers {
 
 /// A block of integer codes. `integers` is the format's definition.
 pub(crate) trait Quantized: Pod {
-    const WEIGHTS: usize;
+    /// The block of activations that has as many values.
+    type Input: Q8;
     /// Whether the format has the `m * mins` term.
     const HAS_MIN: bool = false;
 
@@ -151,7 +152,7 @@ pub(crate) trait Quantized: Pod {
 }
 
 impl<Q: Quantized> Block for Q {
-    const LEN: usize = Q::WEIGHTS;
+    const LEN: usize = Q::Input::LEN;
 
     fn dequantize(&self, values: &mut [f32]) {
         let Integers { d, m, scales, mins, codes } = self.integers();

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized, nibble};
+use crate::encoding::Q8x32;
 
 /// A weight is `d * (code - 8)`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,7 +23,7 @@ pub(crate) struct Q4_1 {
 }
 
 impl Quantized for Q4_0 {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
 
     fn integers(&self) -> Integers {
         let mut block = Integers::new(self.d, 0.0);
@@ -34,7 +35,7 @@ impl Quantized for Q4_0 {
 }
 
 impl Quantized for Q4_1 {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized, nibble};
+use crate::encoding::Q8x256;
 
 /// The factors of a Q4_K or Q5_K block. A weight is `d * scale * code - dmin * min`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -43,7 +44,7 @@ pub(crate) struct Q4K {
 }
 
 impl Quantized for Q4K {
-    const WEIGHTS: usize = 256;
+    type Input = Q8x256;
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized, nibble};
+use crate::encoding::Q8x32;
 
 /// The low four bits of each code, and its fifth as bit `i` of `high`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,7 +37,7 @@ pub(crate) struct Q5_1 {
 }
 
 impl Quantized for Q5_0 {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
 
     fn integers(&self) -> Integers {
         let mut block = Integers::new(self.d, 0.0);
@@ -48,7 +49,7 @@ impl Quantized for Q5_0 {
 }
 
 impl Quantized for Q5_1 {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::q4_k::{Factors, Q4K};
 use super::{Integers, Quantized};
+use crate::encoding::Q8x256;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -15,7 +16,7 @@ pub(crate) struct Q5K {
 }
 
 impl Quantized for Q5K {
-    const WEIGHTS: usize = 256;
+    type Input = Q8x256;
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {

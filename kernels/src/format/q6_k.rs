@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized, nibble};
+use crate::encoding::Q8x256;
 
 /// A weight is `d * scale * (code - 32)`. The codes come in two halves of 128.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,7 +17,7 @@ pub(crate) struct Q6K {
 }
 
 impl Quantized for Q6K {
-    const WEIGHTS: usize = 256;
+    type Input = Q8x256;
 
     fn integers(&self) -> Integers {
         let mut block = Integers { scales: self.scales, ..Integers::new(self.d, 0.0) };

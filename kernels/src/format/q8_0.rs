@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Half, Integers, Quantized};
+use crate::encoding::Q8x32;
 
 /// A weight is `d * code`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -13,7 +14,7 @@ pub(crate) struct Q8_0 {
 }
 
 impl Quantized for Q8_0 {
-    const WEIGHTS: usize = 32;
+    type Input = Q8x32;
 
     fn integers(&self) -> Integers {
         let mut block = Integers::new(self.d, 0.0);

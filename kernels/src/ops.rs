@@ -1,0 +1,151 @@
+//! The kernels' safe entry points: each checks its lengths, then dispatches.
+
+use std::ops::Range;
+
+use crate::encoding::{Q8x32, Q8x256};
+use crate::format::with_block;
+use crate::scalar::delta::{STRIPE, TAPS};
+use crate::set::dispatch;
+use crate::{Encoding, Grid, Input, Kernels, KvHead, Matrix, Rope};
+
+/// The function that a gate passes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `max(x, 0)`. A closed gate gives +0 whatever it is multiplied by.
+    Relu,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+}
+
+/// Every kernel panics if its arguments disagree in length.
+impl Kernels {
+    /// Strips of a matrix whose rows are a multiple of this waste no lanes.
+    pub const ROW_TILE: usize = 32;
+    /// The taps of [`Kernels::convolve`].
+    pub const CONVOLUTION_TAPS: usize = TAPS;
+    /// The head size in [`Kernels::delta_step`] must be a multiple of this.
+    pub const DELTA_SIZE_STEP: usize = STRIPE;
+
+    /// Prepares activations, in whole blocks, for [`Kernels::matmul`].
+    pub fn encode(self, encoding: Encoding, values: &[f32], words: &mut [u32]) {
+        assert!(values.len().is_multiple_of(encoding.block_len()), "values are not whole blocks");
+        assert_eq!(words.len(), encoding.words(values.len()));
+        match encoding {
+            Encoding::F32 => words.copy_from_slice(bytemuck::cast_slice(values)),
+            Encoding::Q8x32 => dispatch!(self, encode::encode::<Q8x32>(values, words)),
+            Encoding::Q8x256 => dispatch!(self, encode::encode::<Q8x256>(values, words)),
+        }
+    }
+
+    /// Writes the product of every row of `matrix` with every token of `input`.
+    ///
+    /// An output depends on its own row and token alone, so the work can be cut up in any way.
+    pub fn matmul(self, matrix: Matrix<'_>, input: Input<'_>, out: Grid<'_>) {
+        assert_eq!((matrix.format.encoding(), matrix.columns), (input.encoding, input.columns));
+        assert_eq!((out.tokens(), out.width()), (input.tokens(), matrix.rows()));
+        with_block!(matrix.format, B =>
+            float: dispatch!(self, float_matmul::matmul::<B>(matrix, input, out)),
+            quantized: dispatch!(self, matmul::matmul::<B>(matrix, input, out))
+        )
+    }
+
+    /// Reads `bytes` as fast as this core can, to measure the memory's bandwidth. Returns the
+    /// bitwise or of their 32-bit words, leaving out what follows the last whole 256 bytes.
+    pub fn stream(self, bytes: &[u8]) -> u32 {
+        let whole = &bytes[..bytes.len() - bytes.len() % 256];
+        dispatch!(self, vector::stream(whole))
+    }
+
+    /// The sum of the squares of `values`.
+    pub fn sum_of_squares(self, values: &[f32]) -> f32 {
+        dispatch!(self, vector::sum_of_squares(values))
+    }
+
+    /// Divides `values` by their root mean square, and multiplies them by `weights`.
+    pub fn rms_norm(self, values: &mut [f32], weights: &[f32], epsilon: f32) {
+        assert_eq!(values.len(), weights.len());
+        let scale = 1.0 / (self.sum_of_squares(values) / values.len() as f32 + epsilon).sqrt();
+        dispatch!(self, vector::scale_by(values, scale, weights));
+    }
+
+    /// `total += scale * values`, rounded once.
+    pub fn add_scaled(self, total: &mut [f32], scale: f32, values: &[f32]) {
+        assert_eq!(total.len(), values.len());
+        dispatch!(self, vector::add_scaled(total, scale, values));
+    }
+
+    /// `values *= activation(gates)`.
+    pub fn gate(self, activation: Activation, gates: &[f32], values: &mut [f32]) {
+        assert_eq!(gates.len(), values.len());
+        dispatch!(self, vector::gate(activation, gates, values));
+    }
+
+    /// Turns scores into probabilities. One that is over 60 below the largest gets exactly 0.
+    pub fn softmax(self, scores: &mut [f32]) {
+        let weights = &mut *scores;
+        let inverse = 1.0 / dispatch!(self, vector::exponentiate(weights)).sum;
+        scores.iter_mut().for_each(|weight| *weight *= inverse);
+    }
+
+    /// Rotates the leading dimensions of one head.
+    pub fn rotate(self, rope: Rope<'_>, head: &mut [f32]) {
+        let rotated = &mut head[..rope.cosines.len()];
+        dispatch!(self, vector::rotate(rope, rotated));
+    }
+
+    /// Stores one position's key and value in the buffer of a [`KvHead`].
+    pub fn remember(self, buffer: &mut [u16], position: usize, key: &[f32], value: &[f32]) {
+        assert_eq!(key.len(), value.len());
+        let mut halves = [[0; KvHead::MAX_SIZE]; 2];
+        for (values, halves) in [key, value].into_iter().zip(&mut halves) {
+            let halves = &mut halves[..values.len()];
+            dispatch!(self, vector::to_halves(values, halves));
+        }
+        KvHead::write(buffer, position, &halves[0][..key.len()], &halves[1][..key.len()]);
+    }
+
+    /// Attention of several queries, laid end to end, over the positions that each can see.
+    ///
+    /// A query's result does not depend on the others, but they share each load of a key.
+    pub fn attend(
+        self,
+        head: KvHead<'_>,
+        queries: &[f32],
+        visible: &[Range<usize>],
+        scale: f32,
+        out: &mut [f32],
+    ) {
+        assert!(visible.len() <= KvHead::MAX_QUERIES && !visible.iter().any(Range::is_empty));
+        assert!(queries.len() == visible.len() * head.size && out.len() == queries.len());
+        out.fill(0.0);
+        dispatch!(self, attention::attend(head, queries, visible, scale, out));
+    }
+
+    /// One token of a causal convolution per channel, then SiLU.
+    ///
+    /// `taps` holds four for each channel, oldest first. `history` holds the last three tokens.
+    pub fn convolve(self, taps: &[f32], history: &mut [f32], values: &mut [f32]) {
+        assert!(taps.len() == TAPS * values.len() && history.len() == (TAPS - 1) * values.len());
+        assert!(values.len().is_multiple_of(STRIPE));
+        dispatch!(self, delta::convolve(taps, history, values));
+    }
+
+    /// One token of one head of a gated delta net. `value` becomes the head's output.
+    ///
+    /// `state` starts as zeros, and is updated in place.
+    pub fn delta_step(
+        self,
+        state: &mut [f32],
+        [query, key]: [&[f32]; 2],
+        value: &mut [f32],
+        decay: f32,
+        rate: f32,
+    ) {
+        assert!(query.len() == key.len() && state.len() == key.len() * value.len());
+        assert!(!key.is_empty() && value.len().is_multiple_of(STRIPE));
+        dispatch!(self, delta::step(state, query, key, value, decay, rate));
+    }
+}

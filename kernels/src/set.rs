@@ -1,0 +1,79 @@
+//! Choosing an instruction set at run time.
+
+#[cfg(target_arch = "x86_64")]
+use crate::x86::{Avx2, Avx512};
+
+/// The kernels of one instruction set. Holding a value proves that this CPU can run them.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels(pub(crate) Set);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Set {
+    Scalar,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+impl Kernels {
+    /// The plain code that defines every result.
+    pub const SCALAR: Self = Self(Set::Scalar);
+
+    /// Every set that this CPU can run, slowest first.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        let sets = [
+            Some(Set::Scalar),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Set::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Set::Avx512),
+        ];
+        sets.into_iter().flatten().map(Self)
+    }
+
+    /// The fastest set that this CPU can run.
+    pub fn best() -> Self {
+        Self::supported().last().unwrap_or(Self::SCALAR)
+    }
+
+    /// The set with this name, if this CPU can run it.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::supported().find(|kernels| kernels.name() == name)
+    }
+
+    /// The set's name, such as `avx2`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Set::Scalar => "scalar",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512(_) => "avx512",
+        }
+    }
+}
+
+/// Calls `scalar::module::function`, or its mirror in `simd` compiled for the chosen set.
+macro_rules! dispatch {
+    ($kernels:expr, $module:ident::$function:ident $(::<$block:ty>)? ($($argument:expr),*)) => {{
+        #[allow(unused_macros)]
+        macro_rules! vectorized {
+            ($isa:expr) => {
+                $crate::simd::Simd::enter($isa, #[inline(always)] move || {
+                    $crate::simd::$module::$function$(::<$block>)?($isa, $($argument),*)
+                })
+            };
+        }
+        match $kernels.0 {
+            $crate::set::Set::Scalar => {
+                $crate::scalar::$module::$function$(::<$block>)?($($argument),*)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::set::Set::Avx2(isa) => vectorized!(isa),
+            #[cfg(target_arch = "x86_64")]
+            $crate::set::Set::Avx512(isa) => vectorized!(isa),
+        }
+    }};
+}
+pub(crate) use dispatch;

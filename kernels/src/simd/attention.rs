@@ -1,0 +1,221 @@
+//! Attention for tiles of queries.
+//!
+//! Lanes are positions while scoring and dimensions while mixing, so each sum is one chain in one
+//! lane, as in `scalar`. A position that a query cannot see gets the weight 0 and changes nothing.
+
+use std::ops::Range;
+
+use super::Simd;
+use super::vector::exponentiate;
+use crate::KvHead;
+use crate::attention::{KEY_TILE, PIECE, Partial, pieces, within_piece};
+use crate::scalar::math::SUM_LANES;
+
+/// The most queries in a tile.
+const TILE: usize = 6;
+
+/// One piece of the cache, and the space to work on it.
+struct Piece<'a> {
+    index: usize,
+    keys: &'a [u16],
+    values: &'a [u16],
+    /// The next piece's keys, to fetch while this one's values are mixed.
+    next_keys: &'a [u16],
+    size: usize,
+    scale: f32,
+    weights: [[f32; PIECE]; TILE],
+    mixed: [[f32; KvHead::MAX_SIZE]; TILE],
+}
+
+#[inline(always)]
+pub fn attend<S: Simd>(
+    s: S,
+    head: KvHead<'_>,
+    queries: &[f32],
+    visible: &[Range<usize>],
+    scale: f32,
+    out: &mut [f32],
+) {
+    let size = head.size;
+    let (weights, mixed) = ([[0.0; _]; _], [[0.0; _]; _]);
+    let mut piece =
+        Piece { index: 0, keys: &[], values: &[], next_keys: &[], size, scale, weights, mixed };
+    let mut softmaxes = [Partial::EMPTY; KvHead::MAX_QUERIES];
+    for index in pieces(&span(visible)) {
+        (piece.index, (piece.keys, piece.values)) = (index, head.piece(index));
+        piece.next_keys = head.piece(index + 1).0;
+        let mut first = 0;
+        // Each shape keeps 8 or 12 sums in 16 registers, and twice as many in 32.
+        macro_rules! tiles_of {
+            ($count:literal, $narrow:literal, $wide:literal) => {
+                while let Some(visible) = visible[first..].first_chunk::<$count>() {
+                    let (queries, out) = (&queries[first * size..], &mut out[first * size..]);
+                    let softmaxes = &mut softmaxes[first..];
+                    if S::REGISTERS >= 32 {
+                        piece.tile::<S, $count, $wide>(s, queries, visible, softmaxes, out);
+                    } else {
+                        piece.tile::<S, $count, $narrow>(s, queries, visible, softmaxes, out);
+                    }
+                    first += $count;
+                }
+            };
+        }
+        tiles_of!(6, 2, 4);
+        tiles_of!(4, 2, 4);
+        tiles_of!(2, 4, 4);
+        tiles_of!(1, 4, 4);
+    }
+    for (softmax, out) in softmaxes.iter().zip(out.chunks_exact_mut(size)) {
+        softmax.normalize(out);
+    }
+}
+
+/// The smallest range that holds every range that is not empty.
+#[inline(always)]
+fn span(ranges: &[Range<usize>]) -> Range<usize> {
+    let (mut start, mut end) = (usize::MAX, 0);
+    for range in ranges {
+        if !range.is_empty() {
+            (start, end) = (start.min(range.start), end.max(range.end));
+        }
+    }
+    start.min(end)..end
+}
+
+/// Widens a range to multiples of `step`.
+#[inline(always)]
+fn widen(range: &Range<usize>, step: usize) -> Range<usize> {
+    range.start - range.start % step..range.end.next_multiple_of(step)
+}
+
+impl Piece<'_> {
+    /// Merges this piece into `Q` queries' results, `W` registers of lanes at a time.
+    #[inline(always)]
+    fn tile<S: Simd, const Q: usize, const W: usize>(
+        &mut self,
+        s: S,
+        queries: &[f32],
+        visible: &[Range<usize>; Q],
+        softmaxes: &mut [Partial],
+        out: &mut [f32],
+    ) {
+        let mut seen = [const { 0..0 }; Q];
+        for q in 0..Q {
+            seen[q] = within_piece(&visible[q], self.index);
+        }
+        let positions = span(&seen);
+        for first in widen(&positions, W * S::LANES).step_by(W * S::LANES) {
+            self.score::<S, Q, W>(s, queries, first);
+        }
+        let mut partials = [Partial::EMPTY; Q];
+        for q in 0..Q {
+            let (weights, seen) = (&mut self.weights[q], &seen[q]);
+            if seen.is_empty() {
+                weights.fill(0.0);
+                continue;
+            }
+            let summed = widen(seen, SUM_LANES);
+            weights[positions.start.min(summed.start)..summed.start].fill(0.0);
+            weights[summed.start..seen.start].fill(f32::NEG_INFINITY);
+            weights[seen.end..summed.end].fill(f32::NEG_INFINITY);
+            weights[summed.end..positions.end.max(summed.end)].fill(0.0);
+            partials[q] = exponentiate(s, &mut weights[summed]);
+        }
+        let wide = self.size - self.size % (W * S::LANES);
+        for first in (0..wide).step_by(W * S::LANES) {
+            self.mix::<S, Q, W>(s, positions.clone(), first);
+        }
+        for first in (wide..self.size).step_by(S::LANES) {
+            self.mix::<S, Q, 1>(s, positions.clone(), first);
+        }
+        for q in 0..Q {
+            if !seen[q].is_empty() {
+                let out = &mut out[q * self.size..][..self.size];
+                softmaxes[q].merge(out, partials[q], &self.mixed[q]);
+            }
+        }
+    }
+
+    /// Scores `W` registers of positions from `first`.
+    #[inline(always)]
+    fn score<S: Simd, const Q: usize, const W: usize>(
+        &mut self,
+        s: S,
+        queries: &[f32],
+        first: usize,
+    ) {
+        let size = self.size;
+        let mut rows = [&[][..]; Q];
+        for q in 0..Q {
+            rows[q] = &queries[q * size..][..size];
+        }
+        let mut tiles = [&[][..]; W];
+        for w in 0..W {
+            let tile = first / KEY_TILE + w * S::LANES / KEY_TILE;
+            tiles[w] = &self.keys.as_chunks::<KEY_TILE>().0[tile * size..][..size];
+        }
+        let values = self.values[first * size..].as_ptr();
+        let mut sums = [[s.splat(0.0); W]; Q];
+        for dimension in 0..size {
+            fetch::<S, W>(s, values.wrapping_add(dimension * W * S::LANES));
+            let mut keys = [s.splat(0.0); W];
+            for w in 0..W {
+                let halves = &tiles[w][dimension][w * S::LANES % KEY_TILE..];
+                keys[w] = s.load_f16(bytemuck::cast_slice(halves));
+            }
+            for q in 0..Q {
+                for w in 0..W {
+                    sums[q][w] = s.fma(s.splat(rows[q][dimension]), keys[w], sums[q][w]);
+                }
+            }
+        }
+        for q in 0..Q {
+            let scores = &mut self.weights[q][first..][..W * S::LANES];
+            for w in 0..W {
+                s.store(&mut scores[w * S::LANES..], s.mul(s.splat(self.scale), sums[q][w]));
+            }
+        }
+    }
+
+    /// Sums `W` registers of the values' dimensions from `first`, by weight.
+    #[inline(always)]
+    fn mix<S: Simd, const Q: usize, const W: usize>(
+        &mut self,
+        s: S,
+        positions: Range<usize>,
+        first: usize,
+    ) {
+        let size = self.size;
+        assert!(positions.end <= PIECE && first <= size && W * S::LANES <= size - first);
+        let next_keys = self.next_keys[first * PIECE..].as_ptr();
+        let rows = self.values[positions.start * size..].chunks_exact(size);
+        let mut sums = [[s.splat(0.0); W]; Q];
+        for (position, row) in positions.zip(rows) {
+            fetch::<S, W>(s, next_keys.wrapping_add(position * W * S::LANES));
+            let row = &row[first..][..W * S::LANES];
+            let mut values = [s.splat(0.0); W];
+            for w in 0..W {
+                values[w] = s.load_f16(bytemuck::cast_slice(&row[w * S::LANES..]));
+            }
+            for q in 0..Q {
+                for w in 0..W {
+                    sums[q][w] = s.fma(s.splat(self.weights[q][position]), values[w], sums[q][w]);
+                }
+            }
+        }
+        for q in 0..Q {
+            let mixed = &mut self.mixed[q][first..][..W * S::LANES];
+            for w in 0..W {
+                s.store(&mut mixed[w * S::LANES..], sums[q][w]);
+            }
+        }
+    }
+}
+
+/// Fetches as many halves as one step of a loop consumes, so that the next pass finds them cached.
+#[inline(always)]
+fn fetch<S: Simd, const W: usize>(s: S, halves: *const u16) {
+    for line in 0..(W * S::LANES).div_ceil(32) {
+        s.prefetch(halves.wrapping_add(32 * line).cast());
+    }
+}

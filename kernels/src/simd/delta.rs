@@ -1,0 +1,73 @@
+//! The gated delta net and the convolution before it. Lanes are channels, or values.
+
+use super::Simd;
+use super::math::logistic;
+use crate::scalar::delta::{STRIPE, TAPS};
+
+#[inline(always)]
+pub fn convolve<S: Simd>(s: S, taps: &[f32], history: &mut [f32], values: &mut [f32]) {
+    let channels = values.len();
+    for (index, taps) in taps.chunks_exact(TAPS * S::LANES).enumerate() {
+        let channel = index * S::LANES;
+        // SAFETY: the chunk holds four floats, 16 bytes, for each lane.
+        let taps = unsafe { s.load_transposed(taps.as_ptr().cast(), 16) };
+        let mut window = [s.load(&values[channel..]); TAPS];
+        for age in 0..TAPS - 1 {
+            window[age] = s.load(&history[age * channels + channel..]);
+        }
+        let mut sum = s.splat(0.0);
+        for age in 0..TAPS {
+            sum = s.fma(window[age], s.with_bits(taps[age]), sum);
+        }
+        for age in 0..TAPS - 1 {
+            s.store(&mut history[age * channels + channel..], window[age + 1]);
+        }
+        s.store(&mut values[channel..], logistic(s, sum, sum));
+    }
+}
+
+#[inline(always)]
+pub fn step<S: Simd>(
+    s: S,
+    state: &mut [f32],
+    query: &[f32],
+    key: &[f32],
+    value: &mut [f32],
+    decay: f32,
+    rate: f32,
+) {
+    // Only the first `registers` entries of the arrays below exist after compilation.
+    let registers = STRIPE / S::LANES;
+    let stripe_len = STRIPE * key.len();
+    let stripes = state.as_chunks_mut::<STRIPE>().0.chunks_exact_mut(key.len());
+    for (stripe, value) in stripes.zip(value.as_chunks_mut::<STRIPE>().0) {
+        let mut recalled = [s.splat(0.0); STRIPE / 4];
+        for (cells, &key) in stripe.iter().zip(key) {
+            for r in 0..registers {
+                recalled[r] = s.fma(s.load(&cells[r * S::LANES..]), s.splat(key), recalled[r]);
+            }
+        }
+        let mut corrections = recalled;
+        for r in 0..registers {
+            let error = s.fma(recalled[r], s.splat(-decay), s.load(&value[r * S::LANES..]));
+            corrections[r] = s.mul(s.splat(rate), error);
+        }
+        let mut out = [s.splat(0.0); STRIPE / 4];
+        for ((cells, &key), &query) in stripe.iter_mut().zip(key).zip(query) {
+            // The next stripe arrives while this one, already cached, is updated.
+            let next = cells.as_ptr().wrapping_add(stripe_len);
+            s.prefetch(next.cast());
+            s.prefetch(next.wrapping_add(STRIPE / 2).cast());
+            for r in 0..registers {
+                let cells = &mut cells[r * S::LANES..];
+                let decayed = s.mul(s.load(cells), s.splat(decay));
+                let updated = s.fma(corrections[r], s.splat(key), decayed);
+                s.store(cells, updated);
+                out[r] = s.fma(updated, s.splat(query), out[r]);
+            }
+        }
+        for r in 0..registers {
+            s.store(&mut value[r * S::LANES..], out[r]);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The integer inner loop that each instruction set writes for itself.
+//!
+//! Lanes are rows. A lane holds a *quad*, four consecutive codes of its row, and every lane meets
+//! the same four activations. So no sum ever crosses lanes, and one row's result is the same
+//! whether a register holds 4, 8 or 16 of them.
+
+use super::Simd;
+use crate::encoding::Q8;
+
+/// How to read the bytes that a format unpacks to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    /// As they are.
+    Unsigned,
+    /// Less `1 << shift`.
+    Biased { shift: usize },
+    /// As two's complement.
+    Signed,
+}
+
+/// Four or eight quads that share a scale, from `R` registers of rows.
+///
+/// Unless the codes are `Signed`, a group is short enough that half of its products, less the
+/// bias, sum within 16 bits.
+pub struct Group<'a, S: Simd, const R: usize> {
+    pub kind: Codes,
+    /// Among the groups of its block.
+    pub index: usize,
+    pub quads: &'a [[S::Int; R]],
+    pub scales: Option<[S::Int; R]>,
+}
+
+impl<S: Simd, const R: usize> Group<'_, S, R> {
+    /// The activations that this group meets.
+    #[inline(always)]
+    pub fn activations<'x>(&self, block: &'x impl Q8) -> &'x [[i8; 4]] {
+        &block.codes().as_chunks().0[self.index * self.quads.len()..][..self.quads.len()]
+    }
+}
+
+pub trait Dot: Simd {
+    /// Puts a group's codes into the form that `dot` wants, once for all tokens.
+    #[inline(always)]
+    fn prepare_codes(self, _kind: Codes, _quads: &mut [Self::Int]) {}
+
+    /// The same for a group's scales, which arrive as one integer in each lane.
+    #[inline(always)]
+    fn prepare_scales(self, scales: Self::Int) -> Self::Int {
+        scales
+    }
+
+    /// Adds the group's exact, scaled products with each of `T` tokens to `sums`.
+    fn dot<const R: usize, const T: usize>(
+        self,
+        sums: &mut [[Self::Int; R]; T],
+        group: Group<'_, Self, R>,
+        tokens: [&impl Q8; T],
+    );
+
+    /// Adds to each lane of `sum` the two products of the 16-bit halves of `a` and `b`.
+    fn dot_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+}
+
+/// A loop over a group's quads that is certain to be unrolled.
+macro_rules! for_each_quad {
+    ($quad:ident in $group:ident $body:block) => {
+        $crate::simd::unroll!($quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if $quad < $group.quads.len() $body
+        })
+    };
+}
+pub(crate) use for_each_quad;

@@ -1,0 +1,130 @@
+//! The vectorized kernels, written once over the operations that an instruction set supplies.
+//! The files mirror `scalar`.
+//!
+//! Everything here is `#[inline(always)]` and avoids closures, so that it is compiled inside
+//! [`Simd::enter`], where the instructions are enabled.
+
+pub mod attention;
+pub mod delta;
+pub mod dot;
+pub mod encode;
+pub mod float_matmul;
+mod math;
+pub mod matmul;
+mod unpack;
+pub mod vector;
+
+use bytemuck::Pod;
+
+/// An instruction set's registers, as `LANES` lanes of 32 bits. A value proves that the CPU has it.
+///
+/// Loads and stores use the start of their slice, and panic if it is too short.
+pub trait Simd: Copy {
+    const LANES: usize;
+    const REGISTERS: usize;
+    type Float: Pod;
+    type Int: Copy;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, with the instructions enabled.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// Starts loading a cache line. Any address is allowed.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Float;
+    fn load_f16(self, bytes: &[u8]) -> Self::Float;
+    fn load_bf16(self, bytes: &[u8]) -> Self::Float;
+    fn store_f16(self, halves: &mut [u16], vector: Self::Float);
+
+    fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn sub(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn div(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+    /// NaN where `b` is.
+    fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// NaN where `b` is.
+    fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `if a <= b { 0.0 } else { value }`.
+    fn zero_if_at_most(self, a: Self::Float, b: Self::Float, value: Self::Float) -> Self::Float;
+    /// Exchanges lanes `2i` and `2i + 1`.
+    fn swap_pairs(self, vector: Self::Float) -> Self::Float;
+
+    fn to_bits(self, vector: Self::Float) -> Self::Int;
+    fn with_bits(self, bits: Self::Int) -> Self::Float;
+    fn to_float(self, integers: Self::Int) -> Self::Float;
+    /// Widens the half-precision number in the low 16 bits of each lane.
+    fn widen_f16(self, halves: Self::Int) -> Self::Float;
+    /// Rounds two registers to nearest even, and stores them as bytes.
+    fn store_rounded(self, codes: &mut [i8], low: Self::Float, high: Self::Float);
+
+    fn splat_int(self, value: i32) -> Self::Int;
+    fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn max_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn largest_int(self, vector: Self::Int) -> i32;
+    fn shift_left(self, vector: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right(self, vector: Self::Int, bits: usize) -> Self::Int;
+    fn shift_right_signed(self, vector: Self::Int, bits: usize) -> Self::Int;
+    /// Replaces each byte, which must be under 16, by that entry of `table`.
+    fn look_up(self, table: &[i8; 16], indices: Self::Int) -> Self::Int;
+
+    /// Loads 16 bytes from each of `LANES` rows, transposed: vector `i` has, in lane `r`, bytes
+    /// `4i..4i + 4` of row `r`.
+    ///
+    /// # Safety
+    /// The 16 bytes at `first + r * stride` must be readable for every lane `r`.
+    unsafe fn load_transposed(self, first: *const u8, stride: usize) -> [Self::Int; 4];
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> Self::Float {
+        read(values)
+    }
+
+    #[inline(always)]
+    fn load_f32(self, bytes: &[u8]) -> Self::Float {
+        read(bytes)
+    }
+
+    #[inline(always)]
+    fn store(self, values: &mut [f32], vector: Self::Float) {
+        write(values, vector);
+    }
+}
+
+/// Defines trait methods from intrinsics that take no pointers. Memory goes through [`read`] and
+/// [`write`], which check bounds.
+macro_rules! register_ops {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` proves that the CPU has these instructions, which need nothing else.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(crate) use register_ops;
+
+/// The start of `items`, as a register. Panics if they are too few.
+#[inline(always)]
+pub fn read<T: Pod, V: Pod>(items: &[T]) -> V {
+    bytemuck::pod_read_unaligned(&bytemuck::cast_slice(items)[..size_of::<V>()])
+}
+
+/// Overwrites the start of `items` with a register. Panics if it does not fit.
+#[inline(always)]
+pub fn write<T: Pod, V: Pod>(items: &mut [T], register: V) {
+    bytemuck::cast_slice_mut(items)[..size_of::<V>()]
+        .copy_from_slice(bytemuck::bytes_of(&register));
+}
+
+/// Repeats a block of code with `$index` as each of the constants, which a loop would not promise.
+macro_rules! unroll {
+    ($index:ident in [$($value:literal),*] $body:block) => {{$({
+        let $index: usize = $value;
+        $body
+    })*}};
+}
+pub(crate) use unroll;

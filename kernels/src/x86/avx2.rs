@@ -1,0 +1,124 @@
+//! Eight lanes, with AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use crate::simd::{Simd, read, register_ops, write};
+
+/// Proof that this CPU has AVX2, FMA and F16C.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+type F = __m256;
+type I = __m256i;
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    type Float = F;
+    type Int = I;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: only `detect` makes an `Avx2`, and it found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> F { _mm256_set1_ps(value) }
+        fn load_f16(bytes: &[u8]) -> F { _mm256_cvtph_ps(read(bytes)) }
+        fn load_bf16(bytes: &[u8]) -> F {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(read(bytes))))
+        }
+        fn store_f16(halves: &mut [u16], vector: F) -> () {
+            write(halves, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+        }
+
+        fn add(a: F, b: F) -> F { _mm256_add_ps(a, b) }
+        fn sub(a: F, b: F) -> F { _mm256_sub_ps(a, b) }
+        fn mul(a: F, b: F) -> F { _mm256_mul_ps(a, b) }
+        fn div(a: F, b: F) -> F { _mm256_div_ps(a, b) }
+        fn fma(a: F, b: F, c: F) -> F { _mm256_fmadd_ps(a, b, c) }
+        fn min(a: F, b: F) -> F { _mm256_min_ps(a, b) }
+        fn max(a: F, b: F) -> F { _mm256_max_ps(a, b) }
+        fn zero_if_at_most(a: F, b: F, value: F) -> F {
+            _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LE_OQ>(a, b), value)
+        }
+        fn swap_pairs(vector: F) -> F { _mm256_permute_ps::<0b10_11_00_01>(vector) }
+
+        fn to_bits(vector: F) -> I { _mm256_castps_si256(vector) }
+        fn with_bits(bits: I) -> F { _mm256_castsi256_ps(bits) }
+        fn to_float(integers: I) -> F { _mm256_cvtepi32_ps(integers) }
+        fn widen_f16(halves: I) -> F {
+            let packed = _mm256_shuffle_epi8(halves, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b10_00>(packed)))
+        }
+        fn store_rounded(codes: &mut [i8], low: F, high: F) -> () {
+            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
+            let bytes = _mm256_packs_epi16(words, words);
+            let ordered = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0));
+            write(codes, _mm256_castsi256_si128(ordered))
+        }
+
+        fn splat_int(value: i32) -> I { _mm256_set1_epi32(value) }
+        fn and(a: I, b: I) -> I { _mm256_and_si256(a, b) }
+        fn or(a: I, b: I) -> I { _mm256_or_si256(a, b) }
+        fn add_int(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
+        fn mul_int(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
+        fn max_int(a: I, b: I) -> I { _mm256_max_epi32(a, b) }
+        fn largest_int(vector: I) -> i32 {
+            let four = _mm_max_epi32(_mm256_castsi256_si128(vector), _mm256_extracti128_si256::<1>(vector));
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b11_10>(four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0b01>(two)))
+        }
+        fn shift_left(vector: I, bits: usize) -> I { _mm256_sllv_epi32(vector, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right(vector: I, bits: usize) -> I { _mm256_srlv_epi32(vector, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right_signed(vector: I, bits: usize) -> I {
+            _mm256_srav_epi32(vector, _mm256_set1_epi32(bits as i32))
+        }
+        fn look_up(table: &[i8; 16], indices: I) -> I {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(table)), indices)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: `self` proves the instructions, and the caller that the eight rows are readable.
+        unsafe {
+            // Rows `r` and `r + 4` share a register, so the shuffles stay within 128-bit halves.
+            let mut rows = [_mm256_setzero_si256(); 4];
+            for r in 0..4 {
+                let (low, high) = (first.add(r * stride), first.add((r + 4) * stride));
+                rows[r] = _mm256_loadu2_m128i(high.cast(), low.cast());
+            }
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(ab_low, cd_low),
+                _mm256_unpackhi_epi64(ab_low, cd_low),
+                _mm256_unpacklo_epi64(ab_high, cd_high),
+                _mm256_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The AVX2 inner loop: `vpmaddubsw` into 16-bit sums, and one `vpmaddwd` for a whole group.
+
+use std::arch::x86_64::*;
+
+use super::Avx2;
+use crate::encoding::Q8;
+use crate::simd::dot::{Codes, Dot, Group, for_each_quad};
+use crate::simd::{Simd, register_ops};
+
+type I = __m256i;
+
+impl Avx2 {
+    register_ops! {
+        // Sums may wrap on the way: only the group's total, bias cancelled, has to fit.
+        fn add_unsigned(partial: I, codes: I, x: I) -> I {
+            pinned(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x)))
+        }
+        // `vpmaddubsw` needs one side unsigned, so the signs move to the activations.
+        fn add_signed(partial: I, codes: I, x: I) -> I {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
+            pinned(_mm256_add_epi32(partial, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+        }
+        fn first_unsigned(codes: I, x: I) -> I { _mm256_maddubs_epi16(codes, x) }
+        fn bias(negated_halves: i32, shift: usize) -> I {
+            _mm256_sll_epi16(_mm256_set1_epi32(negated_halves), _mm_cvtsi32_si128(shift as i32))
+        }
+    }
+}
+
+/// Hides a sum from the optimizer, which would otherwise reorder the additions into a tree and
+/// spill its branches.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut sum: I) -> I {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+impl Dot for Avx2 {
+    register_ops! {
+        // A scale multiplies both 16-bit halves of its lane.
+        fn prepare_scales(scales: I) -> I {
+            let low_twice = _mm_set_epi64x(0x0d0c_0d0c_0908_0908, 0x0504_0504_0100_0100);
+            _mm256_shuffle_epi8(scales, _mm256_broadcastsi128_si256(low_twice))
+        }
+        fn dot_pairs(sum: I, a: I, b: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+    }
+
+    #[inline(always)]
+    fn dot<const R: usize, const T: usize>(
+        self,
+        sums: &mut [[I; R]; T],
+        group: Group<'_, Self, R>,
+        tokens: [&impl Q8; T],
+    ) {
+        let mut partials = [[self.splat_int(0); R]; T];
+        if let Codes::Biased { shift } = group.kind {
+            for t in 0..T {
+                partials[t] = [self.bias(tokens[t].negated_halves(group.index), shift); R];
+            }
+        }
+        for_each_quad!(quad in group {
+            for t in 0..T {
+                let x = self.splat_int(bytemuck::cast(group.activations(tokens[t])[quad]));
+                for r in 0..R {
+                    let (partial, codes) = (partials[t][r], group.quads[quad][r]);
+                    partials[t][r] = match group.kind {
+                        Codes::Signed => self.add_signed(partial, codes, x),
+                        Codes::Unsigned if quad == 0 => self.first_unsigned(codes, x),
+                        _ => self.add_unsigned(partial, codes, x),
+                    };
+                }
+            }
+        });
+        for t in 0..T {
+            for r in 0..R {
+                let (sum, partial) = (sums[t][r], partials[t][r]);
+                sums[t][r] = match (group.kind, group.scales) {
+                    (Codes::Signed, None) => self.add_int(sum, partial),
+                    (Codes::Signed, Some(scales)) => self.add_int(
+                        sum,
+                        self.mul_int(partial, self.shift_right_signed(scales[r], 16)),
+                    ),
+                    (_, None) => self.dot_pairs(sum, partial, self.splat_int(0x0001_0001)),
+                    (_, Some(scales)) => self.dot_pairs(sum, partial, scales[r]),
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Sixteen lanes, with AVX-512 and VNNI.
+
+use std::arch::x86_64::*;
+
+use crate::simd::{Simd, read, register_ops, write};
+
+/// Proof that this CPU has AVX-512 F, BW, DQ, VL and VNNI.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = super::Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+type F = __m512;
+type I = __m512i;
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    type Float = F;
+    type Int = I;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: only `detect` makes an `Avx512`, and it found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> F { _mm512_set1_ps(value) }
+        fn load_f16(bytes: &[u8]) -> F { _mm512_cvtph_ps(read(bytes)) }
+        fn load_bf16(bytes: &[u8]) -> F {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(read(bytes))))
+        }
+        fn store_f16(halves: &mut [u16], vector: F) -> () {
+            write(halves, _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+        }
+
+        fn add(a: F, b: F) -> F { _mm512_add_ps(a, b) }
+        fn sub(a: F, b: F) -> F { _mm512_sub_ps(a, b) }
+        fn mul(a: F, b: F) -> F { _mm512_mul_ps(a, b) }
+        fn div(a: F, b: F) -> F { _mm512_div_ps(a, b) }
+        fn fma(a: F, b: F, c: F) -> F { _mm512_fmadd_ps(a, b, c) }
+        fn min(a: F, b: F) -> F { _mm512_min_ps(a, b) }
+        fn max(a: F, b: F) -> F { _mm512_max_ps(a, b) }
+        fn zero_if_at_most(a: F, b: F, value: F) -> F {
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLE_UQ>(a, b), value)
+        }
+        fn swap_pairs(vector: F) -> F { _mm512_permute_ps::<0b10_11_00_01>(vector) }
+
+        fn to_bits(vector: F) -> I { _mm512_castps_si512(vector) }
+        fn with_bits(bits: I) -> F { _mm512_castsi512_ps(bits) }
+        fn to_float(integers: I) -> F { _mm512_cvtepi32_ps(integers) }
+        fn widen_f16(halves: I) -> F { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(halves)) }
+        fn store_rounded(codes: &mut [i8], low: F, high: F) -> () {
+            write(codes, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(low)));
+            write(&mut codes[16..], _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(high)))
+        }
+
+        fn splat_int(value: i32) -> I { _mm512_set1_epi32(value) }
+        fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
+        fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
+        fn add_int(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
+        fn mul_int(a: I, b: I) -> I { _mm512_mullo_epi32(a, b) }
+        fn max_int(a: I, b: I) -> I { _mm512_max_epi32(a, b) }
+        fn largest_int(vector: I) -> i32 { _mm512_reduce_max_epi32(vector) }
+        fn shift_left(vector: I, bits: usize) -> I { _mm512_sllv_epi32(vector, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(vector: I, bits: usize) -> I { _mm512_srlv_epi32(vector, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right_signed(vector: I, bits: usize) -> I {
+            _mm512_srav_epi32(vector, _mm512_set1_epi32(bits as i32))
+        }
+        fn look_up(table: &[i8; 16], indices: I) -> I {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read(table)), indices)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_transposed(self, first: *const u8, stride: usize) -> [I; 4] {
+        // SAFETY: `self` proves the instructions, and the caller that the 16 rows are readable.
+        unsafe {
+            // Every fourth row shares a register, so the shuffles stay within 128-bit quarters.
+            let mut rows = [_mm512_setzero_si512(); 4];
+            for r in 0..4 {
+                let (row, step) = (first.add(r * stride), 4 * stride);
+                let mut four = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
+                four = _mm512_inserti32x4::<1>(four, _mm_loadu_si128(row.add(step).cast()));
+                four = _mm512_inserti32x4::<2>(four, _mm_loadu_si128(row.add(2 * step).cast()));
+                rows[r] = _mm512_inserti32x4::<3>(four, _mm_loadu_si128(row.add(3 * step).cast()));
+            }
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(ab_low, cd_low),
+                _mm512_unpackhi_epi64(ab_low, cd_low),
+                _mm512_unpacklo_epi64(ab_high, cd_high),
+                _mm512_unpackhi_epi64(ab_high, cd_high),
+            ]
+        }
+    }
+}

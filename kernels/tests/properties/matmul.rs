@@ -1,0 +1,128 @@
+use fastrand::Rng;
+use nibmul_kernels::{Format, Grid, Input, Kernels, Matrix};
+use proptest::prelude::*;
+
+use crate::problems::{activations, same_everywhere, seeded, weights};
+
+struct Problem {
+    format: Format,
+    columns: usize,
+    /// The weights start at the second byte, so that they are misaligned.
+    bytes: Vec<u8>,
+    x: Vec<f32>,
+}
+
+impl Problem {
+    fn new(seed: u64, format: Format, rows: usize, tokens: usize) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let columns = format.block_len() * rng.usize(1..=(768 / format.block_len()).min(70));
+        let bytes = std::iter::once(0)
+            .chain((0..rows).flat_map(|_| weights(rng, format, columns)))
+            .collect();
+        let x = (0..tokens).flat_map(|_| activations(rng, columns)).collect();
+        Self { format, columns, bytes, x }
+    }
+
+    fn matrix(&self) -> Matrix<'_> {
+        Matrix::new(self.format, self.columns, &self.bytes[1..])
+    }
+
+    fn product(&self, kernels: Kernels, picks: Option<&[u32]>) -> Vec<f32> {
+        let encoding = self.format.encoding();
+        let mut words = vec![0; encoding.words(self.x.len())];
+        kernels.encode(encoding, &self.x, &mut words);
+        let all = Input::new(encoding, self.columns, &words);
+        let (input, rows) = (picks.map_or(all, |picks| all.pick(picks)), self.matrix().rows());
+        let mut out = vec![f32::NAN; input.tokens() * rows];
+        kernels.matmul(self.matrix(), input, Grid::new(&mut out, rows));
+        out
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(12))]
+
+    #[test]
+    fn every_set_gives_the_same_bits(seed: u64, rows in 1..90usize, tokens in 2..16usize) {
+        for &format in Format::ALL {
+            for tokens in [1, tokens] {
+                let problem = Problem::new(seed, format, rows, tokens);
+                same_everywhere(|kernels| problem.product(kernels, None));
+            }
+        }
+    }
+
+    #[test]
+    fn a_token_does_not_depend_on_its_batch(seed: u64, picks in prop::collection::vec(0..5u32, 1..300)) {
+        let format = Format::ALL[seed as usize % Format::ALL.len()];
+        let problem = Problem::new(seed, format, 67, 5);
+        let alone: Vec<_> = (0..5).map(|token| problem.product(Kernels::best(), Some(&[token]))).collect();
+        let expected: Vec<_> = picks.iter().flat_map(|&token| alone[token as usize].clone()).collect();
+        prop_assert_eq!(same_everywhere(|kernels| problem.product(kernels, Some(&picks))), expected);
+    }
+
+    /// Rounding moves an activation by at most half a step, which is 1/254 of its block's largest.
+    /// Each float operation then adds at most 2^-24 of the terms' magnitudes; a format with mins
+    /// may cancel them, so its weights count as large as any in their block.
+    #[test]
+    fn scalar_is_within_the_rounding_bound_of_float64(seed: u64) {
+        for &format in Format::ALL {
+            let problem = Problem::new(seed, format, 8, 1);
+            let (mut row, len) = (vec![0.0; problem.columns], format.block_len());
+            for (index, actual) in problem.product(Kernels::SCALAR, None).into_iter().enumerate() {
+                format.dequantize(problem.matrix().row(index), &mut row);
+                let (mut exact, mut bound) = (0.0, 0.0);
+                for (w, x) in row.chunks(len).zip(problem.x.chunks(len)) {
+                    let largest = |values: &[f32]| values.iter().fold(0.0, |max, v| f64::from(v.abs()).max(max));
+                    let half_step = if len == 1 { 0.0 } else { largest(x) / 254.0 };
+                    let operations = (row.len() / len + 8) as f64;
+                    exact += w.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>();
+                    bound += half_step * w.iter().map(|w| f64::from(w.abs())).sum::<f64>();
+                    bound += operations * 2f64.powi(-24) * len as f64 * largest(w) * largest(x);
+                }
+                prop_assert!((f64::from(actual) - exact).abs() <= bound, "{format}: {actual} vs {exact}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_nan_reaches_the_output() {
+    for &format in Format::ALL {
+        let mut problem = Problem::new(0, format, 33, 2);
+        problem.x[0] = f32::NAN;
+        for kernels in Kernels::supported() {
+            let out = problem.product(kernels, None);
+            assert!(
+                out[..33].iter().all(|x| x.is_nan()) && out[33..].iter().all(|x| x.is_finite())
+            );
+        }
+    }
+}
+
+/// Recorded with `gguf.quants.dequantize` of the `gguf` Python package: the sum of `(i + 1) * w[i]`
+/// over one block whose byte `i` is `(i * i + 37 * i + 11) % 251`. The listed bytes, the factors' exponents, are 0x34.
+#[test]
+fn blocks_mean_what_the_gguf_package_says() {
+    let recorded: [(Format, &[usize], f64); 10] = [
+        (Format::Q4_0, &[1], -52.05322265625),
+        (Format::Q4_1, &[1, 3], 1193.381103515625),
+        (Format::Q5_0, &[1], 289.072265625),
+        (Format::Q5_1, &[1, 3], 1979.48583984375),
+        (Format::Q8_0, &[1], -395.70556640625),
+        (Format::IQ4_NL, &[1], -519.521484375),
+        (Format::Q4_K, &[1, 3], 1335602.3818359375),
+        (Format::Q5_K, &[1, 3], 3195891.5712890625),
+        (Format::Q6_K, &[209], 1285766.6909179688),
+        (Format::IQ4_XS, &[1], 508278.49365234375),
+    ];
+    for (format, exponents, expected) in recorded {
+        let mut bytes: Vec<_> =
+            (0..format.block_bytes()).map(|i| ((i * i + 37 * i + 11) % 251) as u8).collect();
+        exponents.iter().for_each(|&at| bytes[at] = 0x34);
+        let mut values = vec![0.0; format.block_len()];
+        format.dequantize(&bytes, &mut values);
+        let sum: f64 = values.iter().zip(1..).map(|(&w, i)| f64::from(w) * f64::from(i)).sum();
+        assert_eq!(sum, expected, "{format}");
+    }
+}
