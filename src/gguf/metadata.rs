@@ -114,6 +114,19 @@ impl Strings {
         self.ends.push(self.bytes.len().try_into().expect("string arrays stay under 4 GiB"));
     }
 
+    /// Rewrites each string in place. `rewrite` gets its index and bytes, and returns how many of
+    /// them to keep.
+    pub fn shorten_each(&mut self, mut rewrite: impl FnMut(usize, &mut [u8]) -> usize) {
+        let (mut read, mut written) = (0, 0);
+        for (index, end) in self.ends.iter_mut().enumerate() {
+            let len = rewrite(index, &mut self.bytes[read..*end as usize]);
+            self.bytes.copy_within(read..read + len, written);
+            (read, written) = (*end as usize, written + len);
+            *end = written as u32;
+        }
+        self.bytes.truncate(written);
+    }
+
     pub fn heap_bytes(&self) -> usize {
         self.bytes.len() + size_of_val(&self.ends[..])
     }

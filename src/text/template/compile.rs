@@ -1,0 +1,119 @@
+//! From a template's source to minijinja's instructions, with calls to the limits woven in.
+
+use minijinja::machinery::{
+    CodeGenerator, Instruction, Instructions, Token, WhitespaceConfig, parse, tokenize,
+};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Error, Value};
+
+use super::invalid;
+use super::limits::{CHECK_REPEAT, CHECK_TIME, CHECK_VALUE};
+use super::python::CONCATENATE;
+
+// These bound the recursion of the parser and the code generator. The largest real templates have
+// about 20 KiB and 5,000 tokens, with about 200 in one tag.
+const MAX_BYTES: usize = 256 << 10;
+const MAX_TOKENS: usize = 1 << 15;
+const MAX_TOKENS_IN_TAG: usize = 1 << 10;
+
+const NAME: &str = "chat template";
+const WHITESPACE: WhitespaceConfig =
+    WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
+
+/// Checks the source's size, and rewrites what minijinja would refuse or compute unchecked.
+pub fn prepare(source: &str) -> Result<String, Error> {
+    if source.len() > MAX_BYTES {
+        return Err(invalid(format!("it is over {} KiB long", MAX_BYTES >> 10)));
+    }
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let (mut prepared, mut copied) = (String::new(), 0);
+    let (mut previous, mut tag_start) = (Token::BlockEnd, 0);
+    for (index, token) in tokenize(&source, false, SyntaxConfig::default(), WHITESPACE).enumerate()
+    {
+        let (token, span) = token?;
+        if matches!(token, Token::BlockStart | Token::VariableStart | Token::TemplateData(_)) {
+            tag_start = index;
+        }
+        if index >= MAX_TOKENS || index - tag_start >= MAX_TOKENS_IN_TAG {
+            return Err(invalid(format!(
+                "it has over {MAX_TOKENS} tokens, or over {MAX_TOKENS_IN_TAG} in one tag"
+            )));
+        }
+        let replacement = match (&previous, &token) {
+            // transformers marks the assistant's text with this tag, which prints its body.
+            (Token::BlockStart, Token::Ident("generation")) => Some("with".into()),
+            (Token::BlockStart, Token::Ident("endgeneration")) => Some("endwith".into()),
+            (Token::ParenOpen | Token::Comma, Token::Mul) => None,
+            // A filter stops the compiler from repeating a literal before any limit applies.
+            (_, Token::Mul) => Some(format!("|{CHECK_TIME}*")),
+            _ => None,
+        };
+        if let Some(replacement) = replacement {
+            prepared.extend([&source[copied..span.start_offset as usize], &replacement]);
+            copied = span.end_offset as usize;
+        }
+        previous = token;
+    }
+    Ok(prepared + &source[copied..])
+}
+
+/// Compiles a [`prepare`]d source.
+pub fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
+    let mut generator = CodeGenerator::new(NAME, source);
+    generator.compile_stmt(&parse(source, NAME, SyntaxConfig::default(), WHITESPACE)?);
+    let (plain, _) = generator.finish();
+
+    let (mut checked, mut new_places) = (Instructions::new(NAME, source), Vec::new());
+    let mut previous = &Instruction::DiscardTop;
+    for (place, instruction) in (0..).map_while(|place| Some((place, plain.get(place)?))) {
+        new_places.push(checked.len() as u32);
+        for step in with_checks(previous, instruction) {
+            checked.add_with_line(step, plain.get_line(place).unwrap_or(1) as u16);
+        }
+        previous = instruction;
+    }
+    new_places.push(checked.len() as u32);
+    for place in 0..checked.len() as u32 {
+        if let Some(target) = checked.get_mut(place).and_then(jump_target) {
+            *target = new_places[*target as usize];
+        }
+    }
+    Ok(checked)
+}
+
+/// The steps that replace `instruction`: every value that it makes is measured, and every
+/// variable or turn of a loop looks at the clock.
+fn with_checks<'a>(
+    previous: &Instruction<'a>,
+    instruction: &Instruction<'a>,
+) -> Vec<Instruction<'a>> {
+    use Instruction::*;
+    // The last field is a slot in a cache of filters; the maximum means none.
+    let filter = |name, arguments| ApplyFilter(name, Some(arguments), u8::MAX);
+    let (same, check) = (instruction.clone(), filter(CHECK_VALUE, 1));
+    match instruction {
+        Lookup(_) | Iterate(_) => vec![same, filter(CHECK_TIME, 1)],
+        EmitRaw(text) => vec![LoadConst(Value::from(*text)), check, Emit],
+        Emit => vec![filter("string", 1), check, Emit],
+        StringConcat => vec![filter(CONCATENATE, 2), check],
+        Mul => vec![filter(CHECK_REPEAT, 2), UnpackList(2), Mul, check],
+        // `previous` loads the namespace, which may now hold itself.
+        SetAttr(_) => vec![same, previous.clone(), check, DiscardTop],
+        Add | Slice | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..)
+        | CallFunction(..) | CallMethod(..) | CallObject(_) => vec![same, check],
+        _ => vec![same],
+    }
+}
+
+fn jump_target<'a>(instruction: &'a mut Instruction<'_>) -> Option<&'a mut u32> {
+    use Instruction::*;
+    match instruction {
+        Iterate(target)
+        | Jump(target)
+        | JumpIfFalse(target)
+        | JumpIfFalseOrPop(target)
+        | JumpIfTrueOrPop(target)
+        | BuildMacro(_, target, _) => Some(target),
+        _ => None,
+    }
+}

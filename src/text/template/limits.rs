@@ -1,0 +1,150 @@
+//! Bounds on the time and memory of a template, which is a program from the internet.
+//!
+//! minijinja's own fuel counts steps, and forty steps can double a string to a terabyte. So
+//! `compile` routes every new value through the filters here.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use minijinja::value::{Rest, ValueKind};
+use minijinja::{Environment, Error, State, Value, filters};
+
+use super::{invalid, python};
+
+pub const CHECK_TIME: &str = "check_time";
+pub const CHECK_VALUE: &str = "check_value";
+pub const CHECK_REPEAT: &str = "check_repeat";
+
+const MAX_TIME: Duration = Duration::from_millis(1500);
+/// JSON input nests at most 128 deep.
+const MAX_DEPTH: usize = 160;
+const ITEM_BYTES: usize = size_of::<Value>();
+
+struct Limits {
+    deadline: Instant,
+    /// The most that one value may hold, at all depths together.
+    value_bytes: usize,
+    /// What all values still to be made may take. Freed ones are not given back.
+    bytes_left: AtomicUsize,
+}
+
+/// Adds the checking filters, with allowances that grow with the size of `variables`.
+pub fn impose(environment: &mut Environment<'_>, variables: &Value) {
+    let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
+    let limits = Arc::new(Limits {
+        deadline: Instant::now() + MAX_TIME,
+        value_bytes: (1 << 20) + 8 * input_bytes,
+        bytes_left: AtomicUsize::new((64 << 20) + 64 * input_bytes),
+    });
+
+    let own = limits.clone();
+    environment.add_filter(CHECK_TIME, move |value: Value| own.check_time().map(|()| value));
+    let own = limits.clone();
+    environment
+        .add_filter(CHECK_VALUE, move |value: Value| own.check_value(&value).map(|()| value));
+    let own = limits.clone();
+    environment.add_filter(CHECK_REPEAT, move |left: Value, right: Value| {
+        own.check_ahead("*", &left, std::slice::from_ref(&right)).map(|()| vec![left, right])
+    });
+    for (name, filter) in [
+        ("batch", Value::from_function(filters::batch)),
+        ("format", Value::from_function(filters::format)),
+        ("indent", Value::from_function(filters::indent)),
+        ("join", Value::from_function(python::join)),
+        ("replace", Value::from_function(python::replace)),
+        ("slice", Value::from_function(filters::slice)),
+    ] {
+        let own = limits.clone();
+        environment.add_filter(name, move |state: &State, value: Value, rest: Rest<Value>| {
+            own.check_ahead(name, &value, &rest)?;
+            let result = filter.call(state, &[&[value], &rest[..]].concat())?;
+            // `map` calls a filter many times within one instruction.
+            own.check_value(&result).map(|()| result)
+        });
+    }
+    environment.set_unknown_method_callback(move |state, value, name, arguments| {
+        limits.check_ahead(name, value, arguments)?;
+        python::call_method(state, value, name, arguments)
+    });
+}
+
+impl Limits {
+    fn check_time(&self) -> Result<(), Error> {
+        if Instant::now() > self.deadline {
+            return Err(invalid(format!("it runs for over {MAX_TIME:?}")));
+        }
+        Ok(())
+    }
+
+    fn check_value(&self, value: &Value) -> Result<(), Error> {
+        deep_bytes(value, self.value_bytes, MAX_DEPTH).ok_or_else(too_large)?;
+        let take = |left: usize| left.checked_sub(shallow_bytes(value));
+        let taken = self.bytes_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
+        taken.map_err(|_| too_large())?;
+        self.check_time()
+    }
+
+    /// Refuses, before it runs, an operation whose result can be far larger than its inputs.
+    fn check_ahead(&self, name: &str, value: &Value, arguments: &[Value]) -> Result<(), Error> {
+        let text = value.as_str().unwrap_or_default();
+        let largest = arguments.iter().map(extent).max().unwrap_or(0);
+        let (count, each) = match (name, arguments) {
+            ("*", [other]) if value.len().is_some() => (extent(other), shallow_bytes(value)),
+            ("*", [other]) if other.len().is_some() => (extent(value), shallow_bytes(other)),
+            ("batch" | "slice", _) => (largest, 4 * ITEM_BYTES),
+            ("indent", _) => (text.lines().count(), largest),
+            ("join", _) => (extent(value), largest),
+            ("replace", [old, new, ..]) => {
+                (text.matches(old.as_str().unwrap_or_default()).count(), extent(new))
+            }
+            ("format", _) => {
+                let numbers = text.split(|c: char| !c.is_ascii_digit());
+                let width = numbers.filter_map(|digits| digits.parse().ok()).max().unwrap_or(0);
+                let printed = arguments.iter().map(|argument| argument.to_string().len());
+                (text.matches(['%', '{']).count(), printed.fold(width, usize::max))
+            }
+            _ => return Ok(()),
+        };
+        if count.saturating_mul(each) > self.value_bytes { Err(too_large()) } else { Ok(()) }
+    }
+}
+
+fn too_large() -> Error {
+    invalid("it builds text or lists that grow without end")
+}
+
+/// A number's value, a sequence's length, or the largest of these among keyword arguments.
+fn extent(value: &Value) -> usize {
+    match value.as_object().filter(|_| value.is_kwargs()).and_then(|map| map.try_iter_pairs()) {
+        Some(pairs) => pairs.map(|(_, value)| extent(&value)).max().unwrap_or(0),
+        None => value.as_usize().or(value.as_str().map(str::len)).or(value.len()).unwrap_or(0),
+    }
+}
+
+/// The memory of `value` without what its items point to.
+fn shallow_bytes(value: &Value) -> usize {
+    let items = || value.len().unwrap_or(0).saturating_mul(ITEM_BYTES);
+    value.as_str().map_or_else(items, str::len).saturating_add(ITEM_BYTES)
+}
+
+/// The size of `value` with shared parts counted each time, if it is within `limit` and `depth`.
+fn deep_bytes(value: &Value, limit: usize, depth: usize) -> Option<usize> {
+    let mut bytes = ITEM_BYTES + value.as_str().map_or(0, str::len);
+    let mut add = |item: &Value| {
+        bytes += deep_bytes(item, limit.checked_sub(bytes)?, depth.checked_sub(1)?)?;
+        Some(())
+    };
+    match value.kind() {
+        ValueKind::Map => {
+            for (key, item) in value.as_object()?.try_iter_pairs().into_iter().flatten() {
+                add(&key).and_then(|()| add(&item))?;
+            }
+        }
+        ValueKind::Seq | ValueKind::Iterable => {
+            value.try_iter().into_iter().flatten().try_for_each(|item| add(&item))?;
+        }
+        _ => {}
+    }
+    (bytes <= limit).then_some(bytes)
+}

@@ -1,0 +1,109 @@
+//! The model's own chat template, rendered as Jinja2 renders it under transformers.
+
+mod compile;
+mod limits;
+mod print;
+mod python;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use minijinja::machinery::{Vm, make_string_output};
+use minijinja::{AutoEscape, ErrorKind, Value};
+use serde_json::json;
+
+use super::{Message, Tokenizer};
+use crate::error::{Error, Result, fail};
+use crate::gguf::Metadata;
+
+/// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
+const STACK_BYTES: usize = 64 << 20;
+
+/// Switches that chat templates read.
+#[derive(Clone, Debug, Default)]
+pub struct ChatOptions {
+    /// Whether the model reasons before it answers. `None` leaves that to the template.
+    pub thinking: Option<bool>,
+}
+
+#[derive(Debug)]
+pub struct ChatTemplate {
+    source: String,
+    bos_token: String,
+    eos_token: String,
+}
+
+impl ChatTemplate {
+    /// Nothing is parsed until [`Self::render`], so a broken template does not block raw prompts.
+    pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let source = metadata.get::<&str>("tokenizer.chat_template")?;
+        let [bos_token, eos_token] = tokenizer.bos_and_eos_text();
+        let source = source.filter(|source| !source.trim().is_empty());
+        Ok(source.map(|source| Self { source: source.into(), bos_token, eos_token }))
+    }
+
+    /// The prompt for the assistant's next turn. Some templates begin it with BOS.
+    pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        let mut variables = json!({ "messages": messages });
+        if let Some(thinking) = options.thinking {
+            variables["enable_thinking"] = thinking.into();
+        }
+        self.render_json(variables)
+    }
+
+    /// Renders with the object `variables`, which holds `messages` and may hold `tools` or
+    /// anything else that the template reads.
+    fn render_json(&self, mut variables: serde_json::Value) -> Result<String> {
+        for (name, default) in [
+            ("bos_token", json!(self.bos_token)),
+            ("eos_token", json!(self.eos_token)),
+            ("add_generation_prompt", json!(true)),
+            ("tools", json!(null)),
+            ("documents", json!(null)),
+        ] {
+            if variables.get(name).is_none() {
+                variables[name] = default;
+            }
+        }
+        // Parsing and macros recurse, and the caller's stack may be small.
+        let thread = thread::Builder::new().name("chat template".into()).stack_size(STACK_BYTES);
+        let outcome = thread::scope(|scope| {
+            let handle = thread.spawn_scoped(scope, || evaluate(&self.source, &variables))?;
+            Ok(handle.join())
+        });
+        match outcome.map_err(|cause| Error::Io { action: "start a thread".into(), cause })? {
+            Ok(Ok(text)) => Ok(text),
+            Ok(Err(error)) => fail!(Template, "{}", describe(&error)),
+            Err(_) => fail!(Template, "the model's chat template crashed: use --raw"),
+        }
+    }
+}
+
+fn evaluate(source: &str, variables: &serde_json::Value) -> Result<String, minijinja::Error> {
+    let variables = Value::from_serialize(variables);
+    let source = compile::prepare(source)?;
+    let mut environment = python::environment();
+    limits::impose(&mut environment, &variables);
+    let instructions = compile::instructions(&source)?;
+    let (mut text, blocks) = (String::new(), BTreeMap::new());
+    let output = &mut make_string_output(&mut text);
+    Vm::new(&environment).eval(&instructions, variables, &blocks, output, AutoEscape::None)?;
+    Ok(text)
+}
+
+fn describe(error: &minijinja::Error) -> String {
+    // The text may come from the model's file, and goes to a terminal.
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    let cause = cause.replace(char::is_control, " ");
+    if error.kind() == python::RAISED {
+        return format!("the model's chat template refuses this conversation: {cause}");
+    }
+    let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
+    format!("the model's chat template failed{line}: {cause}; --raw runs without it")
+}
+
+fn invalid(message: impl Into<String>) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.into())
+}

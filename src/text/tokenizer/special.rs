@@ -1,0 +1,61 @@
+//! Finding special tokens in text.
+
+use super::vocabulary::{Kind, Vocabulary};
+
+/// The special tokens in the order of their bytes, which makes the list a trie: those that share
+/// a prefix are neighbours.
+#[derive(Debug)]
+pub struct SpecialTokens {
+    sorted: Vec<u32>,
+    is_first_byte: [bool; 256],
+}
+
+impl SpecialTokens {
+    pub fn new(vocabulary: &Vocabulary) -> Self {
+        let ids = || vocabulary.ids_where(Kind::is_special);
+        let mut sorted = Vec::with_capacity(ids().count());
+        sorted.extend(ids().filter(|&id| !vocabulary.piece(id).is_empty()));
+        sorted.sort_unstable_by_key(|&id| (vocabulary.piece(id), id));
+        let mut is_first_byte = [false; 256];
+        for &id in &sorted {
+            is_first_byte[usize::from(vocabulary.piece(id)[0])] = true;
+        }
+        Self { sorted, is_first_byte }
+    }
+
+    /// What [`Self::new`] allocates if every token is special.
+    pub fn table_bytes(tokens: usize) -> usize {
+        tokens * size_of::<u32>()
+    }
+
+    /// The text before the first special token, the longest one that starts there, and the rest.
+    pub fn split_once<'a>(
+        &self,
+        vocabulary: &Vocabulary,
+        text: &'a [u8],
+    ) -> (&'a [u8], Option<u32>, &'a [u8]) {
+        for (start, &byte) in text.iter().enumerate() {
+            if self.is_first_byte[usize::from(byte)]
+                && let Some(id) = self.longest_prefix(vocabulary, &text[start..])
+            {
+                return (&text[..start], Some(id), &text[start + vocabulary.piece(id).len()..]);
+            }
+        }
+        (text, None, &[])
+    }
+
+    fn longest_prefix(&self, vocabulary: &Vocabulary, text: &[u8]) -> Option<u32> {
+        let (mut candidates, mut longest) = (&self.sorted[..], None);
+        for (depth, byte) in text.iter().enumerate() {
+            let byte_of = |&id: &u32| vocabulary.piece(id).get(depth);
+            candidates = &candidates[candidates.partition_point(|id| byte_of(id) < Some(byte))..];
+            candidates = &candidates[..candidates.partition_point(|id| byte_of(id) == Some(byte))];
+            match candidates.first() {
+                Some(&id) if vocabulary.piece(id).len() == depth + 1 => longest = Some(id),
+                Some(_) => {}
+                None => break,
+            }
+        }
+        longest
+    }
+}

@@ -1,0 +1,154 @@
+//! Each token's bytes and kind, and the way back from bytes to a token.
+
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use crate::error::{Result, fail};
+use crate::gguf::{Metadata, Numbers, Strings, Value};
+
+pub const TOKENS: &str = "tokenizer.ggml.tokens";
+const TYPES: &str = "tokenizer.ggml.token_type";
+
+// The largest real vocabularies have about 260,000 tokens, none longer than about 1,000 bytes.
+const MAX_TOKENS: usize = 1 << 21;
+pub const MAX_TOKEN_BYTES: usize = u16::MAX as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Normal,
+    Unknown,
+    Control,
+    /// An added token that users see, such as `<think>`.
+    UserDefined,
+    Unused,
+    /// SentencePiece's fallback for one byte.
+    Byte,
+}
+
+impl Kind {
+    fn from_type(number: i128) -> Option<Self> {
+        use Kind::*;
+        // Type 0 is "undefined".
+        let by_type = [Unused, Normal, Unknown, Control, UserDefined, Unused, Byte];
+        by_type.get(usize::try_from(number).ok()?).copied()
+    }
+
+    /// Whether the token is cut out of the text whole, before any merging.
+    pub fn is_special(self) -> bool {
+        matches!(self, Self::Unknown | Self::Control | Self::UserDefined)
+    }
+}
+
+/// Turns a token's spelling in the file into its bytes, in place, and returns their number.
+pub type Unescape = fn(Kind, &mut [u8]) -> usize;
+
+#[derive(Debug)]
+pub struct Vocabulary {
+    pieces: Strings,
+    kinds: Vec<Kind>,
+    /// Ids only: an id's key is its piece, so no text is stored twice.
+    ids: HashTable<u32>,
+    hasher: DefaultHashBuilder,
+}
+
+impl Vocabulary {
+    pub fn new(metadata: &mut Metadata, unescape: Unescape) -> Result<Self> {
+        let count = metadata.require::<&Strings>(TOKENS)?.len();
+        if !(1..=MAX_TOKENS).contains(&count) {
+            fail!(InvalidModel, "the model has {count} tokens; 1 to {MAX_TOKENS} are supported");
+        }
+        let kinds = take_kinds(metadata, count)?;
+        let Some(Value::Strings(mut pieces)) = metadata.remove(TOKENS) else {
+            unreachable!("the tokens were just counted")
+        };
+        if let Some(id) = pieces.iter().position(|piece| piece.len() > MAX_TOKEN_BYTES) {
+            fail!(InvalidModel, "the model's token {id} is over {MAX_TOKEN_BYTES} bytes long");
+        }
+        pieces.shorten_each(|id, spelling| unescape(kinds[id], spelling));
+
+        let (mut ids, hasher) = (HashTable::with_capacity(count), DefaultHashBuilder::default());
+        let piece = |&id: &u32| pieces.get(id as usize);
+        let hash = |id: &u32| hasher.hash_one(piece(id));
+        for (id, kind) in (0..).zip(&kinds) {
+            if !matches!(kind, Kind::Unused | Kind::Byte) {
+                ids.entry(hash(&id), |other| piece(other) == piece(&id), hash).or_insert(id);
+            }
+        }
+        Ok(Self { pieces, kinds, ids, hasher })
+    }
+
+    /// What [`Self::new`] allocates. The pieces reuse the metadata's memory.
+    pub fn table_bytes(tokens: usize) -> usize {
+        // hashbrown fills at most 7/8 of a power of two of buckets, each with a one-byte tag.
+        let buckets = (tokens * 8).div_ceil(7).next_power_of_two();
+        tokens * size_of::<Kind>() + buckets * (size_of::<u32>() + 1)
+    }
+
+    pub fn len(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn piece(&self, id: u32) -> &[u8] {
+        self.pieces.get(id as usize)
+    }
+
+    pub fn kind(&self, id: u32) -> Kind {
+        self.kinds[id as usize]
+    }
+
+    /// The token that stands for `piece`. Byte fallbacks and unused tokens are never found.
+    pub fn id(&self, piece: &[u8]) -> Option<u32> {
+        self.ids.find(self.hasher.hash_one(piece), |&id| self.piece(id) == piece).copied()
+    }
+
+    pub fn ids_where(&self, wanted: fn(Kind) -> bool) -> impl Iterator<Item = u32> {
+        (0..self.len() as u32).filter(move |&id| wanted(self.kind(id)))
+    }
+
+    /// The token that the metadata gives a role, such as `bos`.
+    pub fn named_token(&self, metadata: &Metadata, role: &str) -> Result<Option<u32>> {
+        let key = format!("tokenizer.ggml.{role}_token_id");
+        match metadata.get::<u32>(&key)? {
+            Some(id) if id as usize >= self.len() => fail!(
+                InvalidModel,
+                "the model's {key} is {id}, out of range for its {} tokens",
+                self.len()
+            ),
+            id => Ok(id),
+        }
+    }
+}
+
+fn take_kinds(metadata: &mut Metadata, count: usize) -> Result<Vec<Kind>> {
+    let mut kinds = vec![Kind::Normal; count];
+    take_per_token(metadata, TYPES, &mut kinds, |number| Kind::from_type(number.integer()?))?;
+    Ok(kinds)
+}
+
+/// Moves the array `key`, if there is one, into `values`, which has a place for each token.
+pub fn take_per_token<T>(
+    metadata: &mut Metadata,
+    key: &str,
+    values: &mut [T],
+    convert: fn(crate::gguf::Number) -> Option<T>,
+) -> Result<()> {
+    let Some(numbers) = metadata.get::<&Numbers>(key)? else { return Ok(()) };
+    let (found, count) = (numbers.iter().len(), values.len());
+    if found != count {
+        fail!(InvalidModel, "the model has {count} tokens but its {key} has {found} entries");
+    }
+    for (id, (value, number)) in values.iter_mut().zip(numbers.iter()).enumerate() {
+        match convert(number) {
+            Some(converted) => *value = converted,
+            None => fail!(InvalidModel, "the model's {key} is not valid for token {id}"),
+        }
+    }
+    metadata.remove(key);
+    Ok(())
+}
+
+/// The length of the string array `key`, or 0 if there is none.
+pub fn array_len(metadata: &Metadata, key: &str) -> usize {
+    if let Some(Value::Strings(strings)) = metadata.value(key) { strings.len() } else { 0 }
+}
