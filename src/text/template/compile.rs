@@ -8,7 +8,7 @@ use minijinja::{Error, Value};
 
 use super::invalid;
 use super::limits::{CHECK_REPEAT, CHECK_TIME, CHECK_VALUE};
-use super::python::CONCATENATE;
+use super::python::{CONCATENATE, LOOP_OVER};
 
 // These bound the recursion of the parser and the code generator. The largest real templates have
 // about 20 KiB and 5,000 tokens, with about 200 in one tag.
@@ -44,8 +44,10 @@ pub fn prepare(source: &str) -> Result<String, Error> {
             (Token::BlockStart, Token::Ident("generation")) => Some("with".into()),
             (Token::BlockStart, Token::Ident("endgeneration")) => Some("endwith".into()),
             (Token::ParenOpen | Token::Comma, Token::Mul) => None,
-            // A filter stops the compiler from repeating a literal before any limit applies.
+            // A filter stops the compiler from folding constants, which it does with no limits
+            // and with its own way of printing.
             (_, Token::Mul) => Some(format!("|{CHECK_TIME}*")),
+            (_, Token::Tilde) => Some(format!("|{CHECK_TIME}~")),
             _ => None,
         };
         if let Some(replacement) = replacement {
@@ -97,6 +99,7 @@ fn with_checks<'a>(
         Emit => vec![filter("string", 1), check, Emit],
         StringConcat => vec![filter(CONCATENATE, 2), check],
         Mul => vec![filter(CHECK_REPEAT, 2), UnpackList(2), Mul, check],
+        PushLoop(_) => vec![filter(LOOP_OVER, 1), same],
         // `previous` loads the namespace, which may now hold itself.
         SetAttr(_) => vec![same, previous.clone(), check, DiscardTop],
         Add | Slice | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..)

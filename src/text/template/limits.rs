@@ -16,7 +16,6 @@ pub const CHECK_TIME: &str = "check_time";
 pub const CHECK_VALUE: &str = "check_value";
 pub const CHECK_REPEAT: &str = "check_repeat";
 
-const MAX_TIME: Duration = Duration::from_millis(1500);
 /// JSON input nests at most 128 deep.
 const MAX_DEPTH: usize = 160;
 const ITEM_BYTES: usize = size_of::<Value>();
@@ -33,8 +32,8 @@ struct Limits {
 pub fn impose(environment: &mut Environment<'_>, variables: &Value) {
     let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
     let limits = Arc::new(Limits {
-        deadline: Instant::now() + MAX_TIME,
-        value_bytes: (1 << 20) + 8 * input_bytes,
+        deadline: Instant::now() + Duration::from_micros(1_000_000 + 20 * input_bytes as u64),
+        value_bytes: (3 << 20) + 8 * input_bytes,
         bytes_left: AtomicUsize::new((64 << 20) + 64 * input_bytes),
     });
 
@@ -72,7 +71,7 @@ pub fn impose(environment: &mut Environment<'_>, variables: &Value) {
 impl Limits {
     fn check_time(&self) -> Result<(), Error> {
         if Instant::now() > self.deadline {
-            return Err(invalid(format!("it runs for over {MAX_TIME:?}")));
+            return Err(invalid("it runs for too long"));
         }
         Ok(())
     }

@@ -11,6 +11,9 @@ use super::{invalid, print};
 /// The filter that stands for `~`.
 pub const CONCATENATE: &str = "concatenate";
 
+/// The filter that a `for` loop's sequence passes through.
+pub const LOOP_OVER: &str = "loop_over";
+
 /// Marks an error from `raise_exception`. Nothing else gives this kind, as nothing is included.
 pub const RAISED: ErrorKind = ErrorKind::BadInclude;
 
@@ -28,6 +31,9 @@ pub fn environment<'a>() -> Environment<'a> {
     });
     environment.add_filter("trim", |state: &State, value: Value, characters: Rest<Value>| {
         call_method(state, &string(value)?, "strip", &characters)
+    });
+    environment.add_filter(LOOP_OVER, |value: Value| {
+        if value.is_none() { Err(invalid("none is not iterable")) } else { Ok(value) }
     });
     environment.add_filter("length", length);
     environment.add_filter("count", length);

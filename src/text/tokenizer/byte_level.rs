@@ -36,21 +36,18 @@ impl ByteLevel {
             next_merge: vec![NO_MERGE; merges.len()],
             left_len: vec![0; merges.len()],
         };
-        let (mut joined, mut next_id) = (Vec::new(), 0);
+        let mut buffer = vec![0; MAX_TOKEN_BYTES];
         for (rank, merge) in merges.iter().enumerate() {
-            let Some(left_len) = join(merge, &mut joined) else {
+            let Some((joined, left_len)) = join(merge, &mut buffer) else {
                 fail!(InvalidModel, "entry {rank} of the model's {MERGES} is not two tokens");
             };
-            // Merges mostly make tokens in the order of their ids, which saves a cache miss.
-            let is_next = (next_id as usize) < vocabulary.len()
-                && vocabulary.piece(next_id) == joined
-                && model.first_merge[next_id as usize] == NO_MERGE;
-            let id = if is_next { Some(next_id) } else { vocabulary.id(&joined) };
-            if let Some(id) = id.filter(|&id| model.rank(id, left_len).is_none()) {
+            // Of two equal merges, the first counts.
+            if let Some(id) = vocabulary.id(joined)
+                && model.rank(id, left_len).is_none()
+            {
                 model.next_merge[rank] = model.first_merge[id as usize];
                 model.first_merge[id as usize] = rank as u32;
                 model.left_len[rank] = left_len as u16;
-                next_id = id + 1;
             }
         }
         metadata.remove(MERGES);
@@ -122,21 +119,15 @@ impl ByteLevel {
     }
 }
 
-/// Puts the bytes of both halves of `merge` in `joined`, and returns the length of the first.
-fn join(merge: &[u8], joined: &mut Vec<u8>) -> Option<usize> {
+/// The bytes of both halves of `merge` together, and the length of the first.
+fn join<'a>(merge: &[u8], buffer: &'a mut [u8]) -> Option<(&'a [u8], usize)> {
     let space = merge.iter().skip(1).position(|&byte| byte == b' ')? + 1;
-    if merge.len() > MAX_TOKEN_BYTES {
-        return None;
-    }
-    joined.clear();
-    joined.reserve_exact(MAX_TOKEN_BYTES);
-    joined.extend_from_slice(&merge[..space]);
-    let left_len = unescape(Kind::Normal, joined);
-    joined.truncate(left_len);
-    joined.extend_from_slice(&merge[space + 1..]);
-    let right_len = unescape(Kind::Normal, &mut joined[left_len..]);
-    joined.truncate(left_len + right_len);
-    Some(left_len)
+    let buffer = buffer.get_mut(..merge.len())?;
+    buffer.copy_from_slice(merge);
+    let left_len = unescape(Kind::Normal, &mut buffer[..space]);
+    let right_len = unescape(Kind::Normal, &mut buffer[space + 1..]);
+    buffer.copy_within(space + 1..space + 1 + right_len, left_len);
+    Some((&buffer[..left_len + right_len], left_len))
 }
 
 /// Undoes GPT-2's spelling, in which each byte is a printable character. Added tokens are

@@ -57,6 +57,11 @@ impl Pattern {
                  correctly: get a newer conversion of it"
             );
         };
+        // llama.cpp labels Granite `refact`, but its own tokenizer.json does not isolate digits.
+        let architecture = metadata.get::<&str>("general.architecture")?.unwrap_or_default();
+        if name == "refact" && architecture.starts_with("granite") {
+            return Ok(Self::Gpt2);
+        }
         match PATTERNS.iter().find(|(known, _)| *known == name) {
             Some(&(_, pattern)) => Ok(pattern),
             None => fail!(

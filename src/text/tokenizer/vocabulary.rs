@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use crate::error::{Result, fail};
-use crate::gguf::{Metadata, Numbers, Strings, Value};
+use crate::gguf::{Metadata, Number, Numbers, Strings, Value};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
@@ -131,7 +131,7 @@ pub fn take_per_token<T>(
     metadata: &mut Metadata,
     key: &str,
     values: &mut [T],
-    convert: fn(crate::gguf::Number) -> Option<T>,
+    convert: fn(Number) -> Option<T>,
 ) -> Result<()> {
     let Some(numbers) = metadata.get::<&Numbers>(key)? else { return Ok(()) };
     let (found, count) = (numbers.iter().len(), values.len());
@@ -151,4 +151,17 @@ pub fn take_per_token<T>(
 /// The length of the string array `key`, or 0 if there is none.
 pub fn array_len(metadata: &Metadata, key: &str) -> usize {
     if let Some(Value::Strings(strings)) = metadata.value(key) { strings.len() } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn table_bytes_follows_hashbrown() {
+        for tokens in [2_048, 49_155, 114_688, 114_689, 151_936, 248_320] {
+            let allocated = tokens + HashTable::<u32>::with_capacity(tokens).allocation_size();
+            assert!(Vocabulary::table_bytes(tokens).abs_diff(allocated) <= 64, "{tokens} tokens");
+        }
+    }
 }
