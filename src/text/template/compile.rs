@@ -10,11 +10,11 @@ use super::invalid;
 use super::limits::{CHECK_REPEAT, CHECK_TIME, CHECK_VALUE};
 use super::python::{CONCATENATE, LOOP_OVER};
 
-// These bound the recursion of the parser and the code generator. The largest real templates have
-// about 20 KiB and 5,000 tokens, with about 200 in one tag.
-const MAX_BYTES: usize = 256 << 10;
-const MAX_TOKENS: usize = 1 << 15;
-const MAX_TOKENS_IN_TAG: usize = 1 << 10;
+// The largest published template has 152 KiB, and the longest tag about 2,300 tokens.
+const MAX_BYTES: usize = 512 << 10;
+// The parser and the code generator recurse once for each operator in a chain and each `elif`.
+const MAX_TOKENS_IN_TAG: usize = 1 << 13;
+const MAX_ELIFS: usize = 1 << 12;
 
 const NAME: &str = "chat template";
 const WHITESPACE: WhitespaceConfig =
@@ -27,16 +27,17 @@ pub fn prepare(source: &str) -> Result<String, Error> {
     }
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut copied) = (String::new(), 0);
-    let (mut previous, mut tag_start) = (Token::BlockEnd, 0);
+    let (mut previous, mut tag_start, mut elifs) = (Token::BlockEnd, 0, 0);
     for (index, token) in tokenize(&source, false, SyntaxConfig::default(), WHITESPACE).enumerate()
     {
         let (token, span) = token?;
         if matches!(token, Token::BlockStart | Token::VariableStart | Token::TemplateData(_)) {
             tag_start = index;
         }
-        if index >= MAX_TOKENS || index - tag_start >= MAX_TOKENS_IN_TAG {
+        elifs += usize::from(matches!(token, Token::Ident("elif")));
+        if elifs > MAX_ELIFS || index - tag_start > MAX_TOKENS_IN_TAG {
             return Err(invalid(format!(
-                "it has over {MAX_TOKENS} tokens, or over {MAX_TOKENS_IN_TAG} in one tag"
+                "it has over {MAX_ELIFS} elifs, or over {MAX_TOKENS_IN_TAG} tokens in one tag"
             )));
         }
         let replacement = match (&previous, &token) {
@@ -100,7 +101,7 @@ fn with_checks<'a>(
         StringConcat => vec![filter(CONCATENATE, 2), check],
         Mul => vec![filter(CHECK_REPEAT, 2), UnpackList(2), Mul, check],
         PushLoop(_) => vec![filter(LOOP_OVER, 1), same],
-        // `previous` loads the namespace, which may now hold itself.
+        // `previous` loads the namespace, which has just grown.
         SetAttr(_) => vec![same, previous.clone(), check, DiscardTop],
         Add | Slice | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..)
         | CallFunction(..) | CallMethod(..) | CallObject(_) => vec![same, check],

@@ -20,7 +20,7 @@ pub const CHECK_REPEAT: &str = "check_repeat";
 const MAX_DEPTH: usize = 160;
 const ITEM_BYTES: usize = size_of::<Value>();
 
-struct Limits {
+pub struct Limits {
     deadline: Instant,
     /// The most that one value may hold, at all depths together.
     value_bytes: usize,
@@ -28,15 +28,9 @@ struct Limits {
     bytes_left: AtomicUsize,
 }
 
-/// Adds the checking filters, with allowances that grow with the size of `variables`.
-pub fn impose(environment: &mut Environment<'_>, variables: &Value) {
-    let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
-    let limits = Arc::new(Limits {
-        deadline: Instant::now() + Duration::from_micros(1_000_000 + 20 * input_bytes as u64),
-        value_bytes: (3 << 20) + 8 * input_bytes,
-        bytes_left: AtomicUsize::new((64 << 20) + 64 * input_bytes),
-    });
-
+/// Adds the checking filters.
+pub fn impose(limits: Limits, environment: &mut Environment<'_>) {
+    let limits = Arc::new(limits);
     let own = limits.clone();
     environment.add_filter(CHECK_TIME, move |value: Value| own.check_time().map(|()| value));
     let own = limits.clone();
@@ -69,16 +63,27 @@ pub fn impose(environment: &mut Environment<'_>, variables: &Value) {
 }
 
 impl Limits {
-    fn check_time(&self) -> Result<(), Error> {
-        if Instant::now() > self.deadline {
-            return Err(invalid("it runs for too long"));
+    /// Allowances that grow with the size of `variables`. The clock starts now.
+    pub fn for_input(variables: &Value) -> Self {
+        let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
+        Self {
+            deadline: Instant::now() + Duration::from_micros(1_500_000 + 20 * input_bytes as u64),
+            value_bytes: (3 << 20) + 8 * input_bytes,
+            bytes_left: AtomicUsize::new((64 << 20) + 64 * input_bytes),
         }
-        Ok(())
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    fn check_time(&self) -> Result<(), Error> {
+        if self.time_left().is_zero() { Err(too_slow()) } else { Ok(()) }
     }
 
     fn check_value(&self, value: &Value) -> Result<(), Error> {
         deep_bytes(value, self.value_bytes, MAX_DEPTH).ok_or_else(too_large)?;
-        let take = |left: usize| left.checked_sub(shallow_bytes(value));
+        let take = |left: usize| left.checked_sub(ITEM_BYTES + shallow_bytes(value));
         let taken = self.bytes_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
         taken.map_err(|_| too_large())?;
         self.check_time()
@@ -109,6 +114,10 @@ impl Limits {
     }
 }
 
+pub fn too_slow() -> Error {
+    invalid("it runs for too long")
+}
+
 fn too_large() -> Error {
     invalid("it builds text or lists that grow without end")
 }
@@ -124,13 +133,17 @@ fn extent(value: &Value) -> usize {
 /// The memory of `value` without what its items point to.
 fn shallow_bytes(value: &Value) -> usize {
     let items = || value.len().unwrap_or(0).saturating_mul(ITEM_BYTES);
-    value.as_str().map_or_else(items, str::len).saturating_add(ITEM_BYTES)
+    value.as_str().map_or_else(items, str::len)
 }
 
 /// The size of `value` with shared parts counted each time, if it is within `limit` and `depth`.
 fn deep_bytes(value: &Value, limit: usize, depth: usize) -> Option<usize> {
     let mut bytes = ITEM_BYTES + value.as_str().map_or(0, str::len);
     let mut add = |item: &Value| {
+        // A namespace can change, so what holds one could grow after it was measured.
+        if item.as_object().is_some_and(|object| object.type_name().ends_with("::Namespace")) {
+            return None;
+        }
         bytes += deep_bytes(item, limit.checked_sub(bytes)?, depth.checked_sub(1)?)?;
         Some(())
     };

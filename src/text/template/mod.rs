@@ -8,14 +8,16 @@ mod python;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
 use minijinja::machinery::{Vm, make_string_output};
 use minijinja::{AutoEscape, ErrorKind, Value};
 use serde_json::json;
 
+use self::limits::Limits;
 use super::{Message, Tokenizer};
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result};
 use crate::gguf::Metadata;
 
 /// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
@@ -67,25 +69,28 @@ impl ChatTemplate {
                 variables[name] = default;
             }
         }
-        // Parsing and macros recurse, and the caller's stack may be small.
-        let thread = thread::Builder::new().name("chat template".into()).stack_size(STACK_BYTES);
-        let outcome = thread::scope(|scope| {
-            let handle = thread.spawn_scoped(scope, || evaluate(&self.source, &variables))?;
-            Ok(handle.join())
+        let (source, variables) = (self.source.clone(), Value::from_serialize(variables));
+        let limits = Limits::for_input(&variables);
+        let time = limits.time_left();
+        // A thread of its own gives the recursive parser a known stack, and lets the caller leave
+        // a slow built-in filter behind. The thread then ends at its next look at the clock.
+        let (sender, receiver) = mpsc::channel();
+        thread::Builder::new()
+            .stack_size(STACK_BYTES)
+            .spawn(move || sender.send(evaluate(&source, variables, limits)).ok())
+            .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
+        let outcome = receiver.recv_timeout(time).unwrap_or_else(|error| match error {
+            RecvTimeoutError::Timeout => Err(limits::too_slow()),
+            RecvTimeoutError::Disconnected => Err(invalid("the template engine crashed")),
         });
-        match outcome.map_err(|cause| Error::Io { action: "start a thread".into(), cause })? {
-            Ok(Ok(text)) => Ok(text),
-            Ok(Err(error)) => fail!(Template, "{}", describe(&error)),
-            Err(_) => fail!(Template, "the model's chat template crashed: use --raw"),
-        }
+        outcome.map_err(|error| Error::Template(describe(&error)))
     }
 }
 
-fn evaluate(source: &str, variables: &serde_json::Value) -> Result<String, minijinja::Error> {
-    let variables = Value::from_serialize(variables);
+fn evaluate(source: &str, variables: Value, limits: Limits) -> Result<String, minijinja::Error> {
     let source = compile::prepare(source)?;
     let mut environment = python::environment();
-    limits::impose(&mut environment, &variables);
+    limits::impose(limits, &mut environment);
     let instructions = compile::instructions(&source)?;
     let (mut text, blocks) = (String::new(), BTreeMap::new());
     let output = &mut make_string_output(&mut text);

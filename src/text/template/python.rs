@@ -105,7 +105,7 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 
 /// transformers' `tojson` is `json.dumps`, with no escaping of HTML or, by default, of Unicode.
 fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    const MAX_LAYOUT_BYTES: usize = 16;
+    const MAX_LAYOUT_BYTES: usize = 8;
     let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_str() {
         Some(text) => text.to_owned(),
         None => " ".repeat(indent.as_usize().unwrap_or(0).min(MAX_LAYOUT_BYTES + 1)),

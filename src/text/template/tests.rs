@@ -144,6 +144,7 @@ fn runaway_templates_are_refused() {
         (repeated("{% set ns.l = [ns.l, ns.l] %}"), grows),
         (repeated("{% set ns.l = [ns.l] %}"), grows),
         (repeated("{% set ns.l = ns %}"), grows),
+        ("{% set ns = namespace() %}{% set held = [ns] %}".into(), grows),
         (repeated(&"x".repeat(100_000)), grows),
         ("{% macro f(s) %}{{ f(s + s) }}{% endmacro %}{{ f('ab') }}".into(), grows),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),
@@ -155,7 +156,7 @@ fn runaway_templates_are_refused() {
         ("{{ [1] | batch(10 ** 12, 0) }}".into(), grows),
         ("{{ '%999999999999s' | format(1) }}".into(), grows),
         (format!("{{{{ {}1 }}}}", "not ".repeat(20_000)), "in one tag"),
-        (format!("{{% if 0 %}}{}{{% endif %}}", "{%elif 0%}".repeat(20_000)), "tokens"),
+        (format!("{{% if 0 %}}{}{{% endif %}}", "{%elif 0%}".repeat(20_000)), "elifs"),
         ("x".repeat(1 << 20), "KiB long"),
     ] {
         let start = Instant::now();
@@ -167,9 +168,11 @@ fn runaway_templates_are_refused() {
 
 #[test]
 fn the_deepest_allowed_nesting_fits_the_stack() {
-    let branches = "{%elif 0%}".repeat(7_900);
-    let source = format!("{{% if 0 %}}{branches}{{% endif %}}{{{{ {}1 }}}}", "not ".repeat(1_000));
-    assert_eq!(render(&source).unwrap(), "True");
+    let branches = "{%elif 0%}".repeat(4_096);
+    for chain in ["not ".repeat(8_188) + "true", "true".to_owned() + &"|safe".repeat(4_094)] {
+        let source = format!("{{% if 0 %}}{branches}{{% else %}}{{{{ {chain} }}}}{{% endif %}}");
+        assert_eq!(render(&source).unwrap(), "True");
+    }
 }
 
 #[test]
