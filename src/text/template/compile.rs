@@ -3,7 +3,6 @@
 use minijinja::machinery::{
     CodeGenerator, Instruction, Instructions, Token, WhitespaceConfig, parse, tokenize,
 };
-use minijinja::syntax::SyntaxConfig;
 use minijinja::{Error, Value};
 
 use super::invalid;
@@ -28,8 +27,7 @@ pub fn prepare(source: &str) -> Result<String, Error> {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut copied) = (String::new(), 0);
     let (mut previous, mut tag_start, mut elifs) = (Token::BlockEnd, 0, 0);
-    for (index, token) in tokenize(&source, false, SyntaxConfig::default(), WHITESPACE).enumerate()
-    {
+    for (index, token) in tokenize(&source, false, Default::default(), WHITESPACE).enumerate() {
         let (token, span) = token?;
         if matches!(token, Token::BlockStart | Token::VariableStart | Token::TemplateData(_)) {
             tag_start = index;
@@ -63,7 +61,7 @@ pub fn prepare(source: &str) -> Result<String, Error> {
 /// Compiles a [`prepare`]d source.
 pub fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
     let mut generator = CodeGenerator::new(NAME, source);
-    generator.compile_stmt(&parse(source, NAME, SyntaxConfig::default(), WHITESPACE)?);
+    generator.compile_stmt(&parse(source, NAME, Default::default(), WHITESPACE)?);
     let (plain, _) = generator.finish();
 
     let (mut checked, mut new_places) = (Instructions::new(NAME, source), Vec::new());

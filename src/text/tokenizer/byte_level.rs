@@ -16,7 +16,8 @@ const NO_MERGE: u32 = u32::MAX;
 #[derive(Debug)]
 pub struct ByteLevel {
     pattern: Pattern,
-    has_token: [bool; 256],
+    /// By byte: whether it has a token.
+    has_token: Vec<bool>,
     /// By token: one of the merges that make it.
     first_merge: Vec<u32>,
     /// By merge: another that makes the same token.
@@ -31,7 +32,7 @@ impl ByteLevel {
         let merges: &Strings = metadata.require(MERGES)?;
         let mut model = Self {
             pattern,
-            has_token: std::array::from_fn(|byte| vocabulary.id(&[byte as u8]).is_some()),
+            has_token: (0..=255).map(|byte| vocabulary.id(&[byte]).is_some()).collect(),
             first_merge: vec![NO_MERGE; vocabulary.len()],
             next_merge: vec![NO_MERGE; merges.len()],
             left_len: vec![0; merges.len()],
