@@ -35,6 +35,7 @@ mod format;
 mod grid;
 mod matrix;
 mod ops;
+mod quantize;
 mod rope;
 mod scalar;
 mod set;

@@ -1,0 +1,148 @@
+//! The tokens and merges of `tokenizer.json`, packed as they are parsed.
+//!
+//! As a tree of JSON values they would take over ten times their file's size.
+
+use std::fmt;
+
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::error::{Result, fail};
+use crate::gguf::Strings;
+
+// GGUF's kinds of token.
+const NORMAL: i32 = 1;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+
+/// Embedding tables are padded by a few hundred rows.
+const MAX_UNUSED: usize = 1 << 14;
+
+#[derive(Deserialize)]
+pub struct AddedToken {
+    id: u32,
+    content: String,
+    #[serde(default)]
+    special: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
+    #[serde(default)]
+    single_word: bool,
+}
+
+/// Tokens in the file's order, with their ids.
+#[derive(Default)]
+pub struct Vocabulary {
+    texts: Strings,
+    ids: Vec<u32>,
+}
+
+impl Vocabulary {
+    /// The texts and kinds of tokens `0..size`.
+    pub fn in_order(mut self, added: &[AddedToken], size: usize) -> Result<(Strings, Vec<i32>)> {
+        let regular = self.ids.len();
+        for token in added {
+            if token.lstrip || token.rstrip || token.single_word {
+                fail!(
+                    Unsupported,
+                    "in tokenizer.json the token {:?} depends on the spaces around it, which a \
+                     GGUF cannot say: use a GGUF of this model",
+                    token.content
+                );
+            }
+            self.texts.push(token.content.as_bytes());
+            self.ids.push(token.id);
+        }
+        let (count, last) = (self.ids.len(), self.ids.iter().max().map_or(0, |&id| id as usize));
+        if last >= size || size > count + MAX_UNUSED || count == 0 {
+            fail!(
+                InvalidModel,
+                "tokenizer.json has ids up to {last}, but vocab_size in config.json is {size}: \
+                 they are not from the same model"
+            );
+        }
+        let mut positions = vec![u32::MAX; size];
+        for (position, &id) in self.ids.iter().enumerate() {
+            let earlier = std::mem::replace(&mut positions[id as usize], position as u32);
+            // An added token may stand in for a regular one.
+            if earlier != u32::MAX && position < regular {
+                fail!(InvalidModel, "tokenizer.json gives two tokens the id {id}");
+            }
+        }
+        let (mut texts, mut kinds) = (Strings::default(), Vec::with_capacity(size));
+        for (id, position) in positions.into_iter().enumerate() {
+            if position == u32::MAX {
+                texts.push(format!("[PAD{id}]").as_bytes());
+                kinds.push(UNUSED);
+                continue;
+            }
+            texts.push(self.texts.get(position as usize));
+            kinds.push(match (position as usize).checked_sub(regular) {
+                None => NORMAL,
+                Some(index) if added[index].special => CONTROL,
+                Some(_) => USER_DEFINED,
+            });
+        }
+        Ok((texts, kinds))
+    }
+}
+
+impl<'de> Visitor<'de> for Vocabulary {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a BPE vocabulary, which maps tokens to ids")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((text, id)) = map.next_entry::<String, u32>()? {
+            self.texts.push(text.as_bytes());
+            self.ids.push(id);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Vocabulary {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+/// Each merge as its two parts with a space between them.
+#[derive(Default)]
+pub struct Merges(pub Strings);
+
+impl<'de> Visitor<'de> for Merges {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of merges")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "a merge is neither a string nor a pair of strings")]
+        enum Merge {
+            Joined(String),
+            Pair(String, String),
+        }
+
+        while let Some(merge) = list.next_element()? {
+            match merge {
+                Merge::Joined(text) => self.0.push(text.as_bytes()),
+                Merge::Pair(left, right) => self.0.push((left + " " + &right).as_bytes()),
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Merges {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}

@@ -1,0 +1,139 @@
+//! `hf:OWNER/REPO[:QUANT]`: from the cache if possible, else from the hub.
+
+use std::path::PathBuf;
+
+use super::cache::{self, Cache};
+use super::client::{ATTEMPTS, Client, Fault};
+use super::listing::Listing;
+use super::reference::Reference;
+use super::select::{self, Choice};
+use super::{Job, Revision, download, folder};
+use crate::convert::folder::{DESCRIPTION_FILES, SINGLE};
+use crate::convert::{self, Target, memory};
+use crate::error::{Result, fail};
+
+pub fn locate(reference: &Reference, revision: Revision, job: Job) -> Result<PathBuf> {
+    let repository = Repository { reference, cache: Cache::new(reference, job.settings)?, job };
+    let (cached, name) = (repository.cached(), reference.repository());
+    if let Some(path) = &cached
+        && (revision == Revision::Cached || job.settings.offline)
+    {
+        return Ok(path.clone());
+    }
+    if job.settings.offline {
+        return repository.without_hub().unwrap_or_else(|| {
+            fail!(Hub, "{name} is not in the cache, and HF_HUB_OFFLINE forbids a download")
+        });
+    }
+    let client = Client::new(name, job);
+    match Listing::fetch(&client, if cached.is_some() { 2 } else { ATTEMPTS }) {
+        Ok(listing) => repository.update(&client, &listing),
+        Err(fault @ Fault::Passing { .. }) => {
+            let Some(result) = cached.map(Ok).or_else(|| repository.without_hub()) else {
+                return Err(client.give_up(fault));
+            };
+            job.progress.note("the hub cannot be reached, so the cached copy is used");
+            result
+        }
+        Err(Fault::Final(error)) => Err(error),
+    }
+}
+
+struct Repository<'a> {
+    reference: &'a Reference,
+    cache: Cache,
+    job: Job<'a>,
+}
+
+impl Repository<'_> {
+    /// The finished file, if the cache has it.
+    fn cached(&self) -> Option<PathBuf> {
+        let (listings, main) = (self.cache.listings(), self.cache.main_commit());
+        let unlisted = main.filter(|main| listings.iter().all(|listing| listing.commit != *main));
+        // Of another client's download we know only a part, so a second choice would be a guess.
+        let from_other_client = unlisted.and_then(|commit| {
+            let Reference { owner, name, quant } = self.reference;
+            let quant = quant.clone().or(Some(select::DEFAULT_QUANTS[0].into()));
+            let exact = Reference { owner: owner.clone(), name: name.clone(), quant };
+            self.finished(&self.cache.downloaded(commit), &exact)
+        });
+        from_other_client
+            .or_else(|| listings.iter().find_map(|listing| self.finished(listing, self.reference)))
+    }
+
+    fn finished(&self, listing: &Listing, reference: &Reference) -> Option<PathBuf> {
+        let snapshot = self.cache.snapshot(&listing.commit);
+        match select::choose(listing, reference).ok()? {
+            Choice::Gguf(shards) => (shards.iter())
+                .all(|shard| cache::has_size(&snapshot.join(&shard.path), shard.size))
+                .then(|| snapshot.join(&shards[0].path)),
+            Choice::Convert(target) => {
+                Some(self.cache.converted(listing, target)).filter(|path| path.is_file())
+            }
+        }
+    }
+
+    /// Makes do with the files that are here, if they are a whole model.
+    fn without_hub(&self) -> Option<Result<PathBuf>> {
+        let downloaded = self.cache.downloaded(self.cache.main_commit()?);
+        let snapshot = self.cache.snapshot(&downloaded.commit);
+        let Choice::Convert(target) = select::choose(&downloaded, self.reference).ok()? else {
+            return self.finished(&downloaded, self.reference).map(Ok);
+        };
+        convert::folder::check_is_model(&snapshot).ok()?;
+        let weights = convert::folder::weight_files(&snapshot).ok()?;
+        weights.iter().try_for_each(|name| downloaded.file(name).map(drop))?;
+        // With the hub's list, the result can go where a connected run would put it.
+        let listings = self.cache.listings();
+        Some(match listings.iter().find(|listing| listing.commit == downloaded.commit) {
+            Some(listing) => self.convert(listing, target),
+            None => folder::converted(&snapshot, &self.reference.name, target, self.job),
+        })
+    }
+
+    /// Downloads and converts whatever `listing` has that the cache lacks.
+    fn update(&self, client: &Client, listing: &Listing) -> Result<PathBuf> {
+        let choice = select::choose(listing, self.reference)?;
+        let fetch = |name: &str| match listing.file(name) {
+            Some(file) => download::fetch(client, &self.cache, &listing.commit, file),
+            None => fail!(Hub, "{} lacks {name}, so it cannot be converted", client.repository),
+        };
+        let snapshot = self.cache.snapshot(&listing.commit);
+        let target = match choice {
+            Choice::Gguf(shards) => {
+                memory::check_download(self.job.limits)?;
+                self.cache.prepare(listing)?;
+                shards.iter().try_for_each(|shard| fetch(&shard.path))?;
+                self.cache.record(listing)?;
+                return Ok(snapshot.join(&shards[0].path));
+            }
+            Choice::Convert(target) => target,
+        };
+        let is_converted = self.cache.converted(listing, target).is_file();
+        let described: Vec<_> = DESCRIPTION_FILES.iter().filter_map(|f| listing.file(f)).collect();
+        if !is_converted {
+            let bytes = described.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size));
+            memory::threads(self.job.limits, bytes)?;
+            self.cache.prepare(listing)?;
+            DESCRIPTION_FILES[..2].iter().try_for_each(|name| fetch(name))?;
+            described.iter().try_for_each(|file| fetch(&file.path))?;
+            // Gigabytes are not worth fetching for a model that would then be refused.
+            convert::folder::describe(&snapshot)?;
+            match listing.file(SINGLE) {
+                Some(_) => fetch(SINGLE)?,
+                None => {
+                    convert::folder::weight_files(&snapshot)?.iter().try_for_each(|f| fetch(f))?
+                }
+            }
+        }
+        self.cache.record(listing)?;
+        self.convert(listing, target)
+    }
+
+    fn convert(&self, listing: &Listing, target: Target) -> Result<PathBuf> {
+        let (snapshot, out) =
+            (self.cache.snapshot(&listing.commit), self.cache.converted(listing, target));
+        folder::convert_once(&snapshot, &self.reference.name, &out, target, self.job)?;
+        Ok(out)
+    }
+}
