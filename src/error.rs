@@ -69,6 +69,11 @@ impl Error {
     pub(crate) fn io<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Self + 'a {
         move |cause| Self::Io { action: format!("{verb} {}", path.display()), cause }
     }
+
+    /// For `map_err`: wraps the failure to start a thread.
+    pub(crate) fn thread(cause: io::Error) -> Self {
+        Self::Io { action: "start a thread".into(), cause }
+    }
 }
 
 /// Returns the named kind of [`Error`], with a formatted message.

@@ -25,7 +25,8 @@ pub use mix::Target;
 
 use crate::error::{Error, Result, fail};
 use crate::gguf::Writer;
-use output::{PacedFile, Staged};
+use output::PacedFile;
+pub use output::Staged;
 use source::Source;
 
 /// What a download or a conversion may use.

@@ -1,0 +1,50 @@
+//! `logits`: the model's raw output, for comparing with other engines and other settings.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::load::{self, Load};
+use crate::convert::Staged;
+use crate::error::{Error, Result, fail};
+use crate::generate::{Blueprint, Runner};
+
+#[derive(Args)]
+pub struct Logits {
+    #[command(flatten)]
+    load: Load,
+    /// Receives float32 [tokens, vocabulary]
+    #[arg(value_name = "OUT.npy")]
+    out: PathBuf,
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', required = true)]
+    tokens: Vec<u32>,
+}
+
+impl Logits {
+    pub fn execute(self) -> Result<()> {
+        let options = self.load.options()?;
+        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let plan = load::plan(&blueprint, &options, Some(self.tokens.len()))?;
+        let width = blueprint.model.vocabulary_len();
+        plan.check_prompt(&self.tokens, width)?;
+        let is_out = |shard: &PathBuf| shard.canonicalize().ok() == self.out.canonicalize().ok();
+        if blueprint.catalog.shards.iter().any(is_out) {
+            fail!(InvalidInput, "{} is the model itself: name another file", self.out.display());
+        }
+        let (staged, mut file) = Staged::create(&self.out)?;
+        let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", &self.out));
+        write(&npy_header(self.tokens.len(), width))?;
+        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+        runner.score(&self.tokens, 0, |logits| write(bytemuck::cast_slice(logits)))?;
+        file.sync_data().map_err(Error::io("write", &self.out))?;
+        staged.commit()
+    }
+}
+
+/// Version 1.0 of NumPy's format, padded to 128 bytes as NumPy pads it.
+fn npy_header(rows: usize, columns: usize) -> Vec<u8> {
+    let fields =
+        format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
+    [b"\x93NUMPY\x01\x00\x76\x00", format!("{fields:<117}\n").as_bytes()].concat()
+}

@@ -1,0 +1,76 @@
+//! The `nibmul` command. Results go to stdout, and everything else to stderr.
+
+mod files;
+mod input;
+mod inspect;
+mod load;
+mod logits;
+mod output;
+mod perplexity;
+mod progress;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::error::{Error, Result};
+
+const EXAMPLES: &str = "Examples:
+  nibmul run hf:ibm-granite/granite-3.1-1b-a400m-instruct --memory 384M \"Hello, who are you?\"
+  nibmul inspect model.gguf --memory 1G --ctx 2048";
+
+/// Runs stock GGUF language models inside a hard memory budget
+#[derive(Parser)]
+#[command(name = "nibmul", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer one prompt, streaming
+    Run(run::Run),
+    /// Show a model's architecture, tensor types and memory plan
+    Inspect(inspect::Inspect),
+    /// Download a model, convert it if needed, and print the GGUF's path
+    Pull(files::Pull),
+    /// Quantize a safetensors folder, or an F16, BF16 or F32 GGUF
+    Convert(files::Convert),
+    /// Turn stdin, byte for byte, into a JSON array of token ids
+    Tokenize(files::Tokenize),
+    /// Write the logits after each of some tokens, as a NumPy file
+    Logits(logits::Logits),
+    /// Measure perplexity on a text, as llama-perplexity does
+    Perplexity(perplexity::Perplexity),
+}
+
+impl Command {
+    fn execute(self) -> Result<()> {
+        match self {
+            Self::Run(command) => command.execute(),
+            Self::Inspect(command) => command.execute(),
+            Self::Pull(command) => command.execute(),
+            Self::Convert(command) => command.execute(),
+            Self::Tokenize(command) => command.execute(),
+            Self::Logits(command) => command.execute(),
+            Self::Perplexity(command) => command.execute(),
+        }
+    }
+}
+
+/// Runs the command line. A wrong call exits with 2, and any other failure with 1.
+pub fn main() -> ExitCode {
+    match Arguments::parse().command.execute() {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever was reading has had enough, as with `| head`.
+        Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            output::note(&format!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! `run`: one prompt, one streamed answer.
+
+use std::io::IsTerminal;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+use serde_json::json;
+
+use super::input;
+use super::load::{self, Load};
+use super::output::{note, print, print_json};
+use crate::error::Result;
+use crate::generate::{Answer, Blueprint, Request, Sampling, Session, StopReason};
+use crate::size::Size;
+use crate::sys;
+use crate::text::Message;
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    load: Load,
+    /// Read from stdin if absent
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short, long, value_name = "PROMPT_FILE", conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// Continue the prompt as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "think"])]
+    raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Whether a reasoning model thinks first [default: as its template says]
+    #[arg(long)]
+    think: Option<Switch>,
+    /// [default: until the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Never choose a token that ends the answer
+    #[arg(long)]
+    ignore_eos: bool,
+    /// End the answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// 0 is greedy [default: the model's, or 0.8]
+    #[arg(long, value_name = "T", value_parser = temperature)]
+    temp: Option<f32>,
+    /// 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// [default: the model's, or 0.95]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    top_p: Option<f32>,
+    /// [default: the model's, or 0.05]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    min_p: Option<f32>,
+    /// [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+    /// Guess tokens from the context and check them together. The answer stays the same
+    #[arg(long, default_value = "none")]
+    draft: Draft,
+    /// Print one JSON object instead of streaming
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Draft {
+    Ngram,
+    None,
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..f32::INFINITY).contains(value))
+        .ok_or("expected 0 or more")
+}
+
+fn probability(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value))
+        .ok_or("expected a number from 0 to 1")
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let mut options = self.load.options()?;
+        options.draft = self.draft == Draft::Ngram;
+        let path = self.load.resolve()?;
+        let started = Instant::now();
+        let blueprint = Blueprint::open(&path)?;
+        let header_time = started.elapsed();
+
+        let text = self.prompt_text(options.memory)?;
+        input::reserve(&text, &mut options);
+        input::reserve(self.system.as_deref().unwrap_or(""), &mut options);
+        let started = Instant::now();
+        // Tokenizing takes memory too, so the budget is checked first.
+        crate::generate::Plan::new(&blueprint, &options, Some(1))?;
+        let prompt = if self.raw {
+            blueprint.vocabulary.raw_prompt(&text)?
+        } else {
+            let messages: Vec<_> =
+                self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+            blueprint
+                .vocabulary
+                .chat_prompt(&messages, self.think.map(|switch| switch == Switch::On))?
+        };
+        let plan = load::plan(&blueprint, &options, Some(prompt.len()))?;
+        plan.check_prompt(&prompt, blueprint.model.vocabulary_len())?;
+        let token_bytes = blueprint.token_bytes();
+        let mut session = Session::load(blueprint, plan)?;
+        let load_time = header_time + started.elapsed();
+
+        let mut written = Ok(());
+        let answer = session.generate(&prompt, &self.request(session.request()), |text| {
+            if !self.json {
+                written = print(text);
+            }
+            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        written?;
+        let report =
+            Report { session: &session, prompt: &prompt, answer: &answer, load_time, token_bytes };
+        if self.json {
+            print_json(&report.json())?;
+        } else if !answer.text.ends_with('\n') {
+            print("\n")?;
+        }
+        if answer.stop_reason == StopReason::Context {
+            note("the answer was cut off because the context is full: raise --ctx");
+        }
+        note(&report.line());
+        Ok(())
+    }
+
+    fn prompt_text(&self, memory: Option<u64>) -> Result<String> {
+        if let Some(prompt) = &self.prompt {
+            return Ok(prompt.clone());
+        }
+        if self.file.is_none() && std::io::stdin().is_terminal() {
+            note("type a prompt, then Ctrl-D");
+        }
+        let mut text = input::read_text(self.file.as_deref(), memory)?;
+        // The line end that an editor or `echo` adds is no part of a message.
+        if !self.raw && text.ends_with('\n') {
+            text.pop();
+        }
+        Ok(text)
+    }
+
+    fn request(&self, Request { sampling: default, .. }: Request) -> Request {
+        let sampling = Sampling {
+            temperature: self.temp.unwrap_or(default.temperature),
+            top_k: self.top_k.unwrap_or(default.top_k),
+            top_p: self.top_p.unwrap_or(default.top_p),
+            min_p: self.min_p.unwrap_or(default.min_p),
+            seed: self.seed,
+        };
+        Request {
+            sampling,
+            max_tokens: self.max_tokens,
+            stop: self.stop.clone(),
+            ignore_eos: self.ignore_eos,
+        }
+    }
+}
+
+struct Report<'a> {
+    session: &'a Session,
+    prompt: &'a [u32],
+    answer: &'a Answer,
+    load_time: Duration,
+    token_bytes: u64,
+}
+
+impl Report<'_> {
+    fn prefill_rate(&self) -> f64 {
+        self.prompt.len() as f64 / self.answer.prefill_time.as_secs_f64()
+    }
+
+    /// The first token comes from the prefill, and the one that ends the turn takes a step.
+    fn decode_rate(&self) -> f64 {
+        let chosen =
+            self.answer.tokens.len() + usize::from(self.answer.stop_reason == StopReason::Eos);
+        if chosen > 1 { (chosen - 1) as f64 / self.answer.decode_time.as_secs_f64() } else { 0.0 }
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let plan = &self.session.runner.plan;
+        json!({
+            "text": self.answer.text,
+            "prompt_tokens": self.prompt,
+            "tokens": self.answer.tokens,
+            "stop_reason": self.answer.stop_reason,
+            "kernels": plan.kernels.name(),
+            "device": "cpu",
+            "load_seconds": self.load_time.as_secs_f64(),
+            "prefill_rate": self.prefill_rate(),
+            "decode_rate": self.decode_rate(),
+            "peak_rss_bytes": sys::peak_resident_bytes(),
+            "budget_bytes": plan.budget,
+            "experts": self.session.cache_stats(),
+        })
+    }
+
+    fn line(&self) -> String {
+        let (plan, rate) = (&self.session.runner.plan, self.decode_rate());
+        let mut line = format!(
+            "{}: prefill {:.1} t/s, decode {rate:.1} t/s ({:.1} GB/s)",
+            plan.kernels.name(),
+            self.prefill_rate(),
+            rate * self.token_bytes as f64 / 1e9
+        );
+        if let Some(peak) = sys::peak_resident_bytes() {
+            let budget =
+                plan.budget.map_or(" (no budget)".into(), |budget| format!(" of {}", Size(budget)));
+            line += &format!(", peak memory {}{budget}", Size(peak));
+        }
+        if let Some(stats) = self.session.cache_stats() {
+            line += &format!(", expert hits {:.0}%", 100.0 * stats.hit_rate());
+        }
+        line
+    }
+}

@@ -1,0 +1,78 @@
+//! The gated delta net, shared between threads by head. A head takes its tokens in order.
+
+use nibmul_kernels::{Activation, Kernels, exp, sigmoid};
+
+use super::activations::View;
+use super::{Activations, Cpu};
+use crate::device::Recurrence;
+
+impl Cpu {
+    /// Advances one layer's `state` over the batch. `channels` holds the queries, keys and values,
+    /// and is overwritten. `steps` and `rates` have one value for each head.
+    pub fn recur(
+        &mut self,
+        net: &Recurrence,
+        state: &mut [f32],
+        channels: &mut Activations,
+        [gates, steps, rates]: [View<'_>; 3],
+        out: &mut Activations,
+    ) {
+        let Self { kernels, weights, pool, epsilon, .. } = self;
+        let (size, tokens) = (net.size, gates.tokens());
+        let (history, matrices) = state.split_at_mut(net.history_len());
+
+        let taps = weights.vector(net.taps).chunks(Kernels::CONVOLUTION_TAPS * size);
+        let histories = history.chunks_mut((Kernels::CONVOLUTION_TAPS - 1) * size);
+        let strips = channels.grid(tokens, net.channels()).strips(size);
+        pool.for_each(
+            strips.zip(taps.zip(histories)).enumerate(),
+            |(head, (mut strip, (taps, history)))| {
+                for token in 0..tokens {
+                    let values = strip.token(token);
+                    kernels.convolve(taps, history, values);
+                    if head < 2 * net.key_heads {
+                        let length =
+                            if head < net.key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 };
+                        let scale = length / (kernels.sum_of_squares(values) + *epsilon).sqrt();
+                        values.iter_mut().for_each(|value| *value *= scale);
+                    }
+                }
+            },
+        );
+
+        let channels = channels.view();
+        let strips = out.grid(tokens, net.value_heads * size).strips(size);
+        pool.for_each(
+            strips.zip(matrices.chunks_mut(size * size)).enumerate(),
+            |(head, (mut strip, matrix))| {
+                let key_head = if net.tiled {
+                    head % net.key_heads
+                } else {
+                    head / (net.value_heads / net.key_heads)
+                };
+                let (decay_rate, bias) =
+                    (weights.vector(net.decay_rates)[head], weights.vector(net.step_biases)[head]);
+                for token in 0..tokens {
+                    let query_and_key = [key_head, net.key_heads + key_head]
+                        .map(|at| channels.part(token, at, size));
+                    let decay = exp(decay_rate * softplus(steps.part(token, head, 1)[0] + bias));
+                    let value = strip.token(token);
+                    value.copy_from_slice(channels.part(token, 2 * net.key_heads + head, size));
+                    kernels.delta_step(
+                        matrix,
+                        query_and_key,
+                        value,
+                        decay,
+                        sigmoid(rates.part(token, head, 1)[0]),
+                    );
+                    kernels.rms_norm(value, weights.vector(net.norm), *epsilon);
+                    kernels.gate(Activation::Silu, gates.part(token, head, size), value);
+                }
+            },
+        );
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { libm::log1pf(exp(x)) }
+}

@@ -1,0 +1,65 @@
+//! Guessing the next tokens from the last place where the latest ones appeared.
+//!
+//! A batch gives the same bits as single steps, so a guess changes the speed and nothing else.
+
+/// The sampled token and the guesses after it.
+pub const MAX_BATCH: usize = 16;
+/// A shorter match is too often chance.
+const SHORTEST_MATCH: usize = 3;
+const LONGEST_MATCH: usize = 12;
+
+/// Guesses more after a success and less after a failure.
+pub struct Drafter {
+    len: usize,
+    /// The match that a guess needs. It grows while guesses keep failing.
+    needed: usize,
+}
+
+impl Drafter {
+    pub fn new() -> Self {
+        Self { len: 3, needed: SHORTEST_MATCH }
+    }
+
+    /// Up to `most` tokens that may follow `history` and then `next`.
+    pub fn propose<'a>(&self, history: &'a [u32], next: u32, most: usize) -> &'a [u32] {
+        let matched = |at: usize| {
+            let pairs = history[..at].iter().rev().zip(history.iter().rev());
+            1 + pairs.take(LONGEST_MATCH - 1).take_while(|(a, b)| a == b).count()
+        };
+        let places = (0..history.len()).filter(|&at| history[at] == next);
+        match places.map(|at| (matched(at), at + 1)).max() {
+            Some((len, start)) if len >= self.needed => {
+                &history[start..history.len().min(start + self.len.min(most))]
+            }
+            _ => &[],
+        }
+    }
+
+    pub fn learn(&mut self, proposed: usize, accepted: usize) {
+        (self.len, self.needed) = match accepted {
+            _ if proposed == 0 => return,
+            0 => (1.max(self.len / 2), LONGEST_MATCH.min(self.needed + 1)),
+            _ if accepted == proposed => {
+                ((MAX_BATCH - 1).min(2 * self.len + 1), SHORTEST_MATCH.max(self.needed - 1))
+            }
+            _ => (accepted.max(self.len / 2), self.needed),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_follows_the_longest_match_and_backs_off() {
+        let (mut drafter, history) = (Drafter::new(), [1, 2, 3, 4, 5, 6, 7, 9, 3, 8, 8, 1, 2]);
+        assert_eq!(drafter.propose(&history, 3, 15), [4, 5, 6]);
+        assert_eq!(drafter.propose(&history, 3, 2), [4, 5]);
+        assert!(drafter.propose(&history, 8, 15).is_empty());
+        drafter.learn(3, 3);
+        assert_eq!(drafter.propose(&history, 3, 15).len(), 7);
+        drafter.learn(7, 0);
+        assert!(drafter.propose(&history, 3, 15).is_empty());
+    }
+}

@@ -1,0 +1,155 @@
+//! Where every byte will go, worked out from the header before anything is loaded.
+
+use nibmul_kernels::Kernels;
+
+use super::{Blueprint, Options, draft, sample};
+use crate::device::Cpu;
+use crate::error::{Error, Result};
+use crate::model::{State, Workspace};
+use crate::size::MIB;
+use crate::sys::{self, Arena};
+use crate::weights::{Placement, Weights};
+
+const DEFAULT_CONTEXT: usize = 4096;
+const DEFAULT_BATCH: usize = 512;
+/// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
+/// download leaves in the allocator.
+const PROGRAM_BYTES: u64 = 16 * MIB;
+/// The prompt, the history and the answer, as tokens and as text.
+const BYTES_PER_POSITION: usize = 64;
+/// Under a budget, the default batch takes at most this share of what could hold weights.
+const BATCH_SHARE: u64 = 6;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub kernels: Kernels,
+    pub threads: usize,
+    pub context: usize,
+    pub batch: usize,
+    pub draft: bool,
+    /// The one asked for or, if the model does not fit without one, the one that we chose.
+    pub budget: Option<u64>,
+    /// The smallest budget that works with this context and these threads.
+    pub minimum: u64,
+    pub placement: Placement,
+    reserved: u64,
+}
+
+impl Plan {
+    /// `longest_prompt`, if it is known, spares the memory of a batch that would never be full.
+    pub fn new(
+        blueprint: &Blueprint,
+        options: &Options,
+        longest_prompt: Option<usize>,
+    ) -> Result<Self> {
+        Self::for_machine(blueprint, options, longest_prompt, sys::available_memory())
+    }
+
+    pub(super) fn for_machine(
+        blueprint: &Blueprint,
+        options: &Options,
+        longest_prompt: Option<usize>,
+        available: Option<u64>,
+    ) -> Result<Self> {
+        options.check()?;
+        let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(blueprint.model.context));
+        let useful =
+            longest_prompt.map_or(context, |tokens| tokens.max(draft::MAX_BATCH).min(context));
+        let mut plan = Self {
+            kernels: options.kernel_set()?,
+            threads: options.threads.unwrap_or_else(sys::cores),
+            context,
+            batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful),
+            draft: options.draft,
+            budget: options.memory,
+            minimum: 0,
+            placement: Placement::all_resident(&blueprint.catalog),
+            reserved: options.reserved,
+        };
+        let fixed = |plan: &Self, batch| {
+            plan.fixed_parts(blueprint, batch).iter().map(|part| part.1).sum::<u64>()
+        };
+        let resident = plan.placement.bytes();
+        let least_weights = Placement::smallest(&blueprint.catalog).bytes().min(resident);
+        plan.minimum = fixed(&plan, 1) + least_weights;
+
+        // A machine that is filled to the last byte swaps, or ends the process.
+        let usable = available.map(|bytes| bytes - bytes / 10);
+        let too_large = |&usable: &u64| fixed(&plan, plan.batch) + resident > usable;
+        plan.budget = plan.budget.or(usable.filter(too_large));
+        let Some(budget) = plan.budget else { return Ok(plan) };
+        let Some(spare) = budget.checked_sub(plan.minimum) else {
+            let whence = if options.memory.is_none() {
+                " (the budget is what this machine has free)"
+            } else {
+                ""
+            };
+            let task = format!("run this model with --ctx {context}{whence}");
+            return Err(Error::BudgetTooSmall { task, budget, minimum: plan.minimum });
+        };
+
+        let for_batch = if options.batch.is_some() { spare } else { spare / BATCH_SHARE };
+        let allowed = (fixed(&plan, 1) + for_batch).max(budget.saturating_sub(resident));
+        let (mut fits, mut too_many) = (1, plan.batch + 1);
+        while too_many - fits > 1 {
+            let middle = fits.midpoint(too_many);
+            *if fixed(&plan, middle) <= allowed { &mut fits } else { &mut too_many } = middle;
+        }
+        plan.batch = fits;
+        plan.placement = Placement::within(&blueprint.catalog, budget - fixed(&plan, fits));
+        Ok(plan)
+    }
+
+    /// The outputs whose logits are computed in one pass over the head.
+    pub fn logit_rows(&self) -> usize {
+        self.logit_rows_for(self.batch)
+    }
+
+    fn logit_rows_for(&self, batch: usize) -> usize {
+        let rows = (batch / 32).clamp(1, 16);
+        if self.draft { rows.max(batch.min(draft::MAX_BATCH)) } else { rows }
+    }
+
+    fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> [(&'static str, u64); 4] {
+        let Blueprint { model, catalog, header_bytes, .. } = blueprint;
+        let text =
+            BYTES_PER_POSITION * self.context + sample::BYTES_PER_TOKEN * model.vocabulary_len();
+        let state =
+            Arena::measure(|arena| State::new(arena, model, self.context, batch, self.draft));
+        let workspace =
+            Arena::measure(|arena| Workspace::new(arena, model, batch, self.logit_rows_for(batch)));
+        let device =
+            Cpu::bytes(&model.demands(), batch, self.threads) + Weights::fixed_bytes(catalog);
+        [
+            ("program", PROGRAM_BYTES + self.reserved.min(1 << 60)),
+            ("text", header_bytes + text as u64),
+            ("kv_cache", state),
+            ("scratch", workspace + device),
+        ]
+    }
+
+    /// The bytes of each part. Under a budget their sum is within it.
+    pub fn parts(&self, blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
+        let weights = [
+            ("resident_weights", self.placement.resident_bytes()),
+            ("stream_buffers", self.placement.ring_bytes()),
+            ("expert_cache", self.placement.cache_bytes()),
+        ];
+        [&self.fixed_parts(blueprint, self.batch)[..], &weights].concat()
+    }
+
+    /// Refuses a prompt that cannot be run.
+    pub fn check_prompt(&self, tokens: &[u32], vocabulary_len: usize) -> Result<()> {
+        if tokens.len() > self.context {
+            return Err(Error::ContextExceeded { tokens: tokens.len(), context: self.context });
+        }
+        match tokens.iter().find(|&&token| token as usize >= vocabulary_len) {
+            Some(token) => Err(Error::InvalidInput(format!(
+                "there is no token {token}: this model's ids are from 0 to {}",
+                vocabulary_len - 1
+            ))),
+            None if tokens.is_empty() => Err(Error::InvalidInput("the prompt is empty".into())),
+            None => Ok(()),
+        }
+    }
+}

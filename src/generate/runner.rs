@@ -1,0 +1,149 @@
+//! A loaded model and one sequence of tokens: tokens go in, logits come out.
+
+use std::ops::Range;
+
+use super::Plan;
+use crate::device::{Cpu, Pool};
+use crate::error::{Result, fail};
+use crate::model::{Model, State, Workspace};
+use crate::sys::{self, Arena, Pages};
+use crate::weights::{Catalog, Weights};
+
+pub struct Runner {
+    pub model: Model,
+    pub plan: Plan,
+    pub cpu: Cpu,
+    workspace: Workspace,
+    state: State,
+    history: Vec<u32>,
+    /// The tokens of `history` that `state` has taken in. After a rewind, some may be left to redo.
+    position: usize,
+    /// The position at the last save.
+    saved: usize,
+}
+
+impl Runner {
+    pub fn load(model: Model, catalog: &Catalog, plan: Plan) -> Result<Self> {
+        sys::release_freed_memory();
+        let Plan { kernels, threads, context, batch, draft, .. } = plan;
+        let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
+        let sizes = (&model.demands(), batch);
+        Ok(Self {
+            cpu: Cpu::new(
+                kernels,
+                Pool::new(threads)?,
+                weights,
+                sizes,
+                model.rotary.clone(),
+                model.epsilon,
+            )?,
+            workspace: Arena::allocate(Pages::Huge, |arena| {
+                Workspace::new(arena, &model, batch, plan.logit_rows())
+            })?,
+            state: Arena::allocate(Pages::Small, |arena| {
+                State::new(arena, &model, context, batch, draft)
+            })?,
+            history: Vec::with_capacity(context),
+            position: 0,
+            saved: 0,
+            model,
+            plan,
+        })
+    }
+
+    pub fn history(&self) -> &[u32] {
+        &self.history
+    }
+
+    /// Starts a new sequence. This also recovers from an error.
+    pub fn reset(&mut self) {
+        if !self.history.is_empty() {
+            self.state.clear();
+        }
+        self.history.clear();
+        self.position = 0;
+    }
+
+    /// Appends `tokens`. Then `logits` can be had for the last `outputs`, which must fit a batch.
+    pub fn feed(&mut self, tokens: &[u32], outputs: usize) -> Result<()> {
+        assert!(
+            self.history.len() + tokens.len() <= self.plan.context && outputs <= self.plan.batch
+        );
+        self.history.extend_from_slice(tokens);
+        while self.position < self.history.len() {
+            let left = self.history.len() - self.position;
+            let (count, outputs) = match left <= self.plan.batch {
+                true => (left, outputs),
+                false => (self.plan.batch.min(left - outputs), 0),
+            };
+            let batch = (&self.history[self.position..][..count], self.position);
+            self.model.forward(
+                &mut self.cpu,
+                &mut self.workspace,
+                &mut self.state,
+                batch,
+                outputs,
+            )?;
+            self.position += count;
+        }
+        Ok(())
+    }
+
+    /// The logits of at most `Plan::logit_rows` of those outputs, one token after another.
+    pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
+        self.model.logits(&mut self.cpu, &mut self.workspace, outputs)?;
+        let logits = self.workspace.logits.values_mut();
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            fail!(
+                InvalidModel,
+                "the model computed NaN or infinity, so its weights are damaged: download it again"
+            );
+        }
+        Ok(logits)
+    }
+
+    /// Runs a new sequence, and shows `visit` the logits after each token from number `first` on.
+    pub fn score(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        mut visit: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.plan.check_prompt(tokens, self.model.vocabulary_len())?;
+        self.reset();
+        let (rows, width) = (self.plan.logit_rows(), self.model.vocabulary_len());
+        for batch in tokens.chunks(self.plan.batch) {
+            let outputs = (self.position + batch.len()).saturating_sub(first).min(batch.len());
+            self.feed(batch, outputs)?;
+            for start in (0..outputs).step_by(rows) {
+                self.logits(start..outputs.min(start + rows))?
+                    .chunks(width)
+                    .try_for_each(&mut visit)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares to take back some of the next batch. Returns false if that cannot be done now.
+    pub fn save(&mut self) -> bool {
+        let caught_up = self.position == self.history.len();
+        if caught_up {
+            self.state.save();
+            self.saved = self.position;
+        }
+        caught_up
+    }
+
+    /// Takes back the last `count` tokens, all fed in one batch since the last save.
+    pub fn rewind(&mut self, count: usize) {
+        if count == 0 {
+            return;
+        }
+        self.history.truncate(self.history.len() - count);
+        self.position = self.history.len();
+        if self.state.is_recurrent() {
+            self.state.restore();
+            self.position = self.saved;
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Each architecture is a function that says what one layer is made of.
+
+mod llama;
+mod qwen3;
+mod qwen35;
+mod smallthinker;
+
+use nibmul_kernels::Pairing;
+
+use super::Layer;
+use super::builder::Builder;
+use crate::error::{Result, fail};
+use crate::gguf::Metadata;
+
+#[derive(Clone, Copy)]
+pub(super) struct Architecture {
+    pub pairing: Pairing,
+    pub layer: fn(&mut Builder<'_>) -> Result<Layer>,
+}
+
+const ALL: [(&str, Architecture); 7] = [
+    ("granitemoe", llama::ARCHITECTURE),
+    ("llama", llama::ARCHITECTURE),
+    ("qwen3", qwen3::ARCHITECTURE),
+    ("qwen3moe", qwen3::ARCHITECTURE),
+    ("qwen35", qwen35::ARCHITECTURE),
+    ("qwen35moe", qwen35::ARCHITECTURE),
+    ("smallthinker", smallthinker::ARCHITECTURE),
+];
+
+pub(super) fn find(metadata: &Metadata) -> Result<(&'static str, Architecture)> {
+    let name: &str = metadata.require("general.architecture")?;
+    let kind = metadata.get::<&str>("general.type")?;
+    if kind == Some("adapter") {
+        fail!(
+            Unsupported,
+            "this file is a LoRA adapter, not a model: merge it into its base model first"
+        );
+    }
+    if name == "clip" || kind == Some("mmproj") {
+        fail!(
+            Unsupported,
+            "this file is a vision projector: use the language model that it came with"
+        );
+    }
+    let Some(&found) = ALL.iter().find(|(known, _)| *known == name) else {
+        let known = ALL.map(|(known, _)| known).join(", ");
+        fail!(Unsupported, "the architecture {name:?} is not supported; nibmul runs {known}");
+    };
+    Ok(found)
+}

@@ -1,0 +1,175 @@
+//! The tensors that a model uses, each checked against the shape that the metadata implies.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use nibmul_kernels::Format;
+
+use crate::error::{Result, fail};
+use crate::gguf::TensorInfo;
+
+/// Rows of weights, and where they are in the files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub format: Format,
+    pub columns: usize,
+    pub rows: usize,
+    pub shard: usize,
+    pub offset: u64,
+}
+
+impl Extent {
+    pub fn row_bytes(&self) -> usize {
+        self.format.bytes(self.columns)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
+    pub fn slice(&self, first_row: usize, rows: usize) -> Self {
+        Self { rows, offset: self.offset + (first_row * self.row_bytes()) as u64, ..*self }
+    }
+}
+
+/// A matrix that every token is multiplied by.
+#[derive(Clone, Copy, Debug)]
+pub struct Dense {
+    pub(super) id: usize,
+    pub extent: Extent,
+}
+
+/// A few floats that always stay in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Vector(pub(super) usize);
+
+/// The embeddings, of which a token reads one row.
+#[derive(Clone, Copy, Debug)]
+pub struct Table {
+    pub extent: Extent,
+    /// The output head, if it is the same tensor.
+    pub(super) head: Option<Dense>,
+}
+
+/// One layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Bank {
+    /// Among the layers that have experts.
+    pub layer: usize,
+    pub count: usize,
+    /// The first expert's gate, up and down matrices.
+    pub first: [Extent; 3],
+}
+
+impl Bank {
+    pub fn expert(&self, index: usize) -> [Extent; 3] {
+        self.first.map(|extent| extent.slice(index * extent.rows, extent.rows))
+    }
+
+    pub fn expert_bytes(&self) -> usize {
+        self.first.iter().map(Extent::bytes).sum()
+    }
+}
+
+/// Matrices must be asked for in the order in which a token uses them, so that they can be read
+/// ahead. A tensor that is never asked for costs no memory.
+pub struct Catalog {
+    unused: BTreeMap<String, TensorInfo>,
+    pub shards: Vec<PathBuf>,
+    pub dense: Vec<Extent>,
+    pub vectors: Vec<Extent>,
+    pub banks: Vec<Bank>,
+    /// The longest row that is read singly.
+    pub(super) table_row_bytes: usize,
+}
+
+impl Catalog {
+    pub fn new(tensors: Vec<TensorInfo>, shards: Vec<PathBuf>) -> Self {
+        let unused = tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
+        Self { unused, shards, dense: vec![], vectors: vec![], banks: vec![], table_row_bytes: 0 }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.unused.contains_key(name)
+    }
+
+    /// The names that nothing has asked for.
+    pub fn unused(&self) -> impl Iterator<Item = &str> {
+        self.unused.keys().map(String::as_str)
+    }
+
+    /// Takes a tensor whose shape, row length first, is `shape` but for trailing ones.
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<Extent> {
+        let Some(tensor) = self.unused.remove(name) else {
+            fail!(InvalidModel, "the model lacks the tensor {name}");
+        };
+        let format = tensor.format()?;
+        let differs = |axis: usize| {
+            tensor.shape.get(axis).copied().unwrap_or(1)
+                != shape.get(axis).map_or(1, |&size| size as u64)
+        };
+        if (0..shape.len().max(tensor.shape.len())).any(differs) || tensor.bytes == 0 {
+            let actual = &tensor.shape;
+            fail!(
+                InvalidModel,
+                "tensor {name} has the shape {actual:?}, but the metadata implies {shape:?}"
+            );
+        }
+        let (columns, rows) = (shape[0], shape[1..].iter().product());
+        Ok(Extent { format, columns, rows, shard: tensor.shard, offset: tensor.offset })
+    }
+
+    pub fn dense(&mut self, name: &str, columns: usize, rows: usize) -> Result<Dense> {
+        let extent = self.take(name, &[columns, rows])?;
+        Ok(self.add_dense(extent))
+    }
+
+    fn add_dense(&mut self, extent: Extent) -> Dense {
+        self.dense.push(extent);
+        Dense { id: self.dense.len() - 1, extent }
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        let extent = self.take(name, shape)?;
+        self.vectors.push(extent);
+        Ok(Vector(self.vectors.len() - 1))
+    }
+
+    /// The embeddings and the output head, which is the same tensor if `head` is absent.
+    pub fn table_and_head(
+        &mut self,
+        table: &str,
+        head: &str,
+        width: usize,
+    ) -> Result<(Table, Dense)> {
+        let rows = self.unused.get(table).and_then(|tensor| tensor.shape.get(1).copied());
+        let extent = self.take(table, &[width, rows.unwrap_or(1) as usize])?;
+        self.table_row_bytes = extent.row_bytes();
+        let tied = !self.contains(head);
+        let head =
+            if tied { self.add_dense(extent) } else { self.dense(head, width, extent.rows)? };
+        Ok((Table { extent, head: tied.then_some(head) }, head))
+    }
+
+    /// `names` are those of the gate, up and down tensors.
+    pub fn bank(
+        &mut self,
+        names: [String; 3],
+        width: usize,
+        hidden: usize,
+        count: usize,
+    ) -> Result<Bank> {
+        let mut first_of = |name: &str, columns, rows| -> Result<Extent> {
+            Ok(self.take(name, &[columns, rows, count])?.slice(0, rows))
+        };
+        let [gate, up, down] = &names;
+        let first = [
+            first_of(gate, width, hidden)?,
+            first_of(up, width, hidden)?,
+            first_of(down, hidden, width)?,
+        ];
+        let bank = Bank { layer: self.banks.len(), count, first };
+        self.banks.push(bank);
+        Ok(bank)
+    }
+}

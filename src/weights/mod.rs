@@ -1,0 +1,229 @@
+//! Where the weights are, and getting them to the kernels in time.
+
+mod cache;
+mod catalog;
+mod disk;
+mod placement;
+mod policy;
+mod readers;
+mod resident;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use nibmul_kernels::Matrix;
+
+pub use cache::CacheStats;
+use cache::{Cache, Slot};
+pub use catalog::{Bank, Catalog, Dense, Extent, Table, Vector};
+use disk::Disk;
+pub use placement::Placement;
+use resident::Resident;
+use stream::Stream;
+
+use crate::error::Result;
+use crate::sys::{Arena, Buffer, Pages};
+
+/// The experts that can be worked on now. Each is in `starting` once, when its gate and up matrices
+/// are here, and in `finishing` of the same or a later wave, when its down matrix is too.
+pub struct Wave {
+    pub starting: Vec<usize>,
+    pub finishing: Vec<usize>,
+}
+
+impl Wave {
+    pub fn new(experts: usize) -> Self {
+        Self { starting: Vec::with_capacity(experts), finishing: Vec::with_capacity(experts) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.starting.is_empty() && self.finishing.is_empty()
+    }
+}
+
+pub struct Weights {
+    disks: Arc<[Disk]>,
+    resident: Resident,
+    vectors: Vec<Vec<f32>>,
+    /// For each dense matrix, its resident rows and the index of its first streamed chunk.
+    dense: Vec<(Extent, usize)>,
+    stream: Option<Stream>,
+    cache: Option<Cache>,
+    /// The experts asked for and not yet handed over, when all are resident.
+    requested: Vec<usize>,
+    resident_hits: u64,
+    /// Takes the rows that are read singly.
+    row_buffer: Buffer<u8>,
+}
+
+impl Weights {
+    /// The memory that is needed whatever the placement.
+    pub fn fixed_bytes(catalog: &Catalog) -> u64 {
+        // The policy's and the cache's tables.
+        const PER_EXPERT: usize = 32;
+        let vectors: usize =
+            catalog.vectors.iter().map(|vector| 4 * vector.rows * vector.columns).sum();
+        let experts: usize = catalog.banks.iter().map(|bank| bank.count).sum();
+        (vectors + PER_EXPERT * experts + row_buffer_bytes(catalog)) as u64
+    }
+
+    /// Maps the whole model if there is no `placement`.
+    pub fn load(catalog: &Catalog, placement: Option<&Placement>) -> Result<Self> {
+        let disks = catalog.shards.iter().map(|path| Disk::open(path)).collect::<Result<_>>()?;
+        Self::load_from(disks, catalog, placement)
+    }
+
+    fn load_from(
+        disks: Arc<[Disk]>,
+        catalog: &Catalog,
+        placement: Option<&Placement>,
+    ) -> Result<Self> {
+        let most_experts = catalog.banks.iter().map(|bank| bank.count).max().unwrap_or(0);
+        let mut weights = Self {
+            resident: Resident::map(if placement.is_none() { &catalog.shards } else { &[] })?,
+            vectors: Vec::new(),
+            dense: catalog.dense.iter().map(|extent| (*extent, 0)).collect(),
+            stream: None,
+            cache: None,
+            requested: Vec::with_capacity(most_experts),
+            resident_hits: 0,
+            row_buffer: Arena::allocate(Pages::Small, |arena| {
+                arena.take(row_buffer_bytes(catalog))
+            })?,
+            disks,
+        };
+        if let Some(placement) = placement {
+            weights.place(catalog, placement)?;
+        }
+        for extent in &catalog.vectors {
+            let mut values = vec![0.0; extent.rows * extent.columns];
+            weights.read_singly(extent, &mut values)?;
+            weights.vectors.push(values);
+        }
+        Ok(weights)
+    }
+
+    fn place(&mut self, catalog: &Catalog, placement: &Placement) -> Result<()> {
+        let (kept, ring, slots) = Arena::allocate(Pages::Huge, |arena| {
+            let kept = placement
+                .kept()
+                .map(|extent| (extent, arena.take(placement::kept_buffer_bytes(&extent))));
+            let kept: Vec<_> = kept.collect();
+            let ring = (0..placement.ring_chunks)
+                .map(|_| arena.take(placement.ring_buffer_bytes()))
+                .collect();
+            (kept, ring, Slot::allocate(arena, &placement.classes))
+        })?;
+        let in_first_shard =
+            catalog.dense.iter().chain(&catalog.vectors).filter(|extent| extent.shard == 0);
+        self.disks[0].forget_start(in_first_shard.map(|extent| extent.offset).min().unwrap_or(0));
+        self.resident = Resident::read(&self.disks, kept)?;
+        let mut chunk = 0;
+        for (entry, resident) in self.dense.iter_mut().zip(&placement.resident) {
+            let mut rows_left = entry.0.rows - resident.rows;
+            *entry = (*resident, chunk);
+            while rows_left > 0 {
+                rows_left -= placement.streamed[chunk].rows;
+                chunk += 1;
+            }
+        }
+        if !placement.streamed.is_empty() {
+            self.stream = Some(Stream::new(&self.disks, placement.streamed.clone(), ring)?);
+        }
+        if !placement.classes.is_empty() {
+            self.cache = Some(Cache::new(&self.disks, &catalog.banks, &placement.classes, slots)?);
+        }
+        Ok(())
+    }
+
+    fn read_singly(&mut self, extent: &Extent, values: &mut [f32]) -> Result<()> {
+        let bytes = if let Resident::Mapped(_) = self.resident {
+            self.resident.bytes(0, extent)
+        } else {
+            self.disks[extent.shard].read(&mut self.row_buffer, extent.offset, extent.bytes())?;
+            disk::contents(&self.row_buffer, extent)
+        };
+        extent.format.dequantize(bytes, values);
+        Ok(())
+    }
+
+    pub fn vector(&self, vector: Vector) -> &[f32] {
+        &self.vectors[vector.0]
+    }
+
+    pub fn embedding(&mut self, table: &Table, token: usize, values: &mut [f32]) -> Result<()> {
+        match table.head.map(|head| self.resident_rows(&head)) {
+            Some(head) if token < head.rows() => head.format().dequantize(head.row(token), values),
+            _ => self.read_singly(&table.extent.slice(token, 1), values)?,
+        }
+        Ok(())
+    }
+
+    /// The leading rows of a matrix that are in memory: usually all.
+    pub fn resident_rows(&self, matrix: &Dense) -> Matrix<'_> {
+        let extent = &self.dense[matrix.id].0;
+        Matrix::new(extent.format, extent.columns, self.resident.bytes(matrix.id, extent))
+    }
+
+    /// Waits for the `chunk`th run of the rows that follow them.
+    pub fn streamed_rows(&mut self, matrix: &Dense, chunk: usize) -> Result<Matrix<'_>> {
+        let stream = self.stream.as_mut().expect("rows that are not resident are streamed");
+        let (extent, bytes) = stream.chunk(self.dense[matrix.id].1 + chunk)?;
+        Ok(Matrix::new(extent.format, extent.columns, bytes))
+    }
+
+    /// Announces a layer's `distinct` experts, and each token's choice among them.
+    pub fn request<'a>(
+        &mut self,
+        bank: &Bank,
+        distinct: &[usize],
+        choices: impl Iterator<Item = &'a [u32]>,
+    ) {
+        if let Some(cache) = &mut self.cache {
+            choices.for_each(|chosen| cache.observe(bank.layer, chosen));
+            cache.request(bank.layer, distinct);
+        } else {
+            self.resident_hits += distinct.len() as u64;
+            distinct.clone_into(&mut self.requested);
+        }
+    }
+
+    /// Waits for more of the requested experts, and returns whether there were any.
+    pub fn next_wave(&mut self, wave: &mut Wave) -> Result<bool> {
+        wave.starting.clone_from(&self.requested);
+        wave.finishing.clone_from(&self.requested);
+        self.requested.clear();
+        if let Some(cache) = &mut self.cache {
+            cache.next_wave(wave)?;
+        }
+        Ok(!wave.is_empty())
+    }
+
+    /// The gate (0), up (1) or down (2) matrix of an expert in the current wave.
+    pub fn expert(&self, bank: &Bank, expert: usize, part: usize) -> Matrix<'_> {
+        let extent = &bank.expert(expert)[part];
+        let bytes = match &self.cache {
+            Some(cache) => disk::contents(cache.buffer(expert, part), extent),
+            None => self.resident.bytes(self.dense.len() + 3 * bank.layer + part, extent),
+        };
+        Matrix::new(extent.format, extent.columns, bytes)
+    }
+
+    pub fn cache_stats(&self) -> CacheStats {
+        let all_hits = CacheStats { hits: self.resident_hits, ..CacheStats::default() };
+        self.cache.as_ref().map_or(all_hits, Cache::stats)
+    }
+
+    /// The bytes of dense matrices that were streamed.
+    pub fn streamed_bytes(&self) -> u64 {
+        self.stream.as_ref().map_or(0, |stream| stream.readers.bytes_read)
+    }
+}
+
+fn row_buffer_bytes(catalog: &Catalog) -> usize {
+    disk::buffer_bytes(
+        catalog.vectors.iter().map(Extent::bytes).fold(catalog.table_row_bytes, usize::max),
+    )
+}

@@ -1,0 +1,174 @@
+//! Deciding which weights stay in memory.
+//!
+//! A byte of a dense matrix saves a read on every token, and a byte of the expert cache only on
+//! some, so the dense matrices come first.
+
+use super::cache::{self, SizeClass};
+use super::disk::buffer_bytes;
+use super::{Bank, Catalog, Extent, readers, stream};
+
+/// Streamed rows are read in chunks of about this size.
+const CHUNK_BYTES: usize = 1 << 20;
+/// The fewest and the most chunks in the ring.
+const RING: (usize, usize) = (2, 16);
+/// With two slots of a size, one expert loads while another computes.
+const FEWEST_SLOTS: usize = 2;
+
+/// Where every weight goes under a budget.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// For each dense matrix, the leading rows that stay in memory.
+    pub(super) resident: Vec<Extent>,
+    /// Their other rows, in the order of use.
+    pub(super) streamed: Vec<Extent>,
+    pub(super) ring_chunks: usize,
+    /// Empty if every expert is resident, or if there are none.
+    pub(super) classes: Vec<SizeClass>,
+    pub(super) resident_banks: Vec<Bank>,
+}
+
+impl Placement {
+    /// The placement that takes the least memory.
+    pub fn smallest(catalog: &Catalog) -> Self {
+        Self::streaming(catalog, 1.0, RING.0, classes(&catalog.banks, 0))
+    }
+
+    pub fn all_resident(catalog: &Catalog) -> Self {
+        Self { resident_banks: catalog.banks.clone(), ..Self::streaming(catalog, 0.0, 0, vec![]) }
+    }
+
+    /// The placement that reads least within `bytes`, or else the smallest.
+    pub fn within(catalog: &Catalog, bytes: u64) -> Self {
+        let fits = |placement: &Self| placement.bytes() <= bytes;
+        let all = Self::all_resident(catalog);
+        if fits(&all) {
+            return all;
+        }
+        let spare = bytes.saturating_sub(Self::smallest(catalog).bytes());
+        // Reads overlap only if they have somewhere to land, so a little goes to that first.
+        let landing = (spare / 16).min((RING.1 * CHUNK_BYTES) as u64);
+        let ring =
+            (RING.0 + (landing / buffer_bytes(largest_chunk(catalog)) as u64) as usize).min(RING.1);
+        let with_share =
+            |share| Self::streaming(catalog, share, ring, classes(&catalog.banks, landing));
+        let (mut too_little, mut enough) = (0.0, if fits(&with_share(0.0)) { 0.0 } else { 1.0 });
+        while enough - too_little > 1e-5 {
+            let middle = (too_little + enough) / 2.0;
+            *if fits(&with_share(middle)) { &mut enough } else { &mut too_little } = middle;
+        }
+        let placement = with_share(enough);
+        let left = bytes.saturating_sub(placement.bytes());
+        let extra = placement.cache_bytes() - Self::smallest(catalog).cache_bytes() + left;
+        Self { classes: classes(&catalog.banks, extra), ..placement }
+    }
+
+    /// Streams `share` of the dense bytes, spread evenly so that the disk works all through a pass.
+    fn streaming(
+        catalog: &Catalog,
+        share: f64,
+        ring_chunks: usize,
+        classes: Vec<SizeClass>,
+    ) -> Self {
+        let (mut resident, mut streamed, mut owed) = (Vec::new(), Vec::new(), 0.0);
+        for matrix in &catalog.dense {
+            let (mut kept, step) = (matrix.rows, chunk_rows(matrix));
+            owed += share * matrix.bytes() as f64;
+            while kept > 0 && (owed > 0.0 || share == 1.0) {
+                let rows = (kept - 1) % step + 1;
+                kept -= rows;
+                owed -= (rows * matrix.row_bytes()) as f64;
+            }
+            resident.push(matrix.slice(0, kept));
+            let firsts = (kept..matrix.rows).step_by(step);
+            streamed.extend(firsts.map(|first| matrix.slice(first, step.min(matrix.rows - first))));
+        }
+        Self {
+            ring_chunks: ring_chunks.min(streamed.len()),
+            resident,
+            streamed,
+            classes,
+            resident_banks: vec![],
+        }
+    }
+
+    /// Every extent that is read once and kept: the dense ones, then three for each bank.
+    pub(super) fn kept(&self) -> impl Iterator<Item = Extent> {
+        let whole = |bank: &Bank| bank.first.map(|first| first.slice(0, bank.count * first.rows));
+        self.resident.iter().copied().chain(self.resident_banks.iter().flat_map(whole))
+    }
+
+    pub(super) fn ring_buffer_bytes(&self) -> usize {
+        buffer_bytes(self.streamed.iter().map(Extent::bytes).max().unwrap_or(0))
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.kept().map(|extent| kept_buffer_bytes(&extent) as u64).sum()
+    }
+
+    pub fn ring_bytes(&self) -> u64 {
+        let stacks = stream::THREADS.min(self.ring_chunks) * readers::STACK_BYTES;
+        (self.ring_chunks * self.ring_buffer_bytes() + stacks + size_of_val(&self.streamed[..]))
+            as u64
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        let stacks =
+            if self.classes.is_empty() { 0 } else { cache::THREADS * readers::STACK_BYTES };
+        self.classes.iter().map(|class| class.slots as u64 * slot_bytes(class)).sum::<u64>()
+            + stacks as u64
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.resident_bytes() + self.ring_bytes() + self.cache_bytes()
+    }
+
+    /// The experts that the cache holds, or `None` if none is paged.
+    pub fn cache_slots(&self) -> Option<usize> {
+        (!self.classes.is_empty()).then(|| self.classes.iter().map(|class| class.slots).sum())
+    }
+
+    /// The dense bytes that every token reads from the disk.
+    pub fn streamed_bytes(&self) -> u64 {
+        self.streamed.iter().map(|chunk| chunk.bytes() as u64).sum()
+    }
+}
+
+pub(super) fn kept_buffer_bytes(extent: &Extent) -> usize {
+    if extent.rows == 0 { 0 } else { buffer_bytes(extent.bytes()) }
+}
+
+fn chunk_rows(matrix: &Extent) -> usize {
+    let tile = nibmul_kernels::Kernels::ROW_TILE;
+    (CHUNK_BYTES / matrix.row_bytes() / tile).max(1) * tile
+}
+
+fn largest_chunk(catalog: &Catalog) -> usize {
+    let bytes = |matrix: &Extent| chunk_rows(matrix).min(matrix.rows) * matrix.row_bytes();
+    catalog.dense.iter().map(bytes).max().unwrap_or(0)
+}
+
+fn slot_bytes(class: &SizeClass) -> u64 {
+    (class.buffer_bytes.iter().sum::<usize>() + size_of::<cache::Slot>()) as u64
+}
+
+/// The fewest slots, and as many more as `extra` bytes hold. Each size gets the same share of its
+/// experts.
+fn classes(banks: &[Bank], mut extra: u64) -> Vec<SizeClass> {
+    let mut classes: Vec<(SizeClass, usize)> = Vec::new();
+    for bank in banks {
+        let buffer_bytes = SizeClass::buffers_for(bank);
+        match classes.iter_mut().find(|(class, _)| class.buffer_bytes == buffer_bytes) {
+            Some((_, experts)) => *experts += bank.count,
+            None => classes.push((SizeClass { buffer_bytes, slots: FEWEST_SLOTS }, bank.count)),
+        }
+    }
+    while let Some((class, _)) = classes
+        .iter_mut()
+        .filter(|(class, experts)| class.slots < *experts && slot_bytes(class) <= extra)
+        .min_by(|(a, a_experts), (b, b_experts)| (a.slots * b_experts).cmp(&(b.slots * a_experts)))
+    {
+        class.slots += 1;
+        extra -= slot_bytes(class);
+    }
+    classes.into_iter().map(|(class, _)| class).collect()
+}

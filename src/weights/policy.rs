@@ -1,0 +1,48 @@
+//! Which expert to evict: the one whose next use is expected to be furthest away.
+//!
+//! That is Belady's rule, with a forecast in place of the future. A token visits the layers in a
+//! cycle, so the forecast counts both the layers until an expert's turn and the whole tokens that
+//! will probably pass it over.
+
+/// Each expert's share of recent tokens is averaged at these rates, and the averages are mixed
+/// with these weights. Tuned on Granite's routing with `nibmul replay`.
+const RATES: [f32; 3] = [0.5, 0.08, 0.01];
+const WEIGHTS: [f32; 3] = [0.15, 0.45, 0.4];
+
+pub struct Policy {
+    layers: usize,
+    experts: usize,
+    /// By layer, then expert.
+    shares: Vec<[f32; RATES.len()]>,
+    current_layer: usize,
+}
+
+impl Policy {
+    pub fn new(layers: usize, experts: usize) -> Self {
+        let shares = vec![[1.0 / experts as f32; _]; layers * experts];
+        Self { layers, experts, shares, current_layer: 0 }
+    }
+
+    /// Records one token's choice in one layer.
+    pub fn observe(&mut self, layer: usize, chosen: &[u32]) {
+        // Keeps an unused expert's shares from decaying into slow denormal numbers.
+        const FLOOR: f32 = 1e-9;
+        self.current_layer = layer;
+        let shares = &mut self.shares[layer * self.experts..][..self.experts];
+        for shares in shares.iter_mut() {
+            *shares = std::array::from_fn(|i| shares[i] * (1.0 - RATES[i]) + FLOOR);
+        }
+        for &expert in chosen {
+            let shares = &mut shares[expert as usize];
+            *shares = std::array::from_fn(|i| shares[i] + RATES[i]);
+        }
+    }
+
+    /// The expected time until this expert is next used, in tokens.
+    pub fn expected_wait(&self, layer: usize, expert: usize) -> f32 {
+        let shares = self.shares[layer * self.experts + expert];
+        let chance: f32 = shares.iter().zip(WEIGHTS).map(|(share, weight)| share * weight).sum();
+        let turn = if layer > self.current_layer { layer } else { layer + self.layers };
+        (turn - self.current_layer) as f32 / self.layers as f32 + 1.0 / chance - 1.0
+    }
+}

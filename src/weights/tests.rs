@@ -1,0 +1,1 @@
+//! The cache and the stream against faulty disks.
