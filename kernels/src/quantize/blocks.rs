@@ -58,7 +58,7 @@ pub fn q8_0(values: &[f32], blocks: &mut [Q8_0]) {
 
 #[inline(always)]
 pub fn q5_0(values: &[f32], blocks: &mut [Q5_0]) {
-    const ENDS: [f32; 10] = [-16.0, -16.9, -16.6, -16.3, -15.7, -15.4, -15.1, -14.8, -14.5, -14.1];
+    const ENDS: [f32; 10] = [-16.0, -16.9, -16.6, -16.3, -15.7, -15.35, -15.0, -14.7, -14.4, -14.0];
     for (values, blocks) in values.chunks(32 * LANES).zip(blocks.chunks_mut(LANES)) {
         let weights = SubBlocks::<32, -16, 15>::new(values);
         let (d, scale) = factors(weights.fit_scale(&ENDS));

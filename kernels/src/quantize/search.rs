@@ -137,14 +137,20 @@ impl<const N: usize, const LOW: i32, const HIGH: i32> SubBlocks<N, LOW, HIGH> {
     /// The best grid whose offset is at most `max_offset`. Codes must start at zero.
     #[inline(always)]
     pub fn fit_grid(&self, max_offset: f32) -> Grid {
-        /// How many steps the least and the greatest weight may lie outside the grid.
-        const OVERHANGS: [f32; 4] = [-0.2, 0.1, 0.4, 0.7];
+        /// How many steps the least and the greatest weight lie outside each starting grid. The
+        /// whole numbers suit weights that are on a grid already, as after training for one.
+        #[rustfmt::skip]
+        const OVERHANGS: [(f32, f32); 19] = [
+            (0.0, 0.0), (-1.0, 0.0), (0.0, -1.0),
+            (-0.25, -0.25), (-0.25, 0.15), (-0.25, 0.45), (-0.25, 0.75),
+            (0.15, -0.25), (0.15, 0.15), (0.15, 0.45), (0.15, 0.75),
+            (0.45, -0.25), (0.45, 0.15), (0.45, 0.45), (0.45, 0.75),
+            (0.75, -0.25), (0.75, 0.15), (0.75, 0.45), (0.75, 0.75),
+        ];
         let (mut best, least) = (Best::new(), self.least.min(max_offset));
-        for below in OVERHANGS {
-            for above in OVERHANGS {
-                let scale = (self.greatest - least) / (HIGH as f32 + below + above);
-                self.refit(Grid { scale, offset: least + scale * below }, max_offset, &mut best);
-            }
+        for (below, above) in OVERHANGS {
+            let scale = (self.greatest - least) / (HIGH as f32 + below + above);
+            self.refit(Grid { scale, offset: least + scale * below }, max_offset, &mut best);
         }
         self.refit(best.grid, max_offset, &mut best);
         best.grid

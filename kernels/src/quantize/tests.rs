@@ -94,6 +94,14 @@ fn zeros_and_nan_become_zeros_and_infinities_saturate() {
 }
 
 #[test]
+fn weights_on_a_grid_are_kept_even_if_an_end_code_is_unused() {
+    for (first, count) in [(0, 16), (1, 15), (0, 15)] {
+        let values: Vec<_> = (0..256).map(|i| (first + i % count - 8) as f32 * 63.0).collect();
+        assert_eq!(round_trip(Format::Q4_K, &values), values);
+    }
+}
+
+#[test]
 fn floats_round_to_nearest() {
     let values = [1.0 + 3.0 / 512.0, -1.0 - 3.0 / 4096.0];
     assert_eq!(round_trip(Format::F32, &values), values);
