@@ -3,6 +3,7 @@
 use super::{Limits, pipeline};
 use crate::error::{Error, Result};
 use crate::size::MIB;
+use crate::sys;
 
 /// Code, stacks, TLS with its certificates, file buffers and the table of tensors.
 const PROCESS_BYTES: u64 = 20 * MIB;
@@ -34,10 +35,6 @@ pub struct ReleaseOnDrop;
 
 impl Drop for ReleaseOnDrop {
     fn drop(&mut self) {
-        #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
-        unsafe {
-            libc::malloc_trim(0);
-        }
+        sys::release_freed_memory();
     }
 }
