@@ -29,6 +29,8 @@
 #[cfg(not(target_endian = "little"))]
 compile_error!("the kernels read little-endian blocks in place");
 
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod attention;
 mod encoding;
 mod format;

@@ -1,5 +1,7 @@
 //! Choosing an instruction set at run time.
 
+#[cfg(target_arch = "aarch64")]
+use crate::arm::{Dotprod, I8mm, Neon};
 #[cfg(target_arch = "x86_64")]
 use crate::x86::{Avx2, Avx512};
 
@@ -14,6 +16,12 @@ pub(crate) enum Set {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(Dotprod),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(I8mm),
 }
 
 impl Kernels {
@@ -28,6 +36,12 @@ impl Kernels {
             Avx2::detect().map(Set::Avx2),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Set::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Set::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Dotprod::detect().map(Set::Dotprod),
+            #[cfg(target_arch = "aarch64")]
+            I8mm::detect().map(Set::I8mm),
         ];
         sets.into_iter().flatten().map(Self)
     }
@@ -50,6 +64,12 @@ impl Kernels {
             Set::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Set::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Set::Dotprod(_) => "neon-dotprod",
+            #[cfg(target_arch = "aarch64")]
+            Set::I8mm(_) => "neon-i8mm",
         }
     }
 }
@@ -73,6 +93,12 @@ macro_rules! dispatch {
             $crate::set::Set::Avx2(isa) => vectorized!(isa),
             #[cfg(target_arch = "x86_64")]
             $crate::set::Set::Avx512(isa) => vectorized!(isa),
+            #[cfg(target_arch = "aarch64")]
+            $crate::set::Set::Neon(isa) => vectorized!(isa),
+            #[cfg(target_arch = "aarch64")]
+            $crate::set::Set::Dotprod(isa) => vectorized!(isa),
+            #[cfg(target_arch = "aarch64")]
+            $crate::set::Set::I8mm(isa) => vectorized!(isa),
         }
     }};
 }

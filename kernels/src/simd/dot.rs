@@ -36,9 +36,25 @@ impl<S: Simd, const R: usize> Group<'_, S, R> {
     pub fn activations<'x>(&self, block: &'x impl Q8) -> &'x [[i8; 4]] {
         &block.codes().as_chunks().0[self.index * self.quads.len()..][..self.quads.len()]
     }
+
+    /// Adds register `r`'s products, one integer in each lane, times their scales.
+    #[inline(always)]
+    pub fn add_scaled(&self, s: S, sum: S::Int, products: S::Int, r: usize) -> S::Int {
+        match self.scales {
+            Some(scales) => s.add_int(sum, s.mul_int(products, scales[r])),
+            None => s.add_int(sum, products),
+        }
+    }
 }
 
 pub trait Dot: Simd {
+    /// The most tokens whose sums fit in registers: 4 or 6.
+    const TOKENS: usize;
+    /// The set that multiplies a single token. It is this one, unless this one needs pairs.
+    type Alone: Dot;
+
+    fn alone(self) -> Self::Alone;
+
     /// Puts a group's codes into the form that `dot` wants, once for all tokens.
     #[inline(always)]
     fn prepare_codes(self, _kind: Codes, _quads: &mut [Self::Int]) {}
@@ -56,6 +72,10 @@ pub trait Dot: Simd {
         group: Group<'_, Self, R>,
         tokens: [&impl Q8; T],
     );
+
+    /// After a block's last group, puts `sums` in order if `dot` keeps them in another.
+    #[inline(always)]
+    fn finish<const R: usize, const T: usize>(self, _sums: &mut [[Self::Int; R]; T]) {}
 
     /// Adds to each lane of `sum` the two products of the 16-bit halves of `a` and `b`.
     fn dot_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;

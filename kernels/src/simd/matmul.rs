@@ -9,6 +9,8 @@ use crate::encoding::Q8;
 use crate::{Grid, Input, Matrix};
 
 const CACHE_LINE: usize = 64;
+/// How far beyond the current rows prefetching starts, so that short rows also hide the latency.
+const LEAD: usize = 1024;
 /// Registers of rows in a panel.
 const R: usize = 2;
 const PANEL_COLUMNS: usize = 256;
@@ -34,7 +36,7 @@ fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, 
     }
     if !rest.is_empty() {
         for token in 0..input.tokens() {
-            one_token(s, rest, input.token(token), out.token(token));
+            one_token(s.alone(), rest, input.token(token), out.token(token));
         }
     }
 }
@@ -57,16 +59,35 @@ fn accumulate<S: Dot, B: Unpack>(
 
 /// Walks the memory ahead of the rows in use. Those are read side by side, a pattern that the
 /// hardware does not predict; but the next rows are simply the next bytes.
-struct Prefetcher(*const u8);
+///
+/// It takes small, even steps all through the arithmetic, because a burst stalls the core.
+struct Prefetcher {
+    next: *const u8,
+    step: usize,
+}
 
 impl Prefetcher {
     #[inline(always)]
-    fn advance(&mut self, s: impl Dot, bytes: usize) {
-        for line in 0..bytes.div_ceil(CACHE_LINE) {
-            s.prefetch(self.0.wrapping_add(line * CACHE_LINE));
+    fn advance(&mut self, s: impl Dot, steps: usize) {
+        for step in 0..steps {
+            s.prefetch(self.next.wrapping_add(step * self.step));
         }
-        self.0 = self.0.wrapping_add(bytes);
+        self.next = self.next.wrapping_add(steps * self.step);
     }
+}
+
+const fn groups<B: Unpack>() -> usize {
+    B::Input::LEN / 4 / B::QUADS
+}
+
+/// The bytes that unpacking one group of one register consumes.
+const fn group_bytes<S: Dot, B: Unpack>() -> usize {
+    (S::LANES * size_of::<B>()).div_ceil(groups::<B>())
+}
+
+/// The prefetches that cover them.
+const fn group_steps<S: Dot, B: Unpack>() -> usize {
+    group_bytes::<S, B>().div_ceil(CACHE_LINE)
 }
 
 /// Multiplies each group by one token as it is unpacked.
@@ -86,7 +107,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         scales: Option<S::Int>,
     ) {
         let s = self.s;
-        self.ahead.advance(s, S::LANES * size_of::<B>() * 4 * Q / B::Input::LEN);
+        self.ahead.advance(s, group_steps::<S, B>());
         s.prepare_codes(B::CODES, &mut quads);
         let scales = match scales {
             Some(scales) => Some([s.prepare_scales(scales)]),
@@ -104,7 +125,9 @@ fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f
         // A last few rows go one at a time, each filling every lane.
         let (rows, stride) = if out.len() - row >= S::LANES { (S::LANES, x.len()) } else { (1, 0) };
         let tile = &blocks[row * x.len()..];
-        let mut ahead = Prefetcher(tile.as_ptr().wrapping_add(S::LANES * x.len()).cast());
+        let next = tile.as_ptr().wrapping_add(S::LANES * x.len()).cast::<u8>().wrapping_add(LEAD);
+        let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
+        let mut ahead = Prefetcher { next, step };
         let mut total = s.splat(0.0);
         for (index, x) in x.iter().enumerate() {
             let mut sink = Direct::<S, B> { s, x, products: [[s.splat_int(0)]], ahead: &mut ahead };
@@ -135,6 +158,7 @@ struct Keep<'a, S: Dot, B> {
     panel: &'a mut Panel<S>,
     block: usize,
     register: usize,
+    ahead: &'a mut Prefetcher,
     format: std::marker::PhantomData<B>,
 }
 
@@ -146,6 +170,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Keep<'_, S, B> {
         mut quads: [S::Int; Q],
         scales: Option<S::Int>,
     ) {
+        self.ahead.advance(self.s, group_steps::<S, B>());
         self.s.prepare_codes(B::CODES, &mut quads);
         let first = self.block * B::Input::LEN / 4 + index * Q;
         for quad in 0..Q {
@@ -180,21 +205,25 @@ fn many_tokens<S: Dot, B: Unpack>(
         for (index, token) in tokens.iter_mut().enumerate() {
             *token = input.token(run * run_len + index);
         }
+        // A group takes steps as it is unpacked, and one more for each tile of tokens.
+        let steps = R * group_steps::<S, B>() + tokens.len() / S::TOKENS;
+        let step = (R * group_bytes::<S, B>()).div_ceil(steps);
         for (tile_index, tile) in blocks.chunks_exact(R * S::LANES * row_len).enumerate() {
-            let mut ahead = Prefetcher(tile.as_ptr_range().end.cast());
             for first in (0..row_len).step_by(panel_blocks) {
+                let next = tile.as_ptr_range().end.wrapping_add(R * S::LANES * first).cast();
+                let ahead = &mut Prefetcher { next, step };
                 let count = if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
                 for block in 0..count {
                     for register in 0..R {
                         let rows = &tile[register * S::LANES * row_len + first + block..];
                         let format = std::marker::PhantomData::<B>;
-                        let mut sink = Keep { s, panel: &mut panel, block, register, format };
+                        let mut sink =
+                            Keep { s, panel: &mut panel, block, register, ahead, format };
                         let factors = B::unpack(s, Blocks::new(s, rows, row_len), &mut sink);
                         panel.factors[block][register] = factors;
                     }
                 }
-                let bytes = R * S::LANES * count * size_of::<B>();
-                sweep::<S, B>(s, &panel, first..first + count, tokens, totals, &mut ahead, bytes);
+                sweep::<S, B>(s, &panel, first..first + count, tokens, totals, ahead);
             }
             for (token, totals) in totals.iter_mut().enumerate() {
                 let out = &mut out.token(token)[tile_index * R * S::LANES..];
@@ -207,8 +236,7 @@ fn many_tokens<S: Dot, B: Unpack>(
     }
 }
 
-/// Runs every token over a panel, in the widest register tiles that fit, while the next `bytes`
-/// of weights are fetched.
+/// Runs every token over a panel, in the widest register tiles that fit.
 #[inline(always)]
 fn sweep<S: Dot, B: Unpack>(
     s: S,
@@ -217,20 +245,17 @@ fn sweep<S: Dot, B: Unpack>(
     mut tokens: &[&[B::Input]],
     mut totals: &mut [[S::Float; R]],
     ahead: &mut Prefetcher,
-    bytes: usize,
 ) {
-    let bytes_per_token = bytes.div_ceil(tokens.len());
     macro_rules! tiles_of {
         ($count:literal) => {
             while let Some((tile, rest)) = tokens.split_first_chunk::<$count>() {
                 let (tile_totals, other_totals) = totals.split_first_chunk_mut().unwrap();
-                ahead.advance(s, $count * bytes_per_token);
-                register_tile::<S, B, $count>(s, panel, blocks.clone(), tile, tile_totals);
+                register_tile::<S, B, $count>(s, panel, blocks.clone(), tile, tile_totals, ahead);
                 (tokens, totals) = (rest, other_totals);
             }
         };
     }
-    if S::REGISTERS >= 32 {
+    if S::TOKENS == 6 {
         tiles_of!(6);
     }
     tiles_of!(4);
@@ -245,6 +270,7 @@ fn register_tile<S: Dot, B: Unpack, const T: usize>(
     blocks: std::ops::Range<usize>,
     tokens: &[&[B::Input]; T],
     totals: &mut [[S::Float; R]; T],
+    ahead: &mut Prefetcher,
 ) {
     let quads_per_block = B::Input::LEN / 4;
     for (block, quads) in blocks.clone().zip(panel.quads.chunks_exact(quads_per_block)) {
@@ -253,11 +279,13 @@ fn register_tile<S: Dot, B: Unpack, const T: usize>(
             x[token] = &tokens[token][block];
         }
         let mut products = [[s.splat_int(0); R]; T];
-        for index in 0..quads_per_block / B::QUADS {
+        for index in 0..groups::<B>() {
+            ahead.advance(s, 1);
             let quads = &quads[index * B::QUADS..][..B::QUADS];
             let scales = if B::SCALED { Some(panel.scales[index]) } else { None };
             s.dot(&mut products, Group { kind: B::CODES, index, quads, scales }, x);
         }
+        s.finish(&mut products);
         let factors = &panel.factors[block - blocks.start];
         for token in 0..T {
             for r in 0..R {

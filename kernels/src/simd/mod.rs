@@ -78,6 +78,14 @@ pub trait Simd: Copy {
     /// The 16 bytes at `first + r * stride` must be readable for every lane `r`.
     unsafe fn load_transposed(self, first: *const u8, stride: usize) -> [Self::Int; 4];
 
+    /// In every byte, moves the `count` bits at bit `from` to bit `to`, and clears the rest.
+    #[inline(always)]
+    fn byte_field(self, bytes: Self::Int, from: usize, count: usize, to: usize) -> Self::Int {
+        let lowered = self.shift_right(bytes, from.saturating_sub(to));
+        let moved = self.shift_left(lowered, to.saturating_sub(from));
+        self.and(moved, self.splat_int(0x0101_0101 * (((1 << count) - 1) << to)))
+    }
+
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Float {
         read(values)
@@ -97,9 +105,9 @@ pub trait Simd: Copy {
 /// Defines trait methods from intrinsics that take no pointers. Memory goes through [`read`] and
 /// [`write`], which check bounds.
 macro_rules! register_ops {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+    ($($visibility:vis fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: $kind),*) -> $result {
+        $visibility fn $name(self, $($argument: $kind),*) -> $result {
             // SAFETY: `self` proves that the CPU has these instructions, which need nothing else.
             unsafe { $body }
         }

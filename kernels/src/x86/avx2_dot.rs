@@ -40,6 +40,14 @@ fn pinned(mut sum: I) -> I {
 }
 
 impl Dot for Avx2 {
+    const TOKENS: usize = 4;
+    type Alone = Self;
+
+    #[inline(always)]
+    fn alone(self) -> Self {
+        self
+    }
+
     register_ops! {
         // A scale multiplies both 16-bit halves of its lane.
         fn prepare_scales(scales: I) -> I {

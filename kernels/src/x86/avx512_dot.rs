@@ -17,6 +17,14 @@ impl Avx512 {
 }
 
 impl Dot for Avx512 {
+    const TOKENS: usize = 6;
+    type Alone = Self;
+
+    #[inline(always)]
+    fn alone(self) -> Self {
+        self
+    }
+
     register_ops! {
         fn dot_pairs(sum: I, a: I, b: I) -> I { _mm512_dpwssd_epi32(sum, a, b) }
     }
@@ -61,11 +69,7 @@ impl Dot for Avx512 {
         });
         for t in 0..T {
             for r in 0..R {
-                let scaled = match group.scales {
-                    Some(scales) => self.mul_int(partials[t][r], scales[r]),
-                    None => partials[t][r],
-                };
-                sums[t][r] = self.add_int(sums[t][r], scaled);
+                sums[t][r] = group.add_scaled(self, sums[t][r], partials[t][r], r);
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use super::small::look_up_levels;
-use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, field, nibbles, unroll};
+use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, nibbles, unroll};
 use crate::encoding::Q8x256;
 use crate::format::iq4::Iq4Xs;
 use crate::format::q4_k::Q4K;
@@ -20,9 +20,14 @@ fn byte<S: Simd>(s: S, bytes: S::Int, index: usize) -> S::Int {
 #[inline(always)]
 fn six_bit_factors<S: Simd>(s: S, header: [S::Int; 4]) -> (Factors<S>, [S::Int; 2]) {
     let [halves, scales, mins, low] = header;
-    let scales =
-        [field(s, scales, 0, 6, 0), s.or(field(s, low, 0, 4, 0), field(s, scales, 6, 2, 4))];
-    let mins = [field(s, mins, 0, 6, 0), s.or(field(s, low, 4, 4, 0), field(s, mins, 6, 2, 4))];
+    let scales = [
+        s.byte_field(scales, 0, 6, 0),
+        s.or(s.byte_field(low, 0, 4, 0), s.byte_field(scales, 6, 2, 4)),
+    ];
+    let mins = [
+        s.byte_field(mins, 0, 6, 0),
+        s.or(s.byte_field(low, 4, 4, 0), s.byte_field(mins, 6, 2, 4)),
+    ];
     let mut factors = Factors::new(s, halves);
     factors.m = s.mul(factors.m, s.splat(-1.0));
     unroll!(pair in [0, 1, 2, 3] {
@@ -81,7 +86,7 @@ impl Unpack for Q5K {
                     let sub = 2 * run + side;
                     let mut codes = nibbles(s, packed, side);
                     for quad in 0..4 {
-                        codes[quad] = s.or(codes[quad], field(s, high[quad], sub, 1, 4));
+                        codes[quad] = s.or(codes[quad], s.byte_field(high[quad], sub, 1, 4));
                     }
                     sink.group(2 * sub + half, codes, Some(byte(s, scales[sub / 4], sub % 4)));
                 });
@@ -113,7 +118,7 @@ impl Unpack for Q6K {
                         let quarter = 2 * side + run;
                         let mut codes = nibbles(s, packed, side);
                         for quad in 0..4 {
-                            codes[quad] = s.or(codes[quad], field(s, high[quad], 2 * quarter, 2, 4));
+                            codes[quad] = s.or(codes[quad], s.byte_field(high[quad], 2 * quarter, 2, 4));
                         }
                         let top = s.shift_left(scales[2 * half + side], 24 - 8 * (2 * run + column));
                         let scale = s.shift_right_signed(top, 24);

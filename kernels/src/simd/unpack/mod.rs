@@ -82,19 +82,11 @@ pub trait Unpack: Quantized {
     }
 }
 
-/// In every byte, moves the `count` bits that start at bit `from` to bit `to`, and clears the rest.
-#[inline(always)]
-fn field<S: Simd>(s: S, bytes: S::Int, from: usize, count: usize, to: usize) -> S::Int {
-    let moved =
-        s.shift_left(s.shift_right(bytes, from.saturating_sub(to)), to.saturating_sub(from));
-    s.and(moved, s.splat_int(0x0101_0101 * (((1 << count) - 1) << to)))
-}
-
 /// The low (0) or high (1) nibbles.
 #[inline(always)]
 fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usize) -> [S::Int; Q] {
     for quad in &mut quads {
-        *quad = field(s, *quad, 4 * side, 4, 0);
+        *quad = s.byte_field(*quad, 4 * side, 4, 0);
     }
     quads
 }
