@@ -20,6 +20,8 @@
 // Some internals serve only the command. The default build still finds code that nothing uses.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+#[cfg(feature = "cli")]
+mod bench;
 // The binary's entry point, and no part of the library's API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -1,13 +1,12 @@
 //! `logits`: the model's raw output, for comparing with other engines and other settings.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::load::{self, Load};
-use crate::convert::Staged;
-use crate::error::{Error, Result, fail};
+use super::out_file::OutFile;
+use crate::error::Result;
 use crate::generate::{Blueprint, Runner};
 
 #[derive(Args)]
@@ -28,17 +27,11 @@ impl Logits {
         let plan = load::plan(&blueprint, &options, Some(self.tokens.len()))?;
         let width = blueprint.model.vocabulary_len();
         plan.check_prompt(&self.tokens, width)?;
-        let is_out = |shard: &PathBuf| shard.canonicalize().ok() == self.out.canonicalize().ok();
-        if blueprint.catalog.shards.iter().any(is_out) {
-            fail!(InvalidInput, "{} is the model itself: name another file", self.out.display());
-        }
-        let (staged, mut file) = Staged::create(&self.out)?;
-        let mut write = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io("write", &self.out));
-        write(&npy_header(self.tokens.len(), width))?;
+        let mut file = OutFile::create(&self.out, &blueprint)?;
+        file.write(&npy_header(self.tokens.len(), width))?;
         let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
-        runner.score(&self.tokens, 0, |logits| write(bytemuck::cast_slice(logits)))?;
-        file.sync_data().map_err(Error::io("write", &self.out))?;
-        staged.commit()
+        runner.score(&self.tokens, 0, |logits| file.write(bytemuck::cast_slice(logits)))?;
+        file.commit()
     }
 }
 

@@ -1,10 +1,12 @@
 //! The `nibmul` command. Results go to stdout, and everything else to stderr.
 
+mod bench;
 mod files;
 mod input;
 mod inspect;
 mod load;
 mod logits;
+mod out_file;
 mod output;
 mod perplexity;
 mod progress;
@@ -32,6 +34,8 @@ struct Arguments {
 enum Command {
     /// Answer one prompt, streaming
     Run(run::Run),
+    /// Measure speed and memory, at one budget or several
+    Bench(bench::Bench),
     /// Show a model's architecture, tensor types and memory plan
     Inspect(inspect::Inspect),
     /// Download a model, convert it if needed, and print the GGUF's path
@@ -44,12 +48,21 @@ enum Command {
     Logits(logits::Logits),
     /// Measure perplexity on a text, as llama-perplexity does
     Perplexity(perplexity::Perplexity),
+    /// Replay a model's routing through several cache policies (for work on nibmul itself)
+    #[command(hide = true)]
+    Replay(bench::Replay),
+    /// The process that `bench` measures
+    #[command(hide = true)]
+    BenchWorker { model: std::path::PathBuf },
 }
 
 impl Command {
     fn execute(self) -> Result<()> {
         match self {
             Self::Run(command) => command.execute(),
+            Self::Bench(command) => command.execute(),
+            Self::Replay(command) => command.execute(),
+            Self::BenchWorker { model } => crate::bench::worker::serve(&model),
             Self::Inspect(command) => command.execute(),
             Self::Pull(command) => command.execute(),
             Self::Convert(command) => command.execute(),

@@ -57,7 +57,7 @@ impl<'a> Client<'a> {
             .max_redirects(0)
             .proxy(job.settings.proxy.clone())
             .user_agent(concat!("nibmul/", env!("CARGO_PKG_VERSION")))
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls())
             .build()
             .new_agent();
         Self { job, repository, agent, token: job.settings.read_token() }
@@ -206,4 +206,14 @@ pub fn escape(path: &str) -> String {
         _ => format!("%{byte:02X}"),
     };
     path.bytes().map(escape).collect()
+}
+
+/// `ring` builds in a fraction of the time that rustls's default provider takes.
+#[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
+fn tls() -> TlsConfig {
+    let provider = std::sync::Arc::new(rustls::crypto::ring::default_provider());
+    TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(provider)
+        .build()
 }

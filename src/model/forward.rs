@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::state::{Memory, State};
 use super::workspace::{Branch, Workspace};
-use super::{Experts, FeedForward, Glu, Mixer, Model};
+use super::{Experts, FeedForward, Glu, Layer, Mixer, Model};
 use crate::device::{Cpu, View};
 use crate::error::Result;
 
@@ -19,27 +19,29 @@ impl Model {
         (tokens, position): (&[u32], usize),
         outputs: usize,
     ) -> Result<()> {
+        // After the last mixer, nothing needs the other tokens.
+        let kept =
+            |index: usize| if index + 1 < self.layers.len() { tokens.len() } else { outputs };
         cpu.embed(&self.embeddings, self.scales.embedding, tokens, position, x)?;
         for (index, (layer, memory)) in self.layers.iter().zip(&mut state.layers).enumerate() {
-            // After the last mixer, nothing needs the other tokens.
-            let kept = if index + 1 < self.layers.len() { tokens.len() } else { outputs };
-            if let FeedForward::Experts(experts) = &layer.feed_forward
-                && experts.router.early
-                && kept > 0
-            {
-                route(cpu, experts, x.view().slice(tokens.len() - kept..tokens.len()), branch)?;
+            if let Some(experts) = layer.experts().filter(|experts| experts.router.early) {
+                route(cpu, experts, x.view().last(kept(index)), branch)?;
             }
 
             cpu.norm(x.view(), layer.mixer_norm, normed);
             mix(cpu, &layer.mixer, memory, normed.view(), branch)?;
             cpu.add(x, self.scales.residual, &branch.out);
+            x.keep_last(kept(index));
 
-            x.keep_last(kept);
-            if kept > 0 {
-                cpu.norm(x.view(), layer.feed_forward_norm, normed);
-                feed_forward(cpu, &layer.feed_forward, normed.view(), branch)?;
-                cpu.add(x, self.scales.residual, &branch.out);
+            cpu.norm(x.view(), layer.feed_forward_norm, normed);
+            if let Some(experts) = layer.experts().filter(|experts| !experts.router.early) {
+                route(cpu, experts, normed.view(), branch)?;
             }
+            if let Some(next) = self.layers.get(index + 1).filter(|_| cpu.weights.wants_guesses()) {
+                guess_route(cpu, next, x.view().last(kept(index + 1)), branch)?;
+            }
+            feed_forward(cpu, &layer.feed_forward, normed.view(), branch)?;
+            cpu.add(x, self.scales.residual, &branch.out);
         }
         Ok(())
     }
@@ -88,9 +90,6 @@ fn feed_forward(cpu: &mut Cpu, part: &FeedForward, x: View<'_>, branch: &mut Bra
         FeedForward::Dense(dense) => return glu(cpu, dense, x, branch),
         FeedForward::Experts(experts) => experts,
     };
-    if !experts.router.early {
-        route(cpu, experts, x, branch)?;
-    }
     if let Some((shared, gate)) = &experts.shared {
         glu(cpu, shared, x, branch)?;
         cpu.project(x, [(gate, &mut branch.projected[0])])?;
@@ -103,6 +102,21 @@ fn route(cpu: &mut Cpu, experts: &Experts, x: View<'_>, branch: &mut Branch) -> 
     let logits = &mut branch.projected[0];
     cpu.project(x, [(&experts.router.matrix, logits)])?;
     cpu.route(&experts.mixture, logits.view());
+    Ok(())
+}
+
+/// A layer changes `x` only a little, so the next router's answer for this `x` is a good guess
+/// at what to read while this layer computes.
+fn guess_route(cpu: &mut Cpu, next: &Layer, x: View<'_>, branch: &mut Branch) -> Result<()> {
+    let Some(experts) = next.experts() else { return Ok(()) };
+    let Branch { projected: [logits, ..], out: normed, .. } = branch;
+    let mut x = x;
+    if !experts.router.early {
+        cpu.norm(x, next.feed_forward_norm, normed);
+        x = normed.view();
+    }
+    cpu.project(x, [(&experts.router.matrix, logits)])?;
+    cpu.guess_route(&experts.mixture, logits.view());
     Ok(())
 }
 

@@ -91,6 +91,15 @@ struct Router {
     early: bool,
 }
 
+impl Layer {
+    fn experts(&self) -> Option<&Experts> {
+        match &self.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Dense(_) => None,
+        }
+    }
+}
+
 impl Model {
     pub fn vocabulary_len(&self) -> usize {
         self.head.extent.rows
@@ -98,10 +107,7 @@ impl Model {
 
     /// Each layer's experts, if it has them.
     pub fn mixtures(&self) -> impl Iterator<Item = &Mixture> {
-        self.layers.iter().filter_map(|layer| match &layer.feed_forward {
-            FeedForward::Experts(experts) => Some(&experts.mixture),
-            FeedForward::Dense(_) => None,
-        })
+        self.layers.iter().filter_map(Layer::experts).map(|experts| &experts.mixture)
     }
 
     pub fn demands(&self) -> Demands {

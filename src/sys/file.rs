@@ -60,3 +60,21 @@ fn advise(file: &File, offset: u64, len: u64, advice: libc::c_int) {
     // so a refusal needs no handling.
     unsafe { libc::posix_fadvise(file.as_raw_fd(), offset as _, len as _, advice) };
 }
+
+/// How much of a file is in the page cache, by `mincore`.
+#[cfg(unix)]
+pub fn cached_bytes(file: &File) -> Option<u64> {
+    let mapping = super::map_file(file).ok()?;
+    // SAFETY: the call takes no pointers.
+    let page = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).ok()?;
+    let mut flags = vec![0u8; mapping.len().div_ceil(page)];
+    // SAFETY: the range is mapped, and `flags` has a byte for each of its pages.
+    let status =
+        unsafe { libc::mincore(mapping.as_ptr() as _, mapping.len(), flags.as_mut_ptr().cast()) };
+    (status == 0).then(|| (flags.iter().filter(|&flag| flag & 1 != 0).count() * page) as u64)
+}
+
+#[cfg(not(unix))]
+pub fn cached_bytes(_file: &File) -> Option<u64> {
+    None
+}

@@ -7,7 +7,25 @@ pub fn cores() -> usize {
     os::physical_cores().map_or(allowed, |physical| physical.clamp(1, allowed))
 }
 
-pub use os::{available_memory, peak_resident_bytes};
+pub use os::{available_memory, cpu_name, peak_resident_bytes, total_memory};
+
+// Only Linux has `/proc`; elsewhere these find nothing.
+
+pub fn resident_bytes_of(process: u32) -> Option<u64> {
+    Some(proc_field(&format!("{process}/status"), "VmRSS:")? << 10)
+}
+
+pub fn swapped_bytes() -> Option<u64> {
+    Some(proc_field("self/status", "VmSwap:")? << 10)
+}
+
+pub fn bytes_read_from_disk() -> Option<u64> {
+    proc_field("self/io", "read_bytes:")
+}
+
+fn proc_field(file: &str, key: &str) -> Option<u64> {
+    super::limits::proc_field(std::path::Path::new("/"), file, key)
+}
 
 /// Gives memory that was freed back to the system.
 pub fn release_freed_memory() {
@@ -34,7 +52,35 @@ mod os {
 
     /// Not `getrusage`, whose figure starts from that of the parent process.
     pub fn peak_resident_bytes() -> Option<u64> {
-        Some(limits::proc_field(Path::new("/"), "self/status", "VmHWM:")? << 10)
+        Some(super::proc_field("self/status", "VmHWM:")? << 10)
+    }
+
+    pub fn total_memory() -> Option<u64> {
+        Some(super::proc_field("meminfo", "MemTotal:")? << 10)
+    }
+
+    pub fn cpu_name() -> Option<String> {
+        let text = std::fs::read_to_string("/proc/cpuinfo").ok()?;
+        let field = |key: &str| {
+            let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+            fields.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim())
+        };
+        // A virtual machine's name often leaves out the generation, and Arm gives only numbers.
+        let x86 = || {
+            Some(format!(
+                "{} (family {}, model {})",
+                field("model name")?,
+                field("cpu family")?,
+                field("model")?
+            ))
+        };
+        x86().or_else(|| {
+            Some(format!(
+                "Arm (implementer {}, part {})",
+                field("CPU implementer")?,
+                field("CPU part")?
+            ))
+        })
     }
 }
 
@@ -42,14 +88,14 @@ mod os {
 mod os {
     use std::ffi::CStr;
 
-    /// An integer of 32 or 64 bits.
-    fn sysctl(name: &CStr) -> Option<u64> {
-        let (mut value, mut len) = (0u64, size_of::<u64>());
+    /// The value's bytes, followed by zeros.
+    fn sysctl_bytes<const N: usize>(name: &CStr) -> Option<[u8; N]> {
+        let (mut value, mut len) = ([0; N], N);
         // SAFETY: the name ends in a zero, and at most `len` bytes are written to `value`.
         let status = unsafe {
             libc::sysctlbyname(
                 name.as_ptr(),
-                (&raw mut value).cast(),
+                value.as_mut_ptr().cast(),
                 &mut len,
                 std::ptr::null_mut(),
                 0,
@@ -58,13 +104,27 @@ mod os {
         (status == 0).then_some(value)
     }
 
+    /// An integer of 32 or 64 bits.
+    fn sysctl(name: &CStr) -> Option<u64> {
+        sysctl_bytes(name).map(u64::from_le_bytes)
+    }
+
+    pub fn cpu_name() -> Option<String> {
+        let bytes = sysctl_bytes::<128>(c"machdep.cpu.brand_string")?;
+        Some(CStr::from_bytes_until_nul(&bytes).ok()?.to_string_lossy().into())
+    }
+
+    pub fn total_memory() -> Option<u64> {
+        sysctl(c"hw.memsize")
+    }
+
     pub fn physical_cores() -> Option<usize> {
         Some(sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"))? as usize)
     }
 
     pub fn available_memory() -> Option<u64> {
         let free_percent = sysctl(c"kern.memorystatus_level")?;
-        Some(sysctl(c"hw.memsize")? / 100 * free_percent)
+        Some(total_memory()? / 100 * free_percent)
     }
 
     pub fn peak_resident_bytes() -> Option<u64> {
@@ -87,6 +147,14 @@ mod os {
     }
 
     pub fn peak_resident_bytes() -> Option<u64> {
+        None
+    }
+
+    pub fn total_memory() -> Option<u64> {
+        None
+    }
+
+    pub fn cpu_name() -> Option<String> {
         None
     }
 }

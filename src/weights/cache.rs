@@ -3,6 +3,7 @@
 //! A layer first calls [`Cache::request`] with its router's choice, then [`Cache::next_wave`] until
 //! every expert has been handed over. A cache with fewer slots than a layer needs takes more waves.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -58,8 +59,10 @@ pub struct Slot {
     buffers: [Option<Buffer<u8>>; 3],
     /// The layer and the expert.
     owner: Option<(usize, usize)>,
-    /// Whether the current layer still needs it.
+    /// Whether the current layer still needs it, or the next is expected to.
     pinned: bool,
+    /// Whether it was read on a guess and not yet requested. Its first use counts as a miss.
+    guessed: bool,
 }
 
 impl Slot {
@@ -70,6 +73,7 @@ impl Slot {
             buffers: sizes.map(|bytes| Some(arena.take(bytes))),
             owner: None,
             pinned: false,
+            guessed: false,
         };
         sizes.map(slot).collect()
     }
@@ -103,7 +107,12 @@ pub struct Cache {
     wanted: Vec<Wanted>,
     /// Slots that the last wave used for the last time.
     spent: Vec<usize>,
+    /// A later layer, the experts that are still to be read for it, and the slots of those started.
+    guess_layer: usize,
+    guesses: VecDeque<usize>,
+    guess_slots: Vec<usize>,
     stats: CacheStats,
+    pub missed_bytes: u64,
 }
 
 impl Cache {
@@ -129,11 +138,15 @@ impl Cache {
             layers: banks.iter().map(layer).collect(),
             slots,
             policy: Policy::new(banks.len(), experts),
-            readers: Readers::new(disks, THREADS, 2 * 3 * WINDOW)?,
+            readers: Readers::new(disks, THREADS, 3 * 3 * WINDOW)?,
             current: 0,
             wanted: Vec::with_capacity(experts),
             spent: Vec::with_capacity(experts),
+            guess_layer: 0,
+            guesses: VecDeque::with_capacity(WINDOW),
+            guess_slots: Vec::with_capacity(WINDOW),
             stats: CacheStats::default(),
+            missed_bytes: 0,
         })
     }
 
@@ -153,16 +166,36 @@ impl Cache {
             self.spent.extend(self.layers[self.current].slot_of[wanted.expert]);
         }
         self.release_spent();
+        self.drop_guesses();
         self.current = layer;
         for &expert in experts {
-            let slot = self.layers[layer].slot_of[expert];
-            if let Some(slot) = slot {
-                self.slots[slot].pinned = true;
+            let slot = self.layers[layer].slot_of[expert].map(|slot| &mut self.slots[slot]);
+            let missed = slot.is_none_or(|slot| {
+                slot.pinned = true;
+                std::mem::take(&mut slot.guessed)
+            });
+            if missed {
+                self.stats.misses += 1;
+                self.missed_bytes += self.layers[layer].bank.expert_bytes() as u64;
+            } else {
+                self.stats.hits += 1;
             }
-            *if slot.is_some() { &mut self.stats.hits } else { &mut self.stats.misses } += 1;
-            self.wanted.push(Wanted { expert, missed: slot.is_none(), started: false });
+            self.wanted.push(Wanted { expert, missed, started: false });
         }
         self.start_reads();
+    }
+
+    /// Reads the likeliest of `experts` that are absent, once the current request's reads are out.
+    pub fn guess(&mut self, layer: usize, experts: &[usize]) {
+        self.drop_guesses();
+        self.guess_layer = layer;
+        let absent = experts.iter().filter(|&&expert| self.layers[layer].slot_of[expert].is_none());
+        self.guesses.extend(absent.take(WINDOW));
+    }
+
+    fn drop_guesses(&mut self) {
+        self.guesses.clear();
+        self.guess_slots.drain(..).for_each(|slot| self.slots[slot].pinned = false);
     }
 
     /// Waits until there is something to compute. The wave is empty when the request is done.
@@ -209,30 +242,39 @@ impl Cache {
             self.wanted.iter().filter(|wanted| wanted.missed && has_slot(self, wanted)).count();
         for index in 0..self.wanted.len() {
             if loading < WINDOW && !has_slot(self, &self.wanted[index]) {
-                let Some(slot) = self.victim() else { return };
-                self.load(self.wanted[index].expert, slot);
+                let Some(slot) = self.victim(self.current) else { return };
+                self.load(self.current, self.wanted[index].expert, slot);
                 loading += 1;
             }
         }
+        while loading + self.guess_slots.len() < WINDOW
+            && let Some(&expert) = self.guesses.front()
+            && let Some(slot) = self.victim(self.guess_layer)
+        {
+            self.guesses.pop_front();
+            self.load(self.guess_layer, expert, slot);
+            self.slots[slot].guessed = true;
+            self.guess_slots.push(slot);
+        }
     }
 
-    /// An empty slot of the current layer's size, or else the one that will be missed least.
-    fn victim(&self) -> Option<usize> {
+    /// An empty slot of this layer's size, or else the one that will be missed least.
+    fn victim(&self, layer: usize) -> Option<usize> {
         let wait = |slot: &Slot| {
             slot.owner
                 .map_or(f32::INFINITY, |(layer, expert)| self.policy.expected_wait(layer, expert))
         };
         let idle = |&slot: &usize| !self.slots[slot].pinned && self.slots[slot].has(0..3);
-        let candidates = self.layers[self.current].slots.clone().filter(idle);
+        let candidates = self.layers[layer].slots.clone().filter(idle);
         let waits = candidates.map(|slot| (slot, wait(&self.slots[slot])));
         waits.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(slot, _)| slot)
     }
 
-    fn load(&mut self, expert: usize, slot: usize) {
+    fn load(&mut self, layer: usize, expert: usize, slot: usize) {
         self.stats.evictions += u64::from(self.slots[slot].owner.is_some());
         self.vacate(slot);
-        (self.slots[slot].owner, self.slots[slot].pinned) = (Some((self.current, expert)), true);
-        let layer = &mut self.layers[self.current];
+        (self.slots[slot].owner, self.slots[slot].pinned) = (Some((layer, expert)), true);
+        let layer = &mut self.layers[layer];
         layer.slot_of[expert] = Some(slot);
         for (part, extent) in layer.bank.expert(expert).into_iter().enumerate() {
             let buffer = self.slots[slot].buffers[part].take().expect("a victim is idle");
@@ -241,7 +283,7 @@ impl Cache {
     }
 
     fn vacate(&mut self, slot: usize) {
-        self.slots[slot].pinned = false;
+        (self.slots[slot].pinned, self.slots[slot].guessed) = (false, false);
         if let Some((layer, expert)) = self.slots[slot].owner.take() {
             self.layers[layer].slot_of[expert] = None;
         }

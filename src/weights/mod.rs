@@ -2,9 +2,9 @@
 
 mod cache;
 mod catalog;
-mod disk;
+pub mod disk;
 mod placement;
-mod policy;
+pub mod policy;
 mod readers;
 mod resident;
 mod stream;
@@ -56,6 +56,8 @@ pub struct Weights {
     resident_hits: u64,
     /// Takes the rows that are read singly.
     row_buffer: Buffer<u8>,
+    /// Each layer that has a list here records its choices in it.
+    pub trace: Vec<Vec<u32>>,
 }
 
 impl Weights {
@@ -92,6 +94,7 @@ impl Weights {
             row_buffer: Arena::allocate(Pages::Small, |arena| {
                 arena.take(row_buffer_bytes(catalog))
             })?,
+            trace: Vec::new(),
             disks,
         };
         if let Some(placement) = placement {
@@ -174,19 +177,29 @@ impl Weights {
         Ok(Matrix::new(extent.format, extent.columns, bytes))
     }
 
-    /// Announces a layer's `distinct` experts, and each token's choice among them.
-    pub fn request<'a>(
-        &mut self,
-        bank: &Bank,
-        distinct: &[usize],
-        choices: impl Iterator<Item = &'a [u32]>,
-    ) {
+    /// Announces a layer's `distinct` experts, and the `used` that each token has `chosen`.
+    pub fn request(&mut self, bank: &Bank, distinct: &[usize], chosen: &[u32], used: usize) {
+        if let Some(trace) = self.trace.get_mut(bank.layer) {
+            trace.extend_from_slice(chosen);
+        }
         if let Some(cache) = &mut self.cache {
-            choices.for_each(|chosen| cache.observe(bank.layer, chosen));
+            chosen.chunks(used).for_each(|chosen| cache.observe(bank.layer, chosen));
             cache.request(bank.layer, distinct);
         } else {
             self.resident_hits += distinct.len() as u64;
             distinct.clone_into(&mut self.requested);
+        }
+    }
+
+    /// Guesses pay when the disk would otherwise idle, which it does not while dense weights stream.
+    pub fn wants_guesses(&self) -> bool {
+        self.cache.is_some() && self.stream.is_none()
+    }
+
+    /// Names the experts that will probably be requested next, likeliest first.
+    pub fn guess(&mut self, bank: &Bank, experts: &[usize]) {
+        if let Some(cache) = &mut self.cache {
+            cache.guess(bank.layer, experts);
         }
     }
 
@@ -214,6 +227,11 @@ impl Weights {
     pub fn cache_stats(&self) -> CacheStats {
         let all_hits = CacheStats { hits: self.resident_hits, ..CacheStats::default() };
         self.cache.as_ref().map_or(all_hits, Cache::stats)
+    }
+
+    /// The bytes of the experts that were missed. Reading ahead in vain adds nothing to it.
+    pub fn missed_bytes(&self) -> u64 {
+        self.cache.as_ref().map_or(0, |cache| cache.missed_bytes)
     }
 
     /// The bytes of dense matrices that were streamed.

@@ -5,9 +5,10 @@
 //! will probably pass it over.
 
 /// Each expert's share of recent tokens is averaged at these rates, and the averages are mixed
-/// with these weights. Tuned on Granite's routing with `nibmul replay`.
-const RATES: [f32; 3] = [0.5, 0.08, 0.01];
-const WEIGHTS: [f32; 3] = [0.15, 0.45, 0.4];
+/// with these weights. The first is simply the last token. Tuned on Granite's routing; see
+/// `notes/memory.md`.
+const RATES: [f32; 3] = [1.0, 1.0 / 32.0, 1.0 / 256.0];
+const WEIGHTS: [f32; 3] = [0.1, 0.48, 0.42];
 
 pub struct Policy {
     layers: usize,

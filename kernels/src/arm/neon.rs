@@ -101,7 +101,7 @@ impl<const LEVEL: u8> Simd for Arm<LEVEL> {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults, and has no effect that the program can see.
         unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+            asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
         }
     }
 

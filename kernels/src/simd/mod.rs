@@ -27,7 +27,8 @@ pub trait Simd: Copy {
 
     /// Runs `kernel`, which must be `#[inline(always)]`, with the instructions enabled.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
-    /// Starts loading a cache line. Any address is allowed.
+    /// Starts loading a line into the second-level cache, where it cannot push out the rows in use.
+    /// Any address is allowed.
     fn prefetch(self, address: *const u8);
 
     fn splat(self, value: f32) -> Self::Float;

@@ -59,6 +59,10 @@ impl<'a> View<'a> {
         Self { values: &self.values[tokens.start * self.width..tokens.end * self.width], ..self }
     }
 
+    pub fn last(self, tokens: usize) -> Self {
+        self.slice(self.tokens() - tokens..self.tokens())
+    }
+
     /// Run number `index` of `len` values in one token.
     pub(super) fn part(self, token: usize, index: usize, len: usize) -> &'a [f32] {
         &self.values[token * self.width + index * len..][..len]

@@ -35,6 +35,9 @@ pub(super) struct Routing {
     rows: Vec<Rows>,
     distinct: Vec<usize>,
     wave: Wave,
+    /// One token's choice, and the distinct experts of all, in a guess at the next layer.
+    guess: (Vec<u32>, Vec<f32>),
+    guessed: Vec<usize>,
     /// For a few experts at a time, so that they stay in cache.
     gates: Buffer<f32>,
     ups: Buffer<f32>,
@@ -56,6 +59,8 @@ impl Routing {
             rows: vec![Rows::default(); demands.experts],
             distinct: Vec::with_capacity(demands.experts),
             wave: Wave::new(demands.experts),
+            guess: (vec![0; demands.experts_used], vec![0.0; demands.experts_used]),
+            guessed: Vec::with_capacity(demands.experts),
             gates: arena.take(rows_at_once * demands.expert_hidden),
             ups: arena.take(rows_at_once * demands.expert_hidden),
             hidden: arena.take(rows * demands.expert_hidden_words),
@@ -130,7 +135,25 @@ impl Cpu {
         }
         let len = routing.tokens * used;
         routing.group(len, used);
-        self.weights.request(&mixture.bank, &routing.distinct, routing.chosen[..len].chunks(used));
+        self.weights.request(&mixture.bank, &routing.distinct, &routing.chosen[..len], used);
+    }
+
+    /// Lets the cache read ahead the experts that these logits would choose.
+    pub fn guess_route(&mut self, mixture: &Mixture, logits: View<'_>) {
+        let Routing { guess, guessed, .. } = &mut self.scratch.routing;
+        // The lower ranks are wrong too often to be worth their reads.
+        let ranks = (5 * mixture.used).div_ceil(8);
+        let (chosen, weights) = (&mut guess.0[..ranks], &mut guess.1[..ranks]);
+        guessed.clear();
+        for logits in logits.values.chunks(logits.width) {
+            choose(self.kernels, mixture.gating, logits, chosen, weights);
+            for &expert in &*chosen {
+                if !guessed.contains(&(expert as usize)) {
+                    guessed.push(expert as usize);
+                }
+            }
+        }
+        self.weights.guess(&mixture.bank, guessed);
     }
 
     /// Runs the experts that `route` chose on `x`. With `add`, their weighted sum is added to `out`.

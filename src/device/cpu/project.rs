@@ -87,6 +87,10 @@ impl Cpu {
             (dense, input, out.grid(x.tokens(), dense.extent.rows))
         });
 
+        if x.tokens() == 0 {
+            return Ok(());
+        }
+
         let resident = targets.each_mut().map(|(dense, input, out)| {
             let matrix = weights.resident_rows(dense);
             Product { matrix, input: *input, out: out.take_columns(matrix.rows()) }

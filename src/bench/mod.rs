@@ -1,0 +1,16 @@
+//! Measuring speed and memory, beside the machine's ceilings and beside other engines.
+
+mod ceilings;
+mod peer;
+mod plot;
+mod process;
+mod receipt;
+pub mod replay;
+mod sweep;
+mod table;
+pub mod worker;
+
+pub use plot::plot;
+pub use receipt::Settings;
+pub use sweep::sweep;
+pub use table::table;

@@ -1,0 +1,134 @@
+//! Replaying real routing through cache policies, against Belady's optimum.
+
+use crate::error::Result;
+use crate::generate::Runner;
+use crate::weights::policy::Policy;
+
+/// The experts that each layer chose for each token of a text.
+pub struct Trace {
+    /// By layer, then token, then rank.
+    choices: Vec<Vec<u32>>,
+    used: usize,
+    experts: usize,
+    /// Of one expert in each layer.
+    bytes: Vec<u64>,
+}
+
+impl Trace {
+    /// A batch routes exactly as single steps would. Each context's worth starts afresh.
+    pub fn record(runner: &mut Runner, tokens: &[u32]) -> Result<Option<Self>> {
+        let mixtures: Vec<_> = runner.model.mixtures().cloned().collect();
+        let Some(first) = mixtures.first() else { return Ok(None) };
+        runner.cpu.weights.trace = vec![Vec::new(); mixtures.len()];
+        for sequence in tokens.chunks(runner.plan.context) {
+            runner.reset();
+            sequence
+                .chunks(runner.plan.batch)
+                .try_for_each(|batch| runner.feed(batch, batch.len()))?;
+        }
+        let uniform = mixtures
+            .iter()
+            .all(|other| (other.used, other.bank.count) == (first.used, first.bank.count));
+        let choices = std::mem::take(&mut runner.cpu.weights.trace);
+        let bytes = mixtures.iter().map(|mixture| mixture.bank.expert_bytes() as u64).collect();
+        Ok(uniform.then_some(Self { choices, used: first.used, experts: first.bank.count, bytes }))
+    }
+
+    fn tokens(&self) -> usize {
+        self.choices[0].len() / self.used
+    }
+
+    /// The layer that runs at a step, and its choice.
+    fn step(&self, step: usize) -> (usize, &[u32]) {
+        let (token, layer) = (step / self.choices.len(), step % self.choices.len());
+        (layer, &self.choices[layer][token * self.used..][..self.used])
+    }
+
+    /// The bytes that a token reads on average, from a cold start, with `share` of the experts cached.
+    pub fn bytes_per_token(&self, rule: Rule, share: f64) -> f64 {
+        let (layers, steps) = (self.choices.len(), self.tokens() * self.choices.len());
+        let pools = if rule == Rule::PerLayerLru { layers } else { 1 };
+        let capacity = (share * (layers * self.experts) as f64) as usize / pools;
+        // The steps at which each expert is still to be used, the next one last.
+        let mut future = vec![Vec::new(); layers * self.experts];
+        for step in (0..steps).rev() {
+            let (layer, chosen) = self.step(step);
+            chosen
+                .iter()
+                .for_each(|&expert| future[layer * self.experts + expert as usize].push(step));
+        }
+        let (mut last_use, mut frequency) = (vec![0; future.len()], vec![0.0; future.len()]);
+        let (mut policy, mut cached, mut read) =
+            (Policy::new(layers, self.experts), vec![Vec::new(); pools], 0);
+        for step in 0..steps {
+            let (layer, chosen) = self.step(step);
+            let wanted: Vec<_> =
+                chosen.iter().map(|&expert| layer * self.experts + expert as usize).collect();
+            policy.observe(layer, chosen);
+            frequency[layer * self.experts..][..self.experts]
+                .iter_mut()
+                .for_each(|count| *count *= 0.97);
+            for &key in &wanted {
+                future[key].pop();
+                (last_use[key], frequency[key]) = (step, frequency[key] + 1.0);
+            }
+            // The larger, the sooner an expert goes.
+            let expendable = |key: usize| match rule {
+                Rule::Lru | Rule::PerLayerLru => -(last_use[key] as f64),
+                Rule::DecayedFrequency => -frequency[key],
+                Rule::ExpectedWait => {
+                    policy.expected_wait(key / self.experts, key % self.experts).into()
+                }
+                Rule::Belady => future[key].last().map_or(f64::INFINITY, |&step| step as f64),
+            };
+            let pool = &mut cached[layer % pools];
+            for &key in &wanted {
+                if pool.contains(&key) {
+                    continue;
+                }
+                read += self.bytes[layer];
+                let idle = (0..pool.len()).filter(|&slot| !wanted.contains(&pool[slot]));
+                if pool.len() < capacity {
+                    pool.push(key);
+                } else if let Some((slot, _)) = idle
+                    .map(|slot| (slot, expendable(pool[slot])))
+                    .max_by(|a, b| a.1.total_cmp(&b.1))
+                {
+                    pool[slot] = key;
+                }
+            }
+        }
+        read as f64 / self.tokens() as f64
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Lru,
+    PerLayerLru,
+    DecayedFrequency,
+    /// The cache's own.
+    ExpectedWait,
+    Belady,
+}
+
+impl Rule {
+    pub const ALL: [Self; 5] =
+        [Self::Lru, Self::PerLayerLru, Self::DecayedFrequency, Self::ExpectedWait, Self::Belady];
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Four layers always choose expert 0, and the cache holds two of the four.
+    #[test]
+    fn a_cycle_defeats_lru_but_not_a_forecast() {
+        let trace =
+            Trace { choices: vec![vec![0; 300]; 4], used: 1, experts: 2, bytes: vec![1; 4] };
+        let [lru, ours, best] = [Rule::Lru, Rule::ExpectedWait, Rule::Belady]
+            .map(|rule| trace.bytes_per_token(rule, 0.25));
+        assert_eq!(lru, 4.0);
+        assert!((best - 8.0 / 3.0).abs() < 0.01 && (best..2.8).contains(&ours), "{ours} {best}");
+    }
+}

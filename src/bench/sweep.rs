@@ -1,0 +1,283 @@
+//! One benchmark: each budget in turn, interleaved with the peers.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use super::ceilings;
+use super::peer::Peer;
+use super::process::Process;
+use super::receipt::{
+    Comparison, Environment, Experts, Limits, ModelFile, Outcome, Receipt, Run, Settings, Spread,
+};
+use super::worker::Job;
+use crate::error::{Error, Result};
+use crate::generate::{Blueprint, Plan};
+use crate::size::Size;
+use crate::sys::{self, Arena, Buffer, Pages};
+use crate::weights::disk::Disk;
+
+struct Sweep<'a> {
+    blueprint: &'a Blueprint,
+    settings: &'a Settings,
+    text: Option<&'a [u32]>,
+    peers: Vec<Peer>,
+    note: &'a dyn Fn(&str),
+}
+
+/// `text` is the tokens to use in place of random ones.
+pub fn sweep(
+    blueprint: &Blueprint,
+    settings: Settings,
+    budgets: &[Option<u64>],
+    text: Option<&[u32]>,
+    note: &dyn Fn(&str),
+) -> Result<Receipt> {
+    // Everything that can be refused is refused before the first long run.
+    let jobs = budgets.iter().map(|&budget| Job { settings: settings.clone(), budget });
+    let jobs: Vec<_> = jobs.map(|job| Ok((job.plan(blueprint)?, job))).collect::<Result<_>>()?;
+    let peers = settings.against.iter().map(|command| Peer::new(command)).collect::<Result<_>>()?;
+    let sweep = Sweep { blueprint, settings: &settings, text, peers, note };
+    let mut results =
+        jobs.iter().map(|(plan, job)| sweep.measure(plan, job)).collect::<Result<Vec<_>>>()?;
+
+    note("measuring the ceilings and hashing the model");
+    let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
+    let limits = limits(&blueprint.catalog.shards, settings.threads, most_memory)?;
+    judge(&mut results, &limits, blueprint.token_bytes());
+    Ok(Receipt {
+        schema: 1,
+        model: model_file(blueprint)?,
+        environment: Environment {
+            version: env!("CARGO_PKG_VERSION"),
+            commit: option_env!("NIBMUL_COMMIT"),
+            system: format!("{} {}", std::env::consts::ARCH, std::env::consts::OS),
+            cpu: sys::cpu_name(),
+            cores: sys::cores(),
+            memory_bytes: sys::total_memory(),
+            kernels: jobs[0].0.kernels.name(),
+        },
+        settings,
+        limits,
+        all_passed: results.iter().all(|outcome| outcome.within_budget && outcome.output_matches),
+        results,
+    })
+}
+
+impl Sweep<'_> {
+    /// The context, the prompt and the decode steps of one run. Every run has its own, since
+    /// repeating them would flatter the expert cache.
+    fn tokens(&self, run: usize) -> [Vec<u32>; 3] {
+        let &Settings { depth, prompt_tokens, decode_tokens, .. } = self.settings;
+        let mut at = run * (depth + prompt_tokens + decode_tokens);
+        let mut random = fastrand::Rng::with_seed(run as u64);
+        let mut next = |_| {
+            at += 1;
+            let uniform = random.u32(..self.blueprint.model.vocabulary_len() as u32);
+            self.text.map_or(uniform, |text| text[(at - 1) % text.len()])
+        };
+        [depth, prompt_tokens, decode_tokens].map(|len| (0..len).map(&mut next).collect())
+    }
+
+    fn page_cache_bytes(&self, drop_first: bool) -> Option<u64> {
+        let cached = |path: &PathBuf| {
+            let file = File::open(path).ok()?;
+            if drop_first {
+                // Pages that are not yet on the disk cannot be dropped.
+                let _ = file.sync_data();
+                sys::drop_cached(&file, 0, 0);
+            }
+            sys::cached_bytes(&file)
+        };
+        self.blueprint.catalog.shards.iter().map(cached).sum()
+    }
+
+    fn measure(&self, plan: &Plan, job: &Job) -> Result<Outcome> {
+        let (model, settings) = (&self.blueprint.catalog.shards[0], self.settings);
+        let cached_before = self.page_cache_bytes(settings.cold);
+        if settings.cold && cached_before != Some(0) {
+            let left =
+                cached_before.map_or("an unknown part".into(), |bytes| Size(bytes).to_string());
+            (self.note)(&format!(
+                "warning: not cold, because {left} of the model stays in the page cache"
+            ));
+        }
+        let budget = job.budget.map_or("no budget".into(), |bytes| Size(bytes).to_string());
+        (self.note)(&format!("{budget}: warming up"));
+        let mut process = Process::start(model, job)?;
+        let first = process.run(&self.tokens(0))?;
+        let (mut reports, mut peer_rates) = (Vec::new(), vec![Vec::new(); self.peers.len()]);
+        for run in 1..=settings.runs {
+            (self.note)(&format!("{budget}: run {run} of {}", settings.runs));
+            reports.push(process.run(&self.tokens(run))?);
+            for (peer, rates) in self.peers.iter().zip(&mut peer_rates) {
+                rates.push(peer.run(model, settings)?);
+            }
+        }
+        let rss_timeline = process.finish()?;
+
+        let last = reports.last().unwrap_or(&first);
+        let runs: Vec<_> = reports.iter().map(|report| report.run.clone()).collect();
+        let spread = |field: fn(&Run) -> Option<f64>| Spread::of(runs.iter().map(field));
+        let ours = [spread(|run| run.prefill_rate), spread(|run| run.decode_rate)];
+        let compare = |(program, rates): (&String, &Vec<[Option<f64>; 2]>)| {
+            let theirs = [0, 1].map(|phase| Spread::of(rates.iter().map(|rates| rates[phase])));
+            let [prefill_ratio, decode_ratio] =
+                [0, 1].map(|phase| Some(ours[phase]?.median / theirs[phase]?.median));
+            Comparison {
+                program: program.clone(),
+                prefill_rate: theirs[0],
+                decode_rate: theirs[1],
+                prefill_ratio,
+                decode_ratio,
+            }
+        };
+        let gained = |field: fn(&Experts) -> u64| field(&last.experts) - field(&first.experts);
+        let experts = Experts {
+            hits: gained(|experts| experts.hits),
+            misses: gained(|experts| experts.misses),
+            evictions: gained(|experts| experts.evictions),
+            bytes_read: gained(|experts| experts.bytes_read),
+        };
+        let steps = (settings.runs * settings.decode_tokens) as f64;
+        let disk_bytes: u64 = runs.iter().map(|run| run.decode_disk_bytes).sum();
+        Ok(Outcome {
+            budget_bytes: plan.budget,
+            batch: plan.batch,
+            prefill_rate: ours[0],
+            decode_rate: ours[1],
+            ttft_seconds: spread(|run| run.ttft_seconds),
+            load_seconds: last.load_seconds,
+            peak_rss_bytes: last.peak_rss_bytes,
+            swap_bytes: reports.iter().filter_map(|report| report.swap_bytes).max(),
+            rss_timeline,
+            page_cache_bytes: [cached_before, self.page_cache_bytes(false)],
+            experts: self.blueprint.model.mixtures().next().map(|_| experts),
+            bytes_read: experts.bytes_read + last.streamed_bytes - first.streamed_bytes,
+            kernel_bytes_read: last
+                .kernel_bytes_read
+                .zip(first.kernel_bytes_read)
+                .map(|(last, first)| last - first),
+            decode_disk_bytes_per_token: ours[1].map(|_| disk_bytes as f64 / steps),
+            warm_up: first.run.clone(),
+            against: settings.against.iter().zip(&peer_rates).map(compare).collect(),
+            runs,
+            ..Outcome::default()
+        })
+    }
+}
+
+/// Fills in what depends on the ceilings or on the other budgets.
+fn judge(results: &mut [Outcome], limits: &Limits, token_bytes: u64) {
+    let hashes = |outcome: &Outcome| -> Vec<_> {
+        outcome.runs.iter().map(|run| run.logits_hash.clone()).collect()
+    };
+    let Some(reference) =
+        results.iter().max_by_key(|outcome| outcome.budget_bytes.unwrap_or(u64::MAX))
+    else {
+        return;
+    };
+    let (expected, memory_seconds) =
+        (hashes(reference), token_bytes as f64 / limits.memory_bytes_per_second);
+    let resident_rate = reference.decode_rate.filter(|_| reference.bytes_read == 0);
+    let resident_seconds = resident_rate.map_or(memory_seconds, |rate| 1.0 / rate.median);
+    for outcome in results {
+        let held = outcome.peak_rss_bytes.unwrap_or(0) + outcome.swap_bytes.unwrap_or(0);
+        outcome.within_budget = outcome.budget_bytes.is_none_or(|budget| held <= budget);
+        outcome.output_matches = hashes(outcome) == expected;
+        outcome.bandwidth_share = outcome.decode_rate.map(|rate| rate.median * memory_seconds);
+        let disk_seconds =
+            outcome.decode_disk_bytes_per_token.map(|bytes| bytes / limits.disk_bytes_per_second);
+        outcome.bound_seconds = disk_seconds.map(|seconds| seconds.max(resident_seconds));
+    }
+}
+
+fn file_bytes(path: &Path) -> Result<u64> {
+    Ok(path.metadata().map_err(Error::io("open", path))?.len())
+}
+
+/// The measuring itself stays within the largest budget.
+fn limits(shards: &[PathBuf], threads: usize, most_memory: u64) -> Result<Limits> {
+    let sizes =
+        shards.iter().map(|path| Ok((file_bytes(path)?, path))).collect::<Result<Vec<_>>>()?;
+    let (bytes, largest) = sizes.into_iter().max().expect("a model has a file");
+    let disk = Disk::open(largest)?;
+    let buffer = (most_memory.min(sys::available_memory().unwrap_or(u64::MAX)) / 2).min(1 << 30);
+    Ok(Limits {
+        memory_bytes_per_second: ceilings::memory(threads, buffer as usize)?,
+        disk_bytes_per_second: ceilings::disk(&disk, bytes)?,
+        direct_io: disk.is_direct(),
+    })
+}
+
+fn model_file(blueprint: &Blueprint) -> Result<ModelFile> {
+    const PIECE: usize = 8 << 20;
+    let mut buffer: Buffer<u8> = Arena::allocate(Pages::Huge, |arena| arena.take(PIECE))?;
+    let (mut hash, mut bytes) = (Sha256::new(), 0);
+    for path in &blueprint.catalog.shards {
+        let (disk, len) = (Disk::open(path)?, file_bytes(path)?);
+        for offset in (0..len).step_by(PIECE) {
+            let piece = PIECE.min((len - offset) as usize);
+            disk.read(&mut buffer, offset, piece)?;
+            hash.update(&buffer[..piece]);
+        }
+        bytes += len;
+    }
+    Ok(ModelFile {
+        path: blueprint.catalog.shards[0].to_string_lossy().into(),
+        bytes,
+        sha256: format!("{:x}", hash.finalize()),
+        architecture: blueprint.model.architecture.clone(),
+        token_bytes: blueprint.token_bytes(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(
+        budget_bytes: Option<u64>,
+        peak: u64,
+        hash: &str,
+        rate: f64,
+        disk_bytes: u64,
+    ) -> Outcome {
+        let run = Run {
+            prefill_rate: None,
+            decode_rate: Some(rate),
+            ttft_seconds: None,
+            decode_disk_bytes: disk_bytes,
+            logits_hash: hash.into(),
+        };
+        Outcome {
+            budget_bytes,
+            decode_rate: Spread::of([Some(rate)].into_iter()),
+            peak_rss_bytes: Some(peak),
+            bytes_read: disk_bytes,
+            decode_disk_bytes_per_token: Some(disk_bytes as f64),
+            runs: vec![run],
+            ..Outcome::default()
+        }
+    }
+
+    #[test]
+    fn an_overrun_or_another_output_fails() {
+        let mut results = [
+            outcome(Some(100), 101, "a", 2.0, 1),
+            outcome(None, 900, "a", 4.0, 0),
+            outcome(Some(50), 50, "b", 1.0, 5),
+        ];
+        let limits =
+            Limits { memory_bytes_per_second: 800.0, disk_bytes_per_second: 10.0, direct_io: true };
+        judge(&mut results, &limits, 100);
+        let verdicts =
+            results.each_ref().map(|o| (o.within_budget, o.output_matches, o.bound_seconds));
+        assert_eq!(
+            verdicts,
+            [(false, true, Some(0.25)), (true, true, Some(0.25)), (true, false, Some(0.5))]
+        );
+        assert_eq!(results[1].bandwidth_share, Some(0.5));
+    }
+}

@@ -1,0 +1,124 @@
+//! The process that is measured. Each budget gets its own, so that its peak is its own.
+//!
+//! It reads a [`Job`] from stdin, and then the tokens of one run on each line. It answers each line
+//! with a [`Report`]. Between runs it sleeps, so that a peer can have the machine.
+
+use std::io::{BufRead, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::receipt::{Experts, Run, Settings};
+use crate::error::{Error, Result};
+use crate::generate::{Blueprint, Options, Plan, Runner};
+use crate::sys;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    pub settings: Settings,
+    pub budget: Option<u64>,
+}
+
+impl Job {
+    pub fn plan(&self, blueprint: &Blueprint) -> Result<Plan> {
+        let Settings { threads, context, batch, ref kernels, .. } = self.settings;
+        let (threads, context, kernels) = (Some(threads), Some(context), Some(kernels.clone()));
+        let options =
+            Options { memory: self.budget, threads, context, batch, kernels, ..Options::default() };
+        Plan::new(blueprint, &options, Some(self.settings.prompt_tokens.max(self.settings.depth)))
+    }
+}
+
+/// One run, and the process's totals so far.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Report {
+    pub run: Run,
+    pub load_seconds: f64,
+    pub experts: Experts,
+    pub streamed_bytes: u64,
+    pub kernel_bytes_read: Option<u64>,
+    pub peak_rss_bytes: Option<u64>,
+    pub swap_bytes: Option<u64>,
+}
+
+pub(super) fn pipe_error(cause: impl Into<std::io::Error>) -> Error {
+    Error::Io {
+        action: "talk to the benchmark's other process".into(),
+        cause: std::io::Error::other(cause.into()),
+    }
+}
+
+pub fn serve(model: &Path) -> Result<()> {
+    let mut lines = std::io::stdin().lock().lines().map_while(std::io::Result::ok);
+    let job: Job = serde_json::from_str(&lines.next().unwrap_or_default()).map_err(pipe_error)?;
+    let started = Instant::now();
+    let blueprint = Blueprint::open(model)?;
+    let plan = job.plan(&blueprint)?;
+    let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+    let load_seconds = started.elapsed().as_secs_f64();
+    for line in lines {
+        let tokens: [Vec<u32>; 3] = serde_json::from_str(&line).map_err(pipe_error)?;
+        let run = run(&mut runner, &tokens)?;
+        let (weights, stats) = (&runner.cpu.weights, runner.cpu.weights.cache_stats());
+        let report = Report {
+            run,
+            load_seconds,
+            experts: Experts {
+                hits: stats.hits,
+                misses: stats.misses,
+                evictions: stats.evictions,
+                bytes_read: stats.bytes_read,
+            },
+            streamed_bytes: weights.streamed_bytes(),
+            kernel_bytes_read: sys::bytes_read_from_disk(),
+            peak_rss_bytes: sys::peak_resident_bytes(),
+            swap_bytes: sys::swapped_bytes(),
+        };
+        writeln!(std::io::stdout(), "{}", serde_json::json!(report)).map_err(pipe_error)?;
+    }
+    Ok(())
+}
+
+fn run(runner: &mut Runner, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Run> {
+    let mut hash = 0;
+    // Times each batch up to its logits. Hashing them is not part of inference.
+    let mut time = |runner: &mut Runner, tokens: &[u32]| -> Result<Duration> {
+        let started = Instant::now();
+        runner.feed(tokens, 1)?;
+        let logits = runner.logits(0..1)?;
+        let elapsed = started.elapsed();
+        hash = logits.iter().fold(hash, |hash: u64, logit| {
+            (hash.rotate_left(5) ^ u64::from(logit.to_bits())).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        });
+        Ok(elapsed)
+    };
+    let start_over = |runner: &mut Runner| {
+        runner.reset();
+        runner.feed(depth, 0)
+    };
+
+    let mut ttft_seconds = None;
+    if !prompt.is_empty() {
+        start_over(runner)?;
+        ttft_seconds = Some(time(runner, prompt)?.as_secs_f64());
+    }
+    let (mut decode_rate, mut decode_disk_bytes) = (None, 0);
+    if !steps.is_empty() {
+        start_over(runner)?;
+        let missed = runner.cpu.weights.missed_bytes();
+        let elapsed =
+            steps.iter().map(|&token| time(runner, &[token])).sum::<Result<Duration>>()?;
+        decode_rate = Some(steps.len() as f64 / elapsed.as_secs_f64());
+        let streamed = steps.len() as u64 * runner.plan.placement.streamed_bytes();
+        decode_disk_bytes = runner.cpu.weights.missed_bytes() - missed + streamed;
+    }
+    let prefill_rate = ttft_seconds.map(|seconds| prompt.len() as f64 / seconds);
+    Ok(Run {
+        prefill_rate,
+        decode_rate,
+        ttft_seconds,
+        decode_disk_bytes,
+        logits_hash: format!("{hash:016x}"),
+    })
+}

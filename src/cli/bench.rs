@@ -1,0 +1,172 @@
+//! `bench`, and the tool that compares cache policies.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::input;
+use super::load::{self, Load, ModelName, Settings, count};
+use super::out_file::OutFile;
+use super::output::{note, print, print_json};
+use crate::bench;
+use crate::bench::replay::{Rule, Trace};
+use crate::convert::Limits;
+use crate::error::{Error, Result, fail};
+use crate::generate::{Blueprint, Runner};
+use crate::size::{MIB, Size};
+use crate::sys;
+
+#[derive(Args)]
+#[command(mut_arg("ctx", |ctx| ctx.help("The context to plan for [default: 1024, or what the runs need]")))]
+pub struct Bench {
+    #[command(flatten)]
+    name: ModelName,
+    /// Budgets to measure, each in a process of its own; `none` is no budget
+    #[arg(long, env = "NIBMUL_MEMORY", value_name = "SIZE,SIZE,...", value_delimiter = ',')]
+    #[arg(default_value = "none", value_parser = budget)]
+    memory: Vec<Budget>,
+    #[command(flatten)]
+    settings: Settings,
+    /// Tokens to prefill; 0 skips that
+    #[arg(short = 'p', long, value_name = "N", default_value_t = 512)]
+    prompt_tokens: u32,
+    /// Tokens to decode; 0 skips that
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
+    decode_tokens: u32,
+    /// Tokens that the context holds before each phase
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    depth: u32,
+    /// Timed runs, after one warm-up
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(10_000))]
+    runs: usize,
+    /// Use this text in place of seeded random tokens
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+    /// Drop the model from the page cache before each budget
+    #[arg(long)]
+    cold: bool,
+    /// A llama-bench, with any flags of its own, to run between our runs; may be repeated
+    #[arg(long, value_name = "PROGRAM")]
+    against: Vec<String>,
+    /// Also draw the results
+    #[arg(long, value_name = "OUT.svg")]
+    plot: Option<PathBuf>,
+    /// Print the receipt instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone)]
+struct Budget(Option<u64>);
+
+fn budget(text: &str) -> Result<Budget, String> {
+    if text.trim().eq_ignore_ascii_case("none") {
+        Ok(Budget(None))
+    } else {
+        Ok(Budget(Some(text.parse::<Size>()?.0)))
+    }
+}
+
+fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
+    let tokens = blueprint.vocabulary.raw_prompt(&input::read_text(Some(path), None)?)?;
+    if tokens.is_empty() {
+        fail!(InvalidInput, "{} is empty", path.display());
+    }
+    Ok(tokens)
+}
+
+impl Bench {
+    pub fn execute(self) -> Result<()> {
+        let options = self.settings.options(None)?;
+        let [prompt_tokens, decode_tokens, depth] =
+            [self.prompt_tokens, self.decode_tokens, self.depth].map(|n| n as usize);
+        let needed = depth + prompt_tokens.max(decode_tokens);
+        if needed == depth {
+            fail!(InvalidInput, "with -p 0 and -n 0 there is nothing to measure");
+        }
+        let context = options.context.unwrap_or(needed.max(1024));
+        if needed > context {
+            return Err(Error::ContextExceeded { tokens: needed, context });
+        }
+        let budgets: Vec<_> = self.memory.iter().map(|budget| budget.0).collect();
+        let threads = options.threads.unwrap_or_else(sys::cores);
+        let limits = Limits { memory: budgets.iter().flatten().copied().min(), threads };
+        let blueprint = Blueprint::open(&self.name.resolve(&limits)?)?;
+        let text =
+            self.prompt_file.as_ref().map(|path| read_tokens(&blueprint, path)).transpose()?;
+        let plot = self.plot.as_ref().map(|path| OutFile::create(path, &blueprint)).transpose()?;
+        let settings = bench::Settings {
+            prompt_tokens,
+            decode_tokens,
+            depth,
+            runs: self.runs,
+            threads,
+            context,
+            batch: options.batch,
+            kernels: self.settings.kernels,
+            cold: self.cold,
+            prompt_file: self.prompt_file.map(|path| path.to_string_lossy().into()),
+            against: self.against,
+        };
+
+        let receipt = bench::sweep(&blueprint, settings, &budgets, text.as_deref(), &note)?;
+        if let Some(mut plot) = plot {
+            plot.write(bench::plot(&receipt).as_bytes())?;
+            plot.commit()?;
+        }
+        if self.json { print_json(&receipt) } else { print(bench::table(&receipt)) }?;
+        if !receipt.all_passed {
+            fail!(
+                InvalidModel,
+                "a budget was exceeded or an output differed, which is a bug in nibmul"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Replay {
+    #[command(flatten)]
+    load: Load,
+    /// Each is routed by the model, and replayed from a cold cache
+    #[arg(required = true)]
+    text_files: Vec<PathBuf>,
+}
+
+impl Replay {
+    pub fn execute(self) -> Result<()> {
+        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let texts = self
+            .text_files
+            .iter()
+            .map(|path| read_tokens(&blueprint, path))
+            .collect::<Result<Vec<_>>>()?;
+        let plan = load::plan(&blueprint, &self.load.options()?, None)?;
+        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+        for (path, tokens) in self.text_files.iter().zip(texts) {
+            let Some(trace) = Trace::record(&mut runner, &tokens)? else {
+                fail!(
+                    Unsupported,
+                    "a replay needs a model with the same number of experts in each layer"
+                );
+            };
+            let shares = [0.125, 0.25, 0.5, 0.75];
+            let mut text = format!(
+                "{}: MiB read a token, over {} tokens\n{:<18}",
+                path.display(),
+                tokens.len(),
+                "experts cached"
+            );
+            text.extend(shares.map(|share| format!("{:>7}%", 100.0 * share)));
+            for rule in Rule::ALL {
+                text += &format!("\n{:<18}", format!("{rule:?}"));
+                text.extend(shares.map(|share| {
+                    format!("{:>8.1}", trace.bytes_per_token(rule, share) / MIB as f64)
+                }));
+            }
+            print(text + "\n\n")?;
+        }
+        Ok(())
+    }
+}

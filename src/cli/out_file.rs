@@ -1,0 +1,44 @@
+//! A result file that appears only when it is complete.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use crate::convert::Staged;
+use crate::error::{Error, Result, fail};
+use crate::generate::Blueprint;
+
+pub struct OutFile {
+    path: PathBuf,
+    file: File,
+    /// `None` for a pipe or a device, which must be written to and not replaced.
+    staged: Option<Staged>,
+}
+
+impl OutFile {
+    pub fn create(path: &Path, model: &Blueprint) -> Result<Self> {
+        let target = path.canonicalize().ok();
+        if target.is_some()
+            && model.catalog.shards.iter().any(|shard| shard.canonicalize().ok() == target)
+        {
+            fail!(InvalidInput, "{} is the model itself: name another file", path.display());
+        }
+        let (staged, file) = if path.metadata().is_ok_and(|stat| !stat.is_file()) {
+            (None, File::options().write(true).open(path).map_err(Error::io("write", path))?)
+        } else {
+            Staged::create(target.as_deref().unwrap_or(path))
+                .map(|(staged, file)| (Some(staged), file))?
+        };
+        Ok(Self { path: path.into(), file, staged })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(Error::io("write", &self.path))
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let Some(staged) = self.staged else { return Ok(()) };
+        self.file.sync_data().map_err(Error::io("write", &self.path))?;
+        staged.commit()
+    }
+}
