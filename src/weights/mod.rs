@@ -20,7 +20,7 @@ use cache::{Cache, Slot};
 pub use catalog::{Bank, Catalog, Dense, Extent, Table, Vector};
 use disk::Disk;
 pub use placement::Placement;
-use resident::Resident;
+use resident::{Kept, Resident};
 use stream::Stream;
 
 use crate::error::Result;
@@ -109,16 +109,7 @@ impl Weights {
     }
 
     fn place(&mut self, catalog: &Catalog, placement: &Placement) -> Result<()> {
-        let (kept, ring, slots) = Arena::allocate(Pages::Huge, |arena| {
-            let kept = placement
-                .kept()
-                .map(|extent| (extent, arena.take(placement::kept_buffer_bytes(&extent))));
-            let kept: Vec<_> = kept.collect();
-            let ring = (0..placement.ring_chunks)
-                .map(|_| arena.take(placement.ring_buffer_bytes()))
-                .collect();
-            (kept, ring, Slot::allocate(arena, &placement.classes))
-        })?;
+        let (kept, ring, slots) = Arena::allocate(Pages::Huge, |arena| buffers(arena, placement))?;
         let in_first_shard =
             catalog.dense.iter().chain(&catalog.vectors).filter(|extent| extent.shard == 0);
         self.disks[0].forget_start(in_first_shard.map(|extent| extent.offset).min().unwrap_or(0));
@@ -244,4 +235,15 @@ fn row_buffer_bytes(catalog: &Catalog) -> usize {
     disk::buffer_bytes(
         catalog.vectors.iter().map(Extent::bytes).fold(catalog.table_row_bytes, usize::max),
     )
+}
+
+/// The buffers for what is kept, for the stream's ring and for the cache.
+fn buffers(arena: &mut Arena, placement: &Placement) -> (Vec<Kept>, Vec<Buffer<u8>>, Vec<Slot>) {
+    let kept = placement
+        .kept()
+        .map(|extent| (extent, arena.take(placement::kept_buffer_bytes(&extent))))
+        .collect();
+    let ring =
+        (0..placement.ring_chunks).map(|_| arena.take(placement.ring_buffer_bytes())).collect();
+    (kept, ring, Slot::allocate(arena, &placement.classes))
 }

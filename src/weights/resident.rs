@@ -11,11 +11,13 @@ use super::disk::{self, BLOCK, Disk};
 use crate::error::{Error, Result};
 use crate::sys::{self, Buffer};
 
+pub type Kept = (Extent, Buffer<u8>);
+
 pub enum Resident {
     /// One mapping for each shard.
     Mapped(Vec<Mmap>),
     /// One buffer for each extent of [`Placement::kept`](super::Placement::kept).
-    Read(Vec<(Extent, Buffer<u8>)>),
+    Read(Vec<Kept>),
 }
 
 impl Resident {
@@ -27,7 +29,7 @@ impl Resident {
     }
 
     /// Fills each buffer with its extent.
-    pub fn read(disks: &[Disk], mut buffers: Vec<(Extent, Buffer<u8>)>) -> Result<Self> {
+    pub fn read(disks: &[Disk], mut buffers: Vec<Kept>) -> Result<Self> {
         const PIECE: usize = 4 << 20;
         const THREADS: usize = 4;
         let pieces = buffers.iter_mut().flat_map(|(extent, buffer)| {

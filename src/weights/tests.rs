@@ -1,1 +1,297 @@
-//! The cache and the stream against faulty disks.
+//! The cache and the stream always hand over the file's bytes, whatever the disk does.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use nibmul_kernels::Format;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::disk::{BLOCK, Source};
+use super::*;
+use crate::gguf::TensorInfo;
+
+const LAYERS: usize = 4;
+const EXPERTS: usize = 20;
+const WIDTH: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    None,
+    RefusedAtOpen,
+    RefusedAtFirstRead,
+    RefusedLater,
+    Garbled,
+    Short,
+    Interrupted,
+    Slow,
+    /// These hit buffered reads too, and start after a few reads.
+    Broken,
+    Shrunk,
+}
+
+#[derive(Default)]
+struct Counters {
+    reads: AtomicUsize,
+    in_flight: AtomicUsize,
+    most_in_flight: AtomicUsize,
+    /// Bytes that buffered reads have left in the page cache.
+    cached: AtomicUsize,
+}
+
+struct FakeFile {
+    bytes: Arc<[u8]>,
+    direct: bool,
+    fault: Fault,
+    counters: Arc<Counters>,
+}
+
+impl Source for FakeFile {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let (counters, offset) = (&self.counters, offset as usize);
+        let (number, mut rest) =
+            (counters.reads.fetch_add(1, SeqCst), self.bytes.get(offset..).unwrap_or(&[]));
+        assert!(
+            !self.direct || (buffer.as_ptr().addr() | buffer.len() | offset).is_multiple_of(BLOCK)
+        );
+        match self.fault {
+            Fault::RefusedAtFirstRead if self.direct => return Err(ErrorKind::InvalidInput.into()),
+            Fault::RefusedLater if self.direct && number > 9 => {
+                return Err(ErrorKind::InvalidInput.into());
+            }
+            Fault::Garbled if self.direct => rest = &self.bytes[1..],
+            Fault::Short => rest = &rest[..rest.len().min(1 + number * 1999 % 9000)],
+            Fault::Interrupted if number % 3 != 2 => return Err(ErrorKind::Interrupted.into()),
+            Fault::Broken if number > 9 => return Err(io::Error::other("bad sector")),
+            Fault::Shrunk if number > 9 => rest = &[],
+            Fault::Slow => {
+                counters
+                    .most_in_flight
+                    .fetch_max(counters.in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
+                std::thread::sleep(Duration::from_millis(5));
+                counters.in_flight.fetch_sub(1, SeqCst);
+            }
+            _ => {}
+        }
+        let len = rest.len().min(buffer.len());
+        buffer[..len].copy_from_slice(&rest[..len]);
+        counters.cached.fetch_add(if self.direct { 0 } else { len }, SeqCst);
+        Ok(len)
+    }
+
+    fn drop_cached(&self, _offset: u64, _len: u64) {
+        self.counters.cached.store(0, SeqCst);
+    }
+}
+
+/// Experts of two sizes at odd offsets. The last ends where the file does, inside a block.
+struct Model {
+    bytes: Arc<[u8]>,
+    catalog: Catalog,
+    dense: Vec<Dense>,
+}
+
+impl Model {
+    fn new() -> Self {
+        let (mut tensors, mut end) = (Vec::new(), 5000);
+        let mut add = |name: String, shape: &[usize], format: Format| {
+            let shape = shape.iter().map(|&size| size as u64).collect();
+            let tensor =
+                TensorInfo { offset: end, ..TensorInfo::new(name, shape, format.into()).unwrap() };
+            end += tensor.bytes;
+            tensors.push(tensor);
+        };
+        let names = |layer: usize| ["gate", "up", "down"].map(|part| format!("{part}{layer}"));
+        for layer in 0..LAYERS {
+            add(format!("dense{layer}"), &[WIDTH, [70, 9000][layer % 2]], Format::F32);
+            let formats = [Format::Q4_0, Format::Q5_0, [Format::Q8_0, Format::F16][layer % 2]];
+            names(layer)
+                .into_iter()
+                .zip(formats)
+                .for_each(|(name, format)| add(name, &[WIDTH, WIDTH, EXPERTS], format));
+        }
+        let (mut catalog, mut dense) = (Catalog::new(tensors, vec![]), Vec::new());
+        for layer in 0..LAYERS {
+            dense.push(
+                catalog.dense(&format!("dense{layer}"), WIDTH, [70, 9000][layer % 2]).unwrap(),
+            );
+            catalog.bank(names(layer), WIDTH, WIDTH, EXPERTS).unwrap();
+        }
+        let mut bytes = vec![0; end as usize];
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        Self { bytes: bytes.into(), catalog, dense }
+    }
+
+    fn load(&self, placement: &Placement, fault: Fault) -> (Weights, Arc<Counters>) {
+        let counters = Arc::<Counters>::default();
+        let file = |direct| {
+            Box::new(FakeFile {
+                bytes: self.bytes.clone(),
+                direct,
+                fault,
+                counters: counters.clone(),
+            }) as _
+        };
+        let disk = Disk::new(
+            Path::new("model"),
+            file(false),
+            (fault != Fault::RefusedAtOpen).then(|| file(true)),
+        );
+        (Weights::load_from([disk].into(), &self.catalog, Some(placement)).unwrap(), counters)
+    }
+
+    fn assert_holds(&self, matrix: Matrix<'_>, extent: Extent) {
+        let expected = self.bytes[extent.offset as usize..].chunks(extent.row_bytes());
+        assert!(
+            expected
+                .take(matrix.rows())
+                .enumerate()
+                .all(|(row, expected)| matrix.row(row) == expected)
+        );
+    }
+
+    /// Uses one layer as the forward pass does, and checks every byte.
+    fn visit(
+        &self,
+        weights: &mut Weights,
+        layer: usize,
+        experts: &[usize],
+        guesses: &[usize],
+    ) -> Result<()> {
+        let (dense, bank) = (&self.dense[layer], &self.catalog.banks[layer]);
+        self.assert_holds(weights.resident_rows(dense), dense.extent);
+        let (mut done, mut chunk) = (weights.resident_rows(dense).rows(), 0);
+        while done < dense.extent.rows {
+            let rows = weights.streamed_rows(dense, chunk)?;
+            self.assert_holds(rows, dense.extent.slice(done, 0));
+            (done, chunk) = (done + rows.rows(), chunk + 1);
+        }
+
+        let chosen: Vec<_> = experts.iter().map(|&expert| expert as u32).collect();
+        weights.request(bank, experts, &chosen, chosen.len());
+        weights.guess(&self.catalog.banks[(layer + 1) % LAYERS], guesses);
+        let (mut wave, mut handed) = (Wave::new(EXPERTS), [Vec::new(), Vec::new()]);
+        while weights.next_wave(&mut wave)? {
+            for (stage, experts, parts) in [(0, &wave.starting, 0..2), (1, &wave.finishing, 2..3)] {
+                for &expert in experts {
+                    assert_eq!(handed[0].contains(&expert), stage == 1);
+                    handed[stage].push(expert);
+                    parts.clone().for_each(|part| {
+                        self.assert_holds(
+                            weights.expert(bank, expert, part),
+                            bank.expert(expert)[part],
+                        )
+                    });
+                }
+            }
+        }
+        handed[1].sort_unstable();
+        assert_eq!(handed[1], experts);
+        Ok(())
+    }
+}
+
+fn some_experts() -> impl Strategy<Value = Vec<usize>> {
+    prop::sample::subsequence((0..EXPERTS).collect::<Vec<_>>(), 1..=EXPERTS)
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_requests_at_any_capacity_get_the_file_s_bytes(
+        share in prop_oneof![Just(0.0), 0.0..1.1],
+        requests in prop::collection::vec((0..LAYERS, some_experts(), some_experts()), 1..16),
+        fault in prop::sample::select(vec![
+            Fault::None, Fault::RefusedAtOpen, Fault::RefusedAtFirstRead, Fault::RefusedLater,
+            Fault::Garbled, Fault::Short, Fault::Interrupted,
+        ]),
+    ) {
+        let model = Model::new();
+        let [least, most] = [Placement::smallest, Placement::all_resident].map(|place| place(&model.catalog).bytes());
+        let capacity = least + (share * (most - least) as f64) as u64;
+        let placement = Placement::within(&model.catalog, capacity);
+        prop_assert!(placement.bytes() <= capacity);
+        prop_assert!(Arena::measure(|arena| buffers(arena, &placement)) <= placement.bytes());
+        let (mut weights, counters) = model.load(&placement, fault);
+        for (layer, experts, guesses) in &requests {
+            model.visit(&mut weights, *layer, experts, guesses).unwrap();
+        }
+        let stats = weights.cache_stats();
+        prop_assert_eq!(stats.hits + stats.misses, requests.iter().map(|request| request.1.len() as u64).sum::<u64>());
+        drop(weights);
+        prop_assert_eq!(counters.cached.load(SeqCst), 0);
+    }
+}
+
+/// Only the experts are paged.
+fn with_slots(model: &Model, slots_of_each_size: usize) -> Placement {
+    let mut classes = Placement::smallest(&model.catalog).classes;
+    classes.iter_mut().for_each(|class| class.slots = slots_of_each_size);
+    Placement { classes, resident_banks: vec![], ..Placement::all_resident(&model.catalog) }
+}
+
+#[test]
+fn a_failing_disk_gives_an_error_and_never_a_hang() {
+    let model = Model::new();
+    for (fault, cause) in [(Fault::Broken, "bad sector"), (Fault::Shrunk, "truncated while in use")]
+    {
+        for placement in [Placement::smallest(&model.catalog), with_slots(&model, 9)] {
+            let (mut weights, _) = model.load(&placement, fault);
+            let outcomes = (0..3 * LAYERS)
+                .map(|step| model.visit(&mut weights, step % LAYERS, &[step, 18, 19], &[0]));
+            let errors: Vec<_> = outcomes.filter_map(Result::err).collect();
+            assert!(
+                errors.len() > 2 * LAYERS
+                    && errors.iter().all(|error| error.to_string().contains(cause))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_layer_s_misses_overlap() {
+    let model = Model::new();
+    let (mut weights, counters) = model.load(&with_slots(&model, 8), Fault::Slow);
+    counters.most_in_flight.store(0, SeqCst);
+    (0..LAYERS).for_each(|layer| model.visit(&mut weights, layer, &[1, 2, 3, 4], &[]).unwrap());
+    assert!(counters.most_in_flight.load(SeqCst) > 3, "no two experts were read at once");
+}
+
+#[test]
+fn a_cache_of_half_a_token_still_hits() {
+    let model = Model::new();
+    let (mut weights, _) = model.load(&with_slots(&model, 4), Fault::None);
+    let mut random = fastrand::Rng::with_seed(2);
+    for step in 0..20 * LAYERS {
+        model
+            .visit(
+                &mut weights,
+                step % LAYERS,
+                &[0, 1, random.usize(2..10), random.usize(10..20)],
+                &[],
+            )
+            .unwrap();
+    }
+    assert!(weights.cache_stats().hits > 0);
+}
+
+#[test]
+fn a_real_file_reads_the_same_on_disk_and_in_memory() {
+    let mut model = Model::new();
+    for folder in
+        [std::env::temp_dir(), "/dev/shm".into()].into_iter().filter(|folder| folder.is_dir())
+    {
+        let file = tempfile::NamedTempFile::new_in(folder).unwrap();
+        std::fs::write(&file, &model.bytes).unwrap();
+        model.catalog.shards = vec![file.path().into()];
+        for placement in [None, Some(Placement::smallest(&model.catalog))] {
+            let mut weights = Weights::load(&model.catalog, placement.as_ref()).unwrap();
+            (0..LAYERS).for_each(|layer| {
+                model.visit(&mut weights, layer, &[0, EXPERTS - 1], &[]).unwrap()
+            });
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The budget holds, and one that cannot is refused.
+
+use crate::models::{model, with_experts};
+use crate::program::Fixture;
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn a_refusal_names_a_minimum_that_works() {
+    let fixture = Fixture::new(&model("granitemoe-quantized"));
+    let message = fixture.refuses("run hi --memory 8M", "the minimum is --memory ");
+    let named = message.trim_end().rsplit(' ').next().unwrap();
+    assert_eq!(
+        fixture.json(&format!("run hi -n 3 --ignore-eos --memory {named}"))["stop_reason"],
+        "length"
+    );
+    fixture.refuses(&format!("run hi --memory {}", fixture.minimum("") - 1), "too small");
+    let from_environment = fixture.command("run hi").env("NIBMUL_MEMORY", "8mb").output().unwrap();
+    assert_eq!(String::from_utf8(from_environment.stderr).unwrap(), message);
+}
+
+#[test]
+fn the_process_stays_within_the_budget_and_more_memory_reads_less() {
+    let fixture = Fixture::new(&with_experts("granitemoe-quantized", 96));
+    let (minimum, line) =
+        (fixture.minimum(""), "run hi -n 100 --seed 1 --temp 9 --top-k 0 --min-p 0 --ignore-eos");
+    assert!(fixture.model.metadata().unwrap().len() > 2 * minimum);
+    let (resident, mut read) = (fixture.json(line), Vec::new());
+    for budget in [minimum, minimum + 6 * MIB, minimum + 24 * MIB] {
+        let paged = fixture.json(&format!("{line} --memory {budget}"));
+        assert_eq!(
+            (&paged["tokens"], paged["budget_bytes"].as_u64()),
+            (&resident["tokens"], Some(budget))
+        );
+        if cfg!(unix) {
+            assert!(paged["peak_rss_bytes"].as_u64().unwrap() <= budget, "{paged}");
+        }
+        let count = |run: &serde_json::Value, field: &str| run["experts"][field].as_u64().unwrap();
+        assert_eq!(count(&paged, "hits") + count(&paged, "misses"), count(&resident, "hits"));
+        read.push(count(&paged, "bytes_read"));
+    }
+    assert!(read[0] > read[1] && read[1] > read[2], "{read:?}");
+}
+
+#[test]
+fn a_plan_fills_its_budget_and_never_exceeds_it() {
+    for preset in ["granitemoe-quantized", "llama-quantized"] {
+        let fixture = Fixture::new(&model(preset));
+        let minimum = fixture.minimum("");
+        for budget in (0..24).map(|step| minimum + step * step * 9_001) {
+            let report = fixture.json(&format!("inspect --memory {budget}"));
+            let total: u64 = report["plan"]
+                .as_object()
+                .unwrap()
+                .values()
+                .map(|bytes| bytes.as_u64().unwrap())
+                .sum();
+            let pages = report["worst_token_disk_bytes"] != 0;
+            assert!(total <= budget && (!pages || budget - total < MIB / 2), "{report}");
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The public API.
+
+use std::ops::ControlFlow;
+
+use nibmul::{Error, Message, Options, Session, StopReason};
+
+use crate::models::model;
+use crate::program::Fixture;
+
+#[test]
+fn a_session_streams_repeats_and_survives_errors() {
+    let (fixture, mut options) = (Fixture::new(&model("qwen35moe")), Options::default());
+    options.memory = Some(1 << 20);
+    let Err(Error::BudgetTooSmall { minimum, .. }) = Session::open(&fixture.model, &options) else {
+        panic!()
+    };
+    options.memory = Some(minimum);
+    let mut session = Session::open(&fixture.model, &options).unwrap();
+    let prompt = session.chat_prompt(&[Message::user("hi")]).unwrap();
+    let mut request = session.request();
+    (request.max_tokens, request.ignore_eos, request.sampling.seed) = (Some(20), true, Some(1));
+
+    let mut streamed = String::new();
+    let collect = |text: &str| {
+        streamed += text;
+        ControlFlow::Continue(())
+    };
+    let first = session.generate(&prompt, &request, collect).unwrap();
+    assert_eq!((&first.text, first.tokens.len()), (&streamed, 20));
+    let broken_off = session.generate(&prompt, &request, |_| ControlFlow::Break(())).unwrap();
+    assert!(
+        broken_off.stop_reason == StopReason::Stop && first.tokens.starts_with(&broken_off.tokens)
+    );
+    let carry_on = |_: &str| ControlFlow::Continue(());
+    assert!(matches!(
+        session.generate(&[0; 513], &request, carry_on),
+        Err(Error::ContextExceeded { .. })
+    ));
+
+    let whole = std::fs::read(&fixture.model).unwrap();
+    std::fs::write(&fixture.model, &whole[..whole.len() / 2]).unwrap();
+    assert!(
+        session
+            .generate(&prompt, &request, carry_on)
+            .unwrap_err()
+            .to_string()
+            .contains("truncated while in use")
+    );
+    std::fs::write(&fixture.model, whole).unwrap();
+    // Reads that failed before the file came back are still reported, one at a time.
+    let again = (0..64).find_map(|_| session.generate(&prompt, &request, carry_on).ok()).unwrap();
+    assert_eq!(again.tokens, first.tokens);
+}

@@ -1,0 +1,11 @@
+//! The command and the library, as a user meets them, on small models written here.
+
+mod bad_input;
+mod bench;
+mod budget;
+mod generation;
+mod gguf;
+mod library;
+mod logits;
+mod models;
+mod program;

@@ -1,0 +1,86 @@
+//! Running the command on a model in a folder of its own.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+use crate::gguf::File;
+
+pub struct Fixture {
+    folder: tempfile::TempDir,
+    pub model: PathBuf,
+}
+
+impl Fixture {
+    /// The model's name has spaces, several scripts and no extension.
+    pub fn new(file: &File) -> Self {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let model = folder.path().join("mon modèle 模型");
+        file.write(&model);
+        Self { folder, model }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// The first word of `line` is the subcommand, and the model's path goes after it.
+    pub fn command(&self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nibmul"));
+        command
+            .arg(words.next().unwrap())
+            .arg(&self.model)
+            .args(words)
+            .current_dir(self.folder.path());
+        command
+            .env_remove("NIBMUL_MEMORY")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    pub fn pipe(&self, line: &str, stdin: &[u8]) -> Output {
+        let mut child = self.command(line).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(stdin);
+        child.wait_with_output().unwrap()
+    }
+
+    pub fn stdout(&self, line: &str) -> String {
+        let output = self.pipe(line, b"");
+        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.stdout(&format!("{line} --json"))).unwrap()
+    }
+
+    /// Asserts a clean failure whose message holds `expected`, and returns the message.
+    pub fn refuses(&self, line: &str, expected: &str) -> String {
+        let Output { status, stdout, stderr } = self.pipe(line, b"");
+        let message = String::from_utf8(stderr).unwrap();
+        assert!(message.starts_with("error: ") && message.contains(expected), "{line}: {message}");
+        assert_eq!((status.code(), stdout.len()), (Some(1), 0), "{line}");
+        message
+    }
+
+    /// The smallest budget for these flags.
+    pub fn minimum(&self, flags: &str) -> u64 {
+        self.json(&format!("inspect {flags}"))["minimum_memory_bytes"].as_u64().unwrap()
+    }
+
+    /// The `.npy` file of the logits after each token.
+    pub fn logits(&self, tokens: &[u32], flags: &str) -> Vec<u8> {
+        let tokens: Vec<_> = tokens.iter().map(u32::to_string).collect();
+        self.stdout(&format!("logits out.npy --tokens {} {flags}", tokens.join(",")));
+        std::fs::read(self.path("out.npy")).unwrap()
+    }
+}
+
+pub fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+}
