@@ -20,18 +20,19 @@ impl Drafter {
         Self { len: 3, needed: SHORTEST_MATCH }
     }
 
-    /// Up to `most` tokens that may follow `history` and then `next`.
-    pub fn propose<'a>(&self, history: &'a [u32], next: u32, most: usize) -> &'a [u32] {
+    /// Extends `batch`, which holds the token after `history`, with up to `most` guesses.
+    pub fn propose(&self, history: &[u32], batch: &mut Vec<u32>, most: usize) {
         let matched = |at: usize| {
             let pairs = history[..at].iter().rev().zip(history.iter().rev());
             1 + pairs.take(LONGEST_MATCH - 1).take_while(|(a, b)| a == b).count()
         };
-        let places = (0..history.len()).filter(|&at| history[at] == next);
-        match places.map(|at| (matched(at), at + 1)).max() {
-            Some((len, start)) if len >= self.needed => {
-                &history[start..history.len().min(start + self.len.min(most))]
+        let places = (0..history.len()).filter(|&at| history[at] == batch[0]);
+        let best = places.map(|at| (matched(at), at + 1)).max();
+        if let Some((_, start)) = best.filter(|&(len, _)| len >= self.needed) {
+            // A short cycle runs past the end of the history, and goes on in the batch itself.
+            for at in start..start + self.len.min(most) {
+                batch.push(history.get(at).copied().unwrap_or_else(|| batch[at - history.len()]));
             }
-            _ => &[],
         }
     }
 
@@ -51,15 +52,22 @@ impl Drafter {
 mod tests {
     use super::*;
 
+    fn guesses(drafter: &Drafter, history: &[u32], next: u32, most: usize) -> Vec<u32> {
+        let mut batch = vec![next];
+        drafter.propose(history, &mut batch, most);
+        batch.split_off(1)
+    }
+
     #[test]
     fn it_follows_the_longest_match_and_backs_off() {
         let (mut drafter, history) = (Drafter::new(), [1, 2, 3, 4, 5, 6, 7, 9, 3, 8, 8, 1, 2]);
-        assert_eq!(drafter.propose(&history, 3, 15), [4, 5, 6]);
-        assert_eq!(drafter.propose(&history, 3, 2), [4, 5]);
-        assert!(drafter.propose(&history, 8, 15).is_empty());
+        assert_eq!(guesses(&drafter, &history, 3, 15), [4, 5, 6]);
+        assert_eq!(guesses(&drafter, &history, 3, 2), [4, 5]);
+        assert_eq!(guesses(&drafter, &[1, 2, 1, 2, 1], 2, 15), [1, 2, 1]);
+        assert!(guesses(&drafter, &history, 8, 15).is_empty());
         drafter.learn(3, 3);
-        assert_eq!(drafter.propose(&history, 3, 15).len(), 7);
+        assert_eq!(guesses(&drafter, &history, 3, 15).len(), 7);
         drafter.learn(7, 0);
-        assert!(drafter.propose(&history, 3, 15).is_empty());
+        assert!(guesses(&drafter, &history, 3, 15).is_empty());
     }
 }

@@ -45,7 +45,7 @@ impl Plan {
         Self::for_machine(blueprint, options, longest_prompt, sys::available_memory())
     }
 
-    pub(super) fn for_machine(
+    fn for_machine(
         blueprint: &Blueprint,
         options: &Options,
         longest_prompt: Option<usize>,
@@ -151,5 +151,64 @@ impl Plan {
             None if tokens.is_empty() => Err(Error::InvalidInput("the prompt is empty".into())),
             None => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gguf::{Gguf, Metadata, Strings, TensorInfo};
+
+    /// The header of a one-layer model with 384 MiB of feed-forward weights.
+    fn blueprint() -> Blueprint {
+        let mut metadata = Metadata::default();
+        metadata.set("general.architecture", "llama");
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", "gpt-2");
+        metadata.set("tokenizer.ggml.tokens", Strings::from_iter(["a", "b", "ab"]));
+        metadata.set("tokenizer.ggml.merges", Strings::from_iter(["a b"]));
+        metadata.set("llama.attention.layer_norm_rms_epsilon", 1e-5);
+        let sizes = [
+            ("block_count", 1),
+            ("embedding_length", 2048),
+            ("feed_forward_length", 16_384),
+            ("attention.head_count", 16),
+        ];
+        sizes
+            .into_iter()
+            .for_each(|(key, size): (_, u32)| _ = metadata.set(format!("llama.{key}"), size));
+        let rows = [
+            ("token_embd", 3),
+            ("output_norm", 1),
+            ("blk.0.attn_norm", 1),
+            ("blk.0.ffn_norm", 1),
+            ("blk.0.attn_q", 2048),
+            ("blk.0.attn_k", 2048),
+            ("blk.0.attn_v", 2048),
+            ("blk.0.attn_output", 2048),
+            ("blk.0.ffn_gate", 16_384),
+            ("blk.0.ffn_up", 16_384),
+        ];
+        let shapes = rows
+            .map(|(name, rows)| (name, vec![2048, rows]))
+            .into_iter()
+            .chain([("blk.0.ffn_down", vec![16_384, 2048])]);
+        let tensor = |(name, shape)| {
+            TensorInfo::new(format!("{name}.weight"), shape, nibmul_kernels::Format::F32.into())
+                .unwrap()
+        };
+        Blueprint::new(Gguf { metadata, tensors: shapes.map(tensor).collect(), shards: vec![] })
+            .unwrap()
+    }
+
+    #[test]
+    fn without_a_budget_only_a_model_that_does_not_fit_is_paged() {
+        let blueprint = blueprint();
+        let plan = |available| Plan::for_machine(&blueprint, &Options::default(), None, available);
+        assert_eq!(plan(None).unwrap().budget, None);
+        assert_eq!(plan(Some(4000 * MIB)).unwrap().budget, None);
+        let paged = plan(Some(400 * MIB)).unwrap();
+        assert!(paged.budget == Some(360 * MIB) && paged.placement.streamed_bytes() > 0);
+        assert!(plan(Some(10 * MIB)).unwrap_err().to_string().contains("this machine has free"));
     }
 }

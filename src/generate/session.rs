@@ -147,7 +147,7 @@ impl Session {
             batch.push(next);
             if runner.plan.draft {
                 let most = runner.plan.logit_rows().min(transcript.room()) - 1;
-                batch.extend(drafter.propose(runner.history(), next, most));
+                drafter.propose(runner.history(), &mut batch, most);
                 if batch.len() > 1 && !runner.save() {
                     batch.truncate(1);
                 }

@@ -65,6 +65,7 @@ struct DeltaNet {
     recurrence: Recurrence,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a model has a few dozen")]
 enum FeedForward {
     Dense(Glu),
     Experts(Experts),

@@ -241,13 +241,13 @@ impl Cache {
         let mut loading =
             self.wanted.iter().filter(|wanted| wanted.missed && has_slot(self, wanted)).count();
         for index in 0..self.wanted.len() {
-            if loading < WINDOW && !has_slot(self, &self.wanted[index]) {
+            if loading < self.window(self.current) && !has_slot(self, &self.wanted[index]) {
                 let Some(slot) = self.victim(self.current) else { return };
                 self.load(self.current, self.wanted[index].expert, slot);
                 loading += 1;
             }
         }
-        while loading + self.guess_slots.len() < WINDOW
+        while loading + self.guess_slots.len() < self.window(self.guess_layer)
             && let Some(&expert) = self.guesses.front()
             && let Some(slot) = self.victim(self.guess_layer)
         {
@@ -256,6 +256,11 @@ impl Cache {
             self.slots[slot].guessed = true;
             self.guess_slots.push(slot);
         }
+    }
+
+    /// In a very small cache, misses leave half of the slots to experts worth keeping.
+    fn window(&self, layer: usize) -> usize {
+        (self.layers[layer].slots.len() / 2).clamp(2, WINDOW)
     }
 
     /// An empty slot of this layer's size, or else the one that will be missed least.

@@ -58,12 +58,13 @@ impl Disk {
     pub fn new(path: &Path, buffered: Box<dyn Source>, direct: Option<Box<dyn Source>>) -> Self {
         #[repr(align(4096))]
         struct Block([u8; BLOCK]);
-        let first_block = |source: &dyn Source| {
+        let first_block = |source: &dyn Source, alignment| {
             let mut block = Block([0; BLOCK]);
-            read_fully(source, &mut block.0, 0, BLOCK, 1).ok().map(|_| block.0)
+            read_fully(source, &mut block.0, 0, BLOCK, alignment).ok().map(|_| block.0)
         };
-        let agree =
-            direct.as_deref().is_some_and(|direct| first_block(direct) == first_block(&*buffered));
+        let agree = direct
+            .as_deref()
+            .is_some_and(|direct| first_block(direct, BLOCK) == first_block(&*buffered, 1));
         Self { path: path.to_owned(), buffered, direct, direct_works: agree.into() }
     }
 

@@ -22,11 +22,13 @@ fn a_refusal_names_a_minimum_that_works() {
 #[test]
 fn the_process_stays_within_the_budget_and_more_memory_reads_less() {
     let fixture = Fixture::new(&with_experts("granitemoe-quantized", 96));
-    let (minimum, line) =
-        (fixture.minimum(""), "run hi -n 100 --seed 1 --temp 9 --top-k 0 --min-p 0 --ignore-eos");
+    let (minimum, line) = (
+        fixture.minimum(""),
+        "run hi -b 1 -n 100 --seed 1 --temp 9 --top-k 0 --min-p 0 --ignore-eos",
+    );
     assert!(fixture.model.metadata().unwrap().len() > 2 * minimum);
     let (resident, mut read) = (fixture.json(line), Vec::new());
-    for budget in [minimum, minimum + 6 * MIB, minimum + 24 * MIB] {
+    for budget in [minimum, minimum + 3 * MIB, minimum + 24 * MIB] {
         let paged = fixture.json(&format!("{line} --memory {budget}"));
         assert_eq!(
             (&paged["tokens"], paged["budget_bytes"].as_u64()),

@@ -73,7 +73,7 @@ fn a_seed_fixes_the_answer_and_the_file_gives_the_defaults() {
 
 #[test]
 fn each_way_of_ending_is_reported() {
-    let (mut file, line) = (model("llama"), "run --raw hi --seed 3 -n 80");
+    let (mut file, line) = (model("llama"), "run --raw hi --seed 3 -n 200 --temp 2");
     let fixture = Fixture::new(&file);
     let full = fixture.json(&format!("{line} --ignore-eos"));
     let text = full["text"].as_str().unwrap();
@@ -89,9 +89,10 @@ fn each_way_of_ending_is_reported() {
     );
 
     let tokens = ids(&fixture.json(line)["tokens"]);
-    file.set("tokenizer.ggml.eot_token_id", int(tokens[3] as usize));
+    let fresh = (3..).find(|&at| !tokens[..at].contains(&tokens[at])).unwrap();
+    file.set("tokenizer.ggml.eot_token_id", int(tokens[fresh] as usize));
     let ended = Fixture::new(&file).json(line);
-    assert_eq!((&ids(&ended["tokens"])[..], &ended["stop_reason"]), (&tokens[..3], &json!("eos")));
+    assert_eq!((&ids(&ended["tokens"])[..], &ended["stop_reason"]), (&tokens[..fresh], &json!("eos")));
 }
 
 /// Random models fall into loops that they keep breaking, so guesses both hold and fail.

@@ -109,6 +109,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         let s = self.s;
         self.ahead.advance(s, group_steps::<S, B>());
         s.prepare_codes(B::CODES, &mut quads);
+        #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
         let scales = match scales {
             Some(scales) => Some([s.prepare_scales(scales)]),
             None => None,

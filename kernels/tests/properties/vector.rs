@@ -37,7 +37,8 @@ proptest! {
     fn gates(seed: u64, len in 1..70usize, limit in prop::sample::select(vec![0.0, 1.0, 20.0, 300.0])) {
         let rng = &mut Rng::with_seed(seed);
         let (x, gates) = (uniform(rng, len, 3.0), uniform(rng, len, limit));
-        let functions: [(_, fn(f64) -> f64); 3] = [
+        type Function = fn(f64) -> f64;
+        let functions: [(_, Function); 3] = [
             (Activation::Silu, |g| g / (1.0 + (-g).exp())),
             (Activation::Sigmoid, |g| 1.0 / (1.0 + (-g).exp())),
             (Activation::Relu, |g| g.max(0.0)),
