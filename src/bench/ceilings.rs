@@ -26,12 +26,13 @@ pub fn memory(threads: usize, bytes: usize) -> Result<f64> {
     Ok((0..12).map(pass).fold(0.0, f64::max))
 }
 
-/// The best rate of scattered reads of the file, over several queue depths and sizes.
-pub fn disk(disk: &Disk, file_bytes: u64) -> Result<f64> {
+/// The best rate of scattered reads of the file, over several queue depths and sizes, in
+/// `memory` bytes of buffers.
+pub fn disk(disk: &Disk, file_bytes: u64, memory: u64) -> Result<f64> {
     const TIME: Duration = Duration::from_millis(300);
     let mut best = 0.0f64;
     for (threads, size) in [(4, 4 << 20), (8, 1 << 20), (16, 512 << 10)] {
-        let size = file_bytes.min(size);
+        let size = file_bytes.min(size).min(memory / threads);
         let buffers = |arena: &mut Arena| {
             (0..threads).map(|_| arena.take(disk::buffer_bytes(size as usize))).collect()
         };

@@ -53,6 +53,8 @@ pub struct Settings {
 #[derive(Serialize)]
 pub struct Limits {
     pub memory_bytes_per_second: f64,
+    /// The buffer that it was measured on. A budget makes it small, and then it may fit a cache.
+    pub memory_test_bytes: u64,
     pub disk_bytes_per_second: f64,
     /// If false, the file system refused direct reads, and the disk's figure may be a cache's.
     pub direct_io: bool,
@@ -85,6 +87,8 @@ pub struct Outcome {
     pub within_budget: bool,
     /// Whether every logit equals that of the run with the most memory.
     pub output_matches: bool,
+    /// Whether this is that run, and so was compared with nothing else.
+    pub is_reference: bool,
     pub warm_up: Run,
     pub runs: Vec<Run>,
     pub against: Vec<Comparison>,

@@ -14,7 +14,7 @@ use super::receipt::{
 use super::worker::Job;
 use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Plan};
-use crate::size::Size;
+use crate::size::{MIB, Size};
 use crate::sys::{self, Arena, Buffer, Pages};
 use crate::weights::disk::Disk;
 
@@ -44,7 +44,9 @@ pub fn sweep(
 
     note("measuring the ceilings and hashing the model");
     let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
-    let limits = limits(&blueprint.catalog.shards, settings.threads, most_memory)?;
+    // The measuring itself stays within the largest budget.
+    let spare = most_memory.saturating_sub(blueprint.idle_bytes()).max(MIB);
+    let limits = limits(&blueprint.catalog.shards, settings.threads, spare)?;
     judge(&mut results, &limits, blueprint.token_bytes());
     Ok(Receipt {
         schema: 1,
@@ -182,7 +184,9 @@ fn judge(results: &mut [Outcome], limits: &Limits, token_bytes: u64) {
         (hashes(reference), token_bytes as f64 / limits.memory_bytes_per_second);
     let resident_rate = reference.decode_rate.filter(|_| reference.bytes_read == 0);
     let resident_seconds = resident_rate.map_or(memory_seconds, |rate| 1.0 / rate.median);
+    let reference_budget = reference.budget_bytes;
     for outcome in results {
+        outcome.is_reference = outcome.budget_bytes == reference_budget;
         let held = outcome.peak_rss_bytes.unwrap_or(0) + outcome.swap_bytes.unwrap_or(0);
         outcome.within_budget = outcome.budget_bytes.is_none_or(|budget| held <= budget);
         outcome.output_matches = hashes(outcome) == expected;
@@ -197,22 +201,22 @@ fn file_bytes(path: &Path) -> Result<u64> {
     Ok(path.metadata().map_err(Error::io("open", path))?.len())
 }
 
-/// The measuring itself stays within the largest budget.
-fn limits(shards: &[PathBuf], threads: usize, most_memory: u64) -> Result<Limits> {
+fn limits(shards: &[PathBuf], threads: usize, spare: u64) -> Result<Limits> {
     let sizes =
         shards.iter().map(|path| Ok((file_bytes(path)?, path))).collect::<Result<Vec<_>>>()?;
     let (bytes, largest) = sizes.into_iter().max().expect("a model has a file");
     let disk = Disk::open(largest)?;
-    let buffer = (most_memory.min(sys::available_memory().unwrap_or(u64::MAX)) / 2).min(1 << 30);
+    let buffer = spare.min(sys::available_memory().unwrap_or(u64::MAX) / 2).min(1024 * MIB);
     Ok(Limits {
         memory_bytes_per_second: ceilings::memory(threads, buffer as usize)?,
-        disk_bytes_per_second: ceilings::disk(&disk, bytes)?,
+        disk_bytes_per_second: ceilings::disk(&disk, bytes, buffer)?,
+        memory_test_bytes: buffer,
         direct_io: disk.is_direct(),
     })
 }
 
 fn model_file(blueprint: &Blueprint) -> Result<ModelFile> {
-    const PIECE: usize = 8 << 20;
+    const PIECE: usize = 2 << 20;
     let mut buffer: Buffer<u8> = Arena::allocate(Pages::Huge, |arena| arena.take(PIECE))?;
     let (mut hash, mut bytes) = (Sha256::new(), 0);
     for path in &blueprint.catalog.shards {
@@ -269,8 +273,12 @@ mod tests {
             outcome(None, 900, "a", 4.0, 0),
             outcome(Some(50), 50, "b", 1.0, 5),
         ];
-        let limits =
-            Limits { memory_bytes_per_second: 800.0, disk_bytes_per_second: 10.0, direct_io: true };
+        let limits = Limits {
+            memory_bytes_per_second: 800.0,
+            disk_bytes_per_second: 10.0,
+            direct_io: true,
+            memory_test_bytes: 0,
+        };
         judge(&mut results, &limits, 100);
         let verdicts =
             results.each_ref().map(|o| (o.within_budget, o.output_matches, o.bound_seconds));

@@ -51,7 +51,10 @@ const MEASURES: &[Measure] = &[
     ("within budget", |o| {
         shown(o.peak_rss_bytes.and(o.budget_bytes), |_| verdict(o.within_budget))
     }),
-    ("same output", |o| verdict(o.output_matches)),
+    (
+        "same output",
+        |o| if o.is_reference { "reference".into() } else { verdict(o.output_matches) },
+    ),
 ];
 
 impl Receipt {
@@ -74,13 +77,14 @@ pub fn table(receipt: &Receipt) -> String {
     let Receipt { model, settings, limits, results, .. } = receipt;
     let mut text = format!(
         "{}\nprompt {}, decode {}, depth {}; median (range) of {} runs\n\
-         a token reads {}; memory delivers {:.1} GB/s, and the disk {:.2} GB/s{}\n\n",
+         a token reads {}; {} of memory deliver {:.1} GB/s, and the disk {:.2} GB/s{}\n\n",
         receipt.title(),
         settings.prompt_tokens,
         settings.decode_tokens,
         settings.depth,
         settings.runs,
         Size(model.token_bytes),
+        Size(limits.memory_test_bytes),
         limits.memory_bytes_per_second / 1e9,
         limits.disk_bytes_per_second / 1e9,
         if limits.direct_io { "" } else { " (without direct I/O)" },

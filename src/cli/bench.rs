@@ -82,7 +82,11 @@ impl Bench {
             [self.prompt_tokens, self.decode_tokens, self.depth].map(|n| n as usize);
         let needed = depth + prompt_tokens.max(decode_tokens);
         if needed == depth {
-            fail!(InvalidInput, "with -p 0 and -n 0 there is nothing to measure");
+            clap::Error::raw(
+                clap::error::ErrorKind::ValueValidation,
+                "with -p 0 and -n 0 there is nothing to measure\n",
+            )
+            .exit();
         }
         let context = options.context.unwrap_or(needed.max(1024));
         if needed > context {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use clap::Args;
 use serde_json::{Map, json};
 
-use super::load::{self, Load};
+use super::load::{self, Drafting, Load};
 use super::output::{print, print_json, printable};
 use crate::error::Result;
 use crate::generate::Blueprint;
@@ -16,6 +16,8 @@ use crate::size::{MIB, Size};
 pub struct Inspect {
     #[command(flatten)]
     load: Load,
+    #[command(flatten)]
+    drafting: Drafting,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -23,7 +25,8 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self) -> Result<()> {
-        let options = self.load.options()?;
+        let mut options = self.load.options()?;
+        options.draft = self.drafting.is_on();
         let gguf = Gguf::open(&self.load.resolve()?)?;
         let name =
             gguf.metadata.get::<&str>("general.name").ok().flatten().unwrap_or("").to_owned();

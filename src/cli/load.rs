@@ -55,6 +55,19 @@ impl Threads {
     }
 }
 
+#[derive(Args)]
+pub struct Drafting {
+    /// Guess tokens from the context and check them together. The answer stays the same
+    #[arg(long, default_value = "none", value_parser = ["ngram", "none"])]
+    draft: String,
+}
+
+impl Drafting {
+    pub fn is_on(&self) -> bool {
+        self.draft == "ngram"
+    }
+}
+
 /// The settings of every command that runs or plans a model, but for the budget.
 #[derive(Args)]
 pub struct Settings {
@@ -135,4 +148,11 @@ pub fn plan(
         ));
     }
     Ok(plan)
+}
+
+/// Checks the budget, and lets the tokenizer use all of it until the model is loaded.
+pub fn prepare_for_text(blueprint: &mut Blueprint, options: &Options) -> Result<()> {
+    blueprint.vocabulary.room =
+        Plan::new(blueprint, options, Some(1))?.room_before_loading(blueprint);
+    Ok(())
 }

@@ -75,6 +75,7 @@ impl Command {
 
 /// Runs the command line. A wrong call exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
+    crate::sys::report_lost_mappings();
     match Arguments::parse().command.execute() {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading has had enough, as with `| head`.

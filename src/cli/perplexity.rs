@@ -10,7 +10,7 @@ use super::input;
 use super::load::{self, Load, count};
 use super::output::{note, print, print_json};
 use crate::error::{Result, fail};
-use crate::generate::{Blueprint, Plan, Runner};
+use crate::generate::{Blueprint, Runner};
 
 /// llama-perplexity's default, so that the two can be compared.
 const DEFAULT_CONTEXT: usize = 512;
@@ -33,13 +33,12 @@ impl Perplexity {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
         let text = input::read_text(Some(&self.text_file), options.memory)?;
-        input::reserve(&text, &mut options);
-        let blueprint = Blueprint::open(&self.load.resolve()?)?;
-        options.context = options.context.or(Some(DEFAULT_CONTEXT.min(blueprint.model.context)));
-        let plan = load::plan(&blueprint, &options, None)?;
-        let Plan { context, .. } = plan;
+        let mut blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let context = *options.context.get_or_insert(DEFAULT_CONTEXT.min(blueprint.model.context));
+        load::prepare_for_text(&mut blueprint, &options)?;
         let mut tokens =
             blueprint.vocabulary.raw_prompt(text.strip_suffix('\n').unwrap_or(&text))?;
+        drop(text);
         if context < 3 {
             fail!(InvalidInput, "a chunk of {context} tokens leaves none to score: raise --ctx");
         }
@@ -51,6 +50,9 @@ impl Perplexity {
             );
         }
 
+        // The plan allows for one context of tokens.
+        options.reserved = size_of_val(&tokens[context..]) as u64;
+        let plan = load::plan(&blueprint, &options, None)?;
         let start = blueprint.vocabulary.tokenizer.bos_to_add();
         let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
         let chunks = (tokens.len() / context).min(self.chunks.unwrap_or(usize::MAX));

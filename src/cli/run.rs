@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use super::input;
-use super::load::{self, Load};
+use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_json};
 use crate::error::Result;
 use crate::generate::{Answer, Blueprint, Request, Sampling, Session, StopReason};
@@ -60,9 +60,8 @@ pub struct Run {
     /// [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
-    /// Guess tokens from the context and check them together. The answer stays the same
-    #[arg(long, default_value = "none")]
-    draft: Draft,
+    #[command(flatten)]
+    drafting: Drafting,
     /// Print one JSON object instead of streaming
     #[arg(long)]
     json: bool,
@@ -72,12 +71,6 @@ pub struct Run {
 enum Switch {
     On,
     Off,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Draft {
-    Ngram,
-    None,
 }
 
 fn temperature(text: &str) -> Result<f32, &'static str> {
@@ -97,20 +90,17 @@ fn probability(text: &str) -> Result<f32, &'static str> {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
-        options.draft = self.draft == Draft::Ngram;
+        options.draft = self.drafting.is_on();
         let path = self.load.resolve()?;
         let started = Instant::now();
-        let blueprint = Blueprint::open(&path)?;
+        let mut blueprint = Blueprint::open(&path)?;
         let header_time = started.elapsed();
 
+        load::prepare_for_text(&mut blueprint, &options)?;
         let text = self.prompt_text(options.memory)?;
-        input::reserve(&text, &mut options);
-        input::reserve(self.system.as_deref().unwrap_or(""), &mut options);
         let started = Instant::now();
-        // Tokenizing takes memory too, so the budget is checked first.
-        crate::generate::Plan::new(&blueprint, &options, Some(1))?;
         let prompt = if self.raw {
-            blueprint.vocabulary.raw_prompt(&text)?
+            blueprint.vocabulary.raw_prompt(&{ text })?
         } else {
             let messages: Vec<_> =
                 self.system.iter().map(Message::system).chain([Message::user(text)]).collect();

@@ -46,6 +46,11 @@ impl Blueprint {
         })
     }
 
+    /// The most that the process holds before anything is loaded.
+    pub fn idle_bytes(&self) -> u64 {
+        super::plan::PROGRAM_BYTES + self.header_bytes
+    }
+
     /// The bytes of the experts that one token uses.
     pub fn expert_bytes(&self) -> u64 {
         self.model

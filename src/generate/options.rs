@@ -13,7 +13,7 @@ pub struct Options {
     /// The most bytes that the process may ever hold. Without it, a model that fits is mapped, and
     /// one that does not is paged within the memory that is available.
     pub memory: Option<u64>,
-    /// The part of `memory` to leave for your own data. The code and stacks of a program of
+    /// The part of `memory` to leave for your own data, and for tokenizing unusually long texts. The code and stacks of a program of
     /// ordinary size are already allowed for.
     pub reserved: u64,
     /// By default, the physical cores that the process may use.

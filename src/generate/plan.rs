@@ -2,9 +2,10 @@
 
 use nibmul_kernels::Kernels;
 
+use super::vocabulary::{BYTES_TO_ENCODE, Room};
 use super::{Blueprint, Options, draft, sample};
 use crate::device::Cpu;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, fail};
 use crate::model::{State, Workspace};
 use crate::size::MIB;
 use crate::sys::{self, Arena};
@@ -14,9 +15,12 @@ const DEFAULT_CONTEXT: usize = 4096;
 const DEFAULT_BATCH: usize = 512;
 /// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
 /// download leaves in the allocator.
-const PROGRAM_BYTES: u64 = 16 * MIB;
-/// The prompt, the history and the answer, as tokens and as text.
-const BYTES_PER_POSITION: usize = 64;
+pub(super) const PROGRAM_BYTES: u64 = 16 * MIB;
+/// The part of that which a prompt may use while it is tokenized.
+const TEXT_ROOM: u64 = 3 * MIB;
+/// The history and the answer, as tokens and as text; and tokenizing a prompt of ordinary text.
+const BYTES_PER_POSITION: u64 = 64 + TEXT_ROOM_PER_POSITION;
+const TEXT_ROOM_PER_POSITION: u64 = 6 * BYTES_TO_ENCODE;
 /// Under a budget, the default batch takes at most this share of what could hold weights.
 const BATCH_SHARE: u64 = 6;
 
@@ -53,6 +57,13 @@ impl Plan {
     ) -> Result<Self> {
         options.check()?;
         let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(blueprint.model.context));
+        if let Some(window) = blueprint.model.ignored_window.filter(|&window| context > window) {
+            fail!(
+                Unsupported,
+                "nibmul does not implement attention.sliding_window for {}: use --ctx {window} or less",
+                blueprint.model.architecture
+            );
+        }
         let useful =
             longest_prompt.map_or(context, |tokens| tokens.max(draft::MAX_BATCH).min(context));
         let mut plan = Self {
@@ -112,8 +123,8 @@ impl Plan {
 
     fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> [(&'static str, u64); 4] {
         let Blueprint { model, catalog, header_bytes, .. } = blueprint;
-        let text =
-            BYTES_PER_POSITION * self.context + sample::BYTES_PER_TOKEN * model.vocabulary_len();
+        let text = BYTES_PER_POSITION * self.context as u64
+            + (sample::BYTES_PER_TOKEN * model.vocabulary_len()) as u64;
         let state =
             Arena::measure(|arena| State::new(arena, model, self.context, batch, self.draft));
         let workspace =
@@ -122,7 +133,7 @@ impl Plan {
             Cpu::bytes(&model.demands(), batch, self.threads) + Weights::fixed_bytes(catalog);
         [
             ("program", PROGRAM_BYTES + self.reserved.min(1 << 60)),
-            ("text", header_bytes + text as u64),
+            ("text", header_bytes + text),
             ("kv_cache", state),
             ("scratch", workspace + device),
         ]
@@ -136,6 +147,18 @@ impl Plan {
             ("expert_cache", self.placement.cache_bytes()),
         ];
         [&self.fixed_parts(blueprint, self.batch)[..], &weights].concat()
+    }
+
+    /// The room for text once the model is loaded.
+    pub fn room(&self) -> Option<Room> {
+        let bytes = TEXT_ROOM + TEXT_ROOM_PER_POSITION * self.context as u64;
+        self.budget.map(|budget| Room { budget, bytes: bytes.saturating_add(self.reserved) })
+    }
+
+    /// The room for text before then, when nearly all of the budget is free.
+    pub fn room_before_loading(&self, blueprint: &Blueprint) -> Option<Room> {
+        let taken = blueprint.idle_bytes() - TEXT_ROOM;
+        self.budget.map(|budget| Room { budget, bytes: budget - taken })
     }
 
     /// Refuses a prompt that cannot be run.
@@ -197,8 +220,12 @@ mod tests {
             TensorInfo::new(format!("{name}.weight"), shape, nibmul_kernels::Format::F32.into())
                 .unwrap()
         };
-        Blueprint::new(Gguf { metadata, tensors: shapes.map(tensor).collect(), shards: vec![] })
-            .unwrap()
+        Blueprint::new(Gguf {
+            metadata,
+            tensors: shapes.map(tensor).collect(),
+            shards: vec!["model".into()],
+        })
+        .unwrap()
     }
 
     #[test]

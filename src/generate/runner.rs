@@ -59,6 +59,7 @@ impl Runner {
     pub fn reset(&mut self) {
         if !self.history.is_empty() {
             self.state.clear();
+            self.cpu.weights.settle();
         }
         self.history.clear();
         self.position = 0;

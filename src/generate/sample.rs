@@ -41,13 +41,17 @@ impl Sampling {
             Some(Value::Number(number)) => number.float().map(|top_k| top_k as usize),
             _ => None,
         };
-        Ok(Self {
+        let settings = Self {
             temperature: read("temp")?.unwrap_or(default.temperature),
             top_k: top_k.unwrap_or(default.top_k),
             top_p: read("top_p")?.unwrap_or(default.top_p),
             min_p: read("min_p")?.unwrap_or(default.min_p),
             seed: None,
-        })
+        };
+        settings
+            .check()
+            .or_else(|error| fail!(InvalidModel, "in the model's general.sampling, {error}"))?;
+        Ok(settings)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

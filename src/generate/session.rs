@@ -83,9 +83,10 @@ impl Session {
     }
 
     pub(crate) fn load(
-        Blueprint { model, catalog, vocabulary, sampling, .. }: Blueprint,
+        Blueprint { model, catalog, mut vocabulary, sampling, .. }: Blueprint,
         plan: Plan,
     ) -> Result<Self> {
+        vocabulary.room = plan.room();
         Ok(Self { runner: Runner::load(model, &catalog, plan)?, vocabulary, sampling })
     }
 

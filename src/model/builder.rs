@@ -59,7 +59,12 @@ impl Model {
         let (embeddings, head) =
             catalog.table_and_head("token_embd.weight", "output.weight", width)?;
         refuse_unused(catalog, main_blocks..blocks, name)?;
+        let slides =
+            |layer: &Layer| matches!(&layer.mixer, Mixer::Attention(a) if a.heads.window.is_some());
         Ok(Self {
+            ignored_window: keys
+                .optional_size("attention.sliding_window", 0)?
+                .filter(|_| !layers.iter().any(slides)),
             architecture: name.into(),
             context: metadata
                 .get::<u32>(&keys.name("context_length"))?
@@ -105,8 +110,6 @@ fn refuse_unused(
 pub struct Variant {
     pub head_norms: bool,
     pub gated: bool,
-    /// Whether the architecture takes care of `attention.sliding_window`.
-    pub may_slide: bool,
 }
 
 /// Builds one layer. Parts must be built in the order in which the forward pass uses them.
@@ -153,10 +156,7 @@ impl Builder<'_> {
         Ok(Layer { mixer_norm, mixer, feed_forward_norm, feed_forward })
     }
 
-    pub fn attention(
-        &mut self,
-        Variant { head_norms, gated, may_slide }: Variant,
-    ) -> Result<Attention> {
+    pub fn attention(&mut self, Variant { head_norms, gated }: Variant) -> Result<Attention> {
         let queries = self.size("attention.head_count")?;
         let keys = self.optional_size("attention.head_count_kv")?.unwrap_or(queries);
         let size = self.optional_size("attention.key_length")?.unwrap_or(self.width / queries);
@@ -171,9 +171,6 @@ impl Builder<'_> {
             );
         }
         self.keys.expect("attention.value_length", &[size as f32])?;
-        if !may_slide {
-            self.keys.expect("attention.sliding_window", &[0.0])?;
-        }
         let mut norms = None;
         if head_norms {
             norms = Some([
@@ -255,9 +252,8 @@ impl Builder<'_> {
             Some(hidden) => hidden,
             None => self.size("feed_forward_length")?,
         };
-        let names =
-            ["gate", "up", "down"].map(|part| self.tensor(&format!("ffn_{part}_exps.weight")));
-        let bank = self.catalog.bank(names, self.width, hidden, count)?;
+        let name = |part: &str| format!("blk.{}.ffn_{part}_exps.weight", self.index);
+        let bank = self.catalog.bank(name, self.width, hidden, count)?;
         Ok(Experts { router, mixture: Mixture { bank, used, gating, activation }, shared: None })
     }
 

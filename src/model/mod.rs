@@ -19,6 +19,8 @@ pub struct Model {
     pub architecture: String,
     /// The context that it was trained for.
     pub context: usize,
+    /// A sliding window that the file sets and no layer applies. A context within it is still right.
+    pub ignored_window: Option<usize>,
     pub epsilon: f32,
     pub rotary: Rotary,
     scales: Scales,

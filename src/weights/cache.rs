@@ -161,10 +161,7 @@ impl Cache {
 
     /// Pins those of the distinct `experts` that are here, and starts to read the others.
     pub fn request(&mut self, layer: usize, experts: &[usize]) {
-        // Only after an error is anything left of the last request.
-        for wanted in self.wanted.drain(..) {
-            self.spent.extend(self.layers[self.current].slot_of[wanted.expert]);
-        }
+        assert!(self.wanted.is_empty(), "the last request was neither finished nor settled");
         self.release_spent();
         self.drop_guesses();
         self.current = layer;
@@ -294,14 +291,32 @@ impl Cache {
         }
     }
 
-    /// Takes back every finished read, after waiting for one if `wait`.
+    /// Takes back every finished read, after waiting for one if `wait`. A failed guess is only
+    /// dropped.
     fn collect(&mut self, mut wait: bool) -> Result<()> {
         while let Some((read, outcome)) = self.readers.collect(wait) {
-            let slot = read.tag / 3;
-            self.slots[slot].buffers[read.tag % 3] = Some(read.buffer);
-            outcome.inspect_err(|_| self.vacate(slot))?;
+            let index = read.tag / 3;
+            let slot = &mut self.slots[index];
+            slot.buffers[read.tag % 3] = Some(read.buffer);
+            if outcome.is_err() {
+                let needed = slot.owner.is_some() && !slot.guessed;
+                self.guess_slots.retain(|&guessed| guessed != index);
+                self.vacate(index);
+                if needed {
+                    return outcome;
+                }
+            }
             wait = false;
         }
         Ok(())
+    }
+
+    /// Gives up the current request, and waits for every read.
+    pub fn settle(&mut self) {
+        while !self.readers.is_idle() {
+            let _ = self.collect(true);
+        }
+        self.wanted.clear();
+        self.slots.iter_mut().for_each(|slot| slot.pinned = false);
     }
 }

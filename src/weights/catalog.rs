@@ -59,11 +59,29 @@ pub struct Bank {
     pub count: usize,
     /// The first expert's gate, up and down matrices.
     pub first: [Extent; 3],
+    /// Whether one tensor holds each expert's gate and then its up matrix.
+    fused: bool,
 }
 
 impl Bank {
     pub fn expert(&self, index: usize) -> [Extent; 3] {
-        self.first.map(|extent| extent.slice(index * extent.rows, extent.rows))
+        let [gate, up, down] = self.first;
+        let step = if self.fused { 2 * gate.rows } else { gate.rows };
+        [(gate, step), (up, step), (down, down.rows)]
+            .map(|(first, step)| first.slice(index * step, first.rows))
+    }
+
+    /// The whole tensors. If gate and up are fused, the second is empty.
+    pub(super) fn tensors(&self) -> [Extent; 3] {
+        let copies = if self.fused { [2, 0, 1] } else { [1; 3] };
+        [0, 1, 2].map(|part| {
+            self.first[part].slice(0, copies[part] * self.count * self.first[part].rows)
+        })
+    }
+
+    /// Which of them holds the gate (0), up (1) or down (2) matrices.
+    pub(super) fn tensor_of(&self, part: usize) -> usize {
+        if self.fused && part == 1 { 0 } else { part }
     }
 
     pub fn expert_bytes(&self) -> usize {
@@ -76,6 +94,8 @@ impl Bank {
 pub struct Catalog {
     unused: BTreeMap<String, TensorInfo>,
     pub shards: Vec<PathBuf>,
+    /// Where the last tensor of each shard ends.
+    pub(super) ends: Vec<u64>,
     pub dense: Vec<Extent>,
     pub vectors: Vec<Extent>,
     pub banks: Vec<Bank>,
@@ -85,8 +105,20 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(tensors: Vec<TensorInfo>, shards: Vec<PathBuf>) -> Self {
+        let mut ends = vec![0; shards.len()];
+        for tensor in &tensors {
+            ends[tensor.shard] = ends[tensor.shard].max(tensor.offset + tensor.bytes);
+        }
         let unused = tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
-        Self { unused, shards, dense: vec![], vectors: vec![], banks: vec![], table_row_bytes: 0 }
+        Self {
+            unused,
+            shards,
+            ends,
+            dense: vec![],
+            vectors: vec![],
+            banks: vec![],
+            table_row_bytes: 0,
+        }
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -151,24 +183,28 @@ impl Catalog {
         Ok((Table { extent, head: tied.then_some(head) }, head))
     }
 
-    /// `names` are those of the gate, up and down tensors.
+    /// `name` gives the tensor's name for `gate`, `up`, `gate_up` or `down`.
     pub fn bank(
         &mut self,
-        names: [String; 3],
+        name: impl Fn(&str) -> String,
         width: usize,
         hidden: usize,
         count: usize,
     ) -> Result<Bank> {
-        let mut first_of = |name: &str, columns, rows| -> Result<Extent> {
-            Ok(self.take(name, &[columns, rows, count])?.slice(0, rows))
+        let fused = self.contains(&name("gate_up"));
+        let mut take = |part: &str, columns, rows| self.take(&name(part), &[columns, rows, count]);
+        let (gate, up) = if fused {
+            let both = take("gate_up", width, 2 * hidden)?;
+            (both, both.slice(hidden, 0))
+        } else {
+            (take("gate", width, hidden)?, take("up", width, hidden)?)
         };
-        let [gate, up, down] = &names;
         let first = [
-            first_of(gate, width, hidden)?,
-            first_of(up, width, hidden)?,
-            first_of(down, hidden, width)?,
+            gate.slice(0, hidden),
+            up.slice(0, hidden),
+            take("down", hidden, width)?.slice(0, width),
         ];
-        let bank = Bank { layer: self.banks.len(), count, first };
+        let bank = Bank { layer: self.banks.len(), count, first, fused };
         self.banks.push(bank);
         Ok(bank)
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Extent;
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result};
 use crate::sys;
 
 /// Direct reads must start, end and land on multiples of the disk's block, which is at most this.
@@ -94,11 +94,17 @@ impl Disk {
         let read = read_fully(&*self.buffered, buffer, start, needed, 1);
         self.buffered.drop_cached(start, buffer.len() as u64);
         if read.map_err(Error::io("read", &self.path))? < needed {
-            let (path, end) = (self.path.display(), start + needed as u64);
-            fail!(InvalidModel, "{path} was truncated while in use: it now ends before byte {end}");
+            return Err(truncated(&self.path, start + needed as u64));
         }
         Ok(())
     }
+}
+
+pub fn truncated(path: &Path, end: u64) -> Error {
+    Error::InvalidModel(format!(
+        "{} was truncated while in use: it now ends before byte {end}",
+        path.display()
+    ))
 }
 
 /// Reads until `needed` bytes are in or no more come, and returns how many are. After a short read

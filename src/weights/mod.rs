@@ -84,7 +84,11 @@ impl Weights {
     ) -> Result<Self> {
         let most_experts = catalog.banks.iter().map(|bank| bank.count).max().unwrap_or(0);
         let mut weights = Self {
-            resident: Resident::map(if placement.is_none() { &catalog.shards } else { &[] })?,
+            resident: if placement.is_none() {
+                Resident::map(catalog)?
+            } else {
+                Resident::Read(vec![])
+            },
             vectors: Vec::new(),
             dense: catalog.dense.iter().map(|extent| (*extent, 0)).collect(),
             stream: None,
@@ -210,9 +214,18 @@ impl Weights {
         let extent = &bank.expert(expert)[part];
         let bytes = match &self.cache {
             Some(cache) => disk::contents(cache.buffer(expert, part), extent),
-            None => self.resident.bytes(self.dense.len() + 3 * bank.layer + part, extent),
+            None => self
+                .resident
+                .bytes(self.dense.len() + 3 * bank.layer + bank.tensor_of(part), extent),
         };
         Matrix::new(extent.format, extent.columns, bytes)
+    }
+
+    /// Drops what a pass left unfinished, so that a failed read cannot also fail a later pass.
+    pub fn settle(&mut self) {
+        self.requested.clear();
+        self.stream.iter_mut().for_each(Stream::restart);
+        self.cache.iter_mut().for_each(Cache::settle);
     }
 
     pub fn cache_stats(&self) -> CacheStats {

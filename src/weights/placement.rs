@@ -93,8 +93,7 @@ impl Placement {
 
     /// Every extent that is read once and kept: the dense ones, then three for each bank.
     pub(super) fn kept(&self) -> impl Iterator<Item = Extent> {
-        let whole = |bank: &Bank| bank.first.map(|first| first.slice(0, bank.count * first.rows));
-        self.resident.iter().copied().chain(self.resident_banks.iter().flat_map(whole))
+        self.resident.iter().copied().chain(self.resident_banks.iter().flat_map(Bank::tensors))
     }
 
     pub(super) fn ring_buffer_bytes(&self) -> usize {

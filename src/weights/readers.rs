@@ -87,6 +87,10 @@ impl Readers {
         self.shared.submitted.notify_one();
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.in_flight == 0
+    }
+
     /// A finished read, if there is one. With `wait`, `None` means that none is in flight.
     pub fn collect(&mut self, wait: bool) -> Option<(Read, Result<()>)> {
         if self.in_flight == 0 {

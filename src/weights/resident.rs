@@ -6,8 +6,8 @@ use std::sync::Mutex;
 
 use memmap2::Mmap;
 
-use super::Extent;
 use super::disk::{self, BLOCK, Disk};
+use super::{Catalog, Extent};
 use crate::error::{Error, Result};
 use crate::sys::{self, Buffer};
 
@@ -21,11 +21,14 @@ pub enum Resident {
 }
 
 impl Resident {
-    pub fn map(shards: &[PathBuf]) -> Result<Self> {
-        let map = |path: &PathBuf| {
-            File::open(path).and_then(|file| sys::map_file(&file)).map_err(Error::io("map", path))
+    pub fn map(catalog: &Catalog) -> Result<Self> {
+        let map = |(path, &end): (&PathBuf, &u64)| {
+            let mapping = File::open(path)
+                .and_then(|file| sys::map_file(&file))
+                .map_err(Error::io("map", path))?;
+            if (mapping.len() as u64) < end { Err(disk::truncated(path, end)) } else { Ok(mapping) }
         };
-        shards.iter().map(map).collect::<Result<_>>().map(Self::Mapped)
+        catalog.shards.iter().zip(&catalog.ends).map(map).collect::<Result<_>>().map(Self::Mapped)
     }
 
     /// Fills each buffer with its extent.

@@ -53,6 +53,11 @@ impl Stream {
         Ok((self.chunks[index], disk::contents(buffer, &self.chunks[index])))
     }
 
+    /// Makes the next call read afresh.
+    pub fn restart(&mut self) {
+        self.next = None;
+    }
+
     fn start(&mut self, place: usize, chunk: usize) {
         let buffer = self.ring[place].take().expect("only a buffer that came back is reused");
         self.readers.submit(Read {

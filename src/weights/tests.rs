@@ -30,11 +30,14 @@ enum Fault {
     /// These hit buffered reads too, and start after a few reads.
     Broken,
     Shrunk,
+    /// The same, until the test sets `mended`.
+    Passing,
 }
 
 #[derive(Default)]
 struct Counters {
     reads: AtomicUsize,
+    mended: AtomicUsize,
     in_flight: AtomicUsize,
     most_in_flight: AtomicUsize,
     /// Bytes that buffered reads have left in the page cache.
@@ -65,6 +68,7 @@ impl Source for FakeFile {
             Fault::Short => rest = &rest[..rest.len().min(1 + number * 1999 % 9000)],
             Fault::Interrupted if number % 3 != 2 => return Err(ErrorKind::Interrupted.into()),
             Fault::Broken if number > 9 => return Err(io::Error::other("bad sector")),
+            Fault::Passing if number > 9 && counters.mended.load(SeqCst) == 0 => rest = &[],
             Fault::Shrunk if number > 9 => rest = &[],
             Fault::Slow => {
                 counters
@@ -112,12 +116,12 @@ impl Model {
                 .zip(formats)
                 .for_each(|(name, format)| add(name, &[WIDTH, WIDTH, EXPERTS], format));
         }
-        let (mut catalog, mut dense) = (Catalog::new(tensors, vec![]), Vec::new());
+        let (mut catalog, mut dense) = (Catalog::new(tensors, vec!["model".into()]), Vec::new());
         for layer in 0..LAYERS {
             dense.push(
                 catalog.dense(&format!("dense{layer}"), WIDTH, [70, 9000][layer % 2]).unwrap(),
             );
-            catalog.bank(names(layer), WIDTH, WIDTH, EXPERTS).unwrap();
+            catalog.bank(|part| format!("{part}{layer}"), WIDTH, WIDTH, EXPERTS).unwrap();
         }
         let mut bytes = vec![0; end as usize];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
@@ -240,8 +244,10 @@ fn a_failing_disk_gives_an_error_and_never_a_hang() {
     {
         for placement in [Placement::smallest(&model.catalog), with_slots(&model, 9)] {
             let (mut weights, _) = model.load(&placement, fault);
-            let outcomes = (0..3 * LAYERS)
-                .map(|step| model.visit(&mut weights, step % LAYERS, &[step, 18, 19], &[0]));
+            let outcomes = (0..3 * LAYERS).map(|step| {
+                weights.settle();
+                model.visit(&mut weights, step % LAYERS, &[step, 18, 19], &[0])
+            });
             let errors: Vec<_> = outcomes.filter_map(Result::err).collect();
             assert!(
                 errors.len() > 2 * LAYERS
@@ -249,6 +255,17 @@ fn a_failing_disk_gives_an_error_and_never_a_hang() {
             );
         }
     }
+}
+
+#[test]
+fn a_fault_that_passes_leaves_no_trace() {
+    let model = Model::new();
+    let (mut weights, counters) = model.load(&with_slots(&model, 12), Fault::Passing);
+    let all: Vec<_> = (0..EXPERTS).collect();
+    assert!(model.visit(&mut weights, 0, &all, &[1, 2]).is_err());
+    counters.mended.store(1, SeqCst);
+    weights.settle();
+    (0..LAYERS).for_each(|layer| model.visit(&mut weights, layer, &all, &[]).unwrap());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Each bad input gets one `error:` that names its cause.
 
-use crate::gguf::{File, Value, float, int, ints, text};
+use crate::gguf::{File, Value, flag, float, int, ints, text};
 use crate::logits::as_ollama_lays_it_out;
 use crate::models::model;
 use crate::program::Fixture;
@@ -51,6 +51,9 @@ fn metadata_that_is_wrong_or_would_change_the_answer() {
         file.set(key, value);
         Fixture::new(&file).refuses("run hi", cause);
     }
+    let mut without_rope = model("granitemoe");
+    without_rope.set("granitemoe.rope.scaling.finetuned", flag(false));
+    Fixture::new(&without_rope).refuses("run hi", "rope.scaling.finetuned");
     let mut ollama = as_ollama_lays_it_out(model("qwen35"));
     ollama.keys.remove("qwen35.ssm.v_head_reordered");
     Fixture::new(&ollama).refuses("run hi", "v_head_reordered");
@@ -114,4 +117,20 @@ fn an_output_never_replaces_the_model() {
     let before = std::fs::read(&fixture.model).unwrap();
     let output = fixture.command("logits --tokens 1").arg(&fixture.model).output().unwrap();
     assert!(output.status.code() == Some(1) && std::fs::read(&fixture.model).unwrap() == before);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_mapped_model_that_shrinks() {
+    use std::io::Read;
+
+    let fixture = Fixture::new(&model("llama"));
+    let mut child = fixture.command("run --raw hi --ignore-eos --ctx 100000").spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    std::fs::write(&fixture.model, "").unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(
+        output.status.code() == Some(1)
+            && output.stderr.starts_with(b"error: the model was truncated")
+    );
 }

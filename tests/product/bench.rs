@@ -32,7 +32,7 @@ fn a_sweep_records_each_budget() {
     let svg = std::fs::read_to_string(fixture.path("out.svg")).unwrap();
     assert!(svg.contains("a&lt;b&gt;&amp;.gguf") && svg.contains("64 MiB"));
     fixture.refuses("bench --memory none,1M", "too small");
-    fixture.refuses("bench -p 0 -n 0", "nothing to measure");
+    assert_eq!(fixture.pipe("bench -p 0 -n 0", b"").status.code(), Some(2));
 }
 
 #[cfg(unix)]

@@ -1,5 +1,6 @@
 //! The budget holds, and one that cannot is refused.
 
+use crate::gguf::text;
 use crate::models::{model, with_experts};
 use crate::program::Fixture;
 
@@ -61,4 +62,21 @@ fn a_plan_fills_its_budget_and_never_exceeds_it() {
             assert!(total <= budget && (!pages || budget - total < MIB / 2), "{report}");
         }
     }
+}
+
+#[test]
+fn a_greedy_template_or_a_long_word_is_refused_within_the_budget() {
+    let mut file = model("llama");
+    file.set("tokenizer.chat_template", text("{% set a = 'a' * 2900000 %}hi"));
+    let fixture = Fixture::new(&file);
+    let budget = format!("--memory {}", fixture.minimum(""));
+    fixture.stdout("run hi -n 1");
+    fixture.refuses(&format!("run hi {budget}"), "template");
+    std::fs::write(fixture.path("word"), "x".repeat(500_000)).unwrap();
+    let message =
+        fixture.refuses(&format!("perplexity word --chunks 1 {budget}"), "too small to tokenize");
+    fixture.stdout(&format!(
+        "perplexity word --chunks 1 --memory {}",
+        message.split_whitespace().last().unwrap()
+    ));
 }

@@ -92,7 +92,10 @@ fn each_way_of_ending_is_reported() {
     let fresh = (3..).find(|&at| !tokens[..at].contains(&tokens[at])).unwrap();
     file.set("tokenizer.ggml.eot_token_id", int(tokens[fresh] as usize));
     let ended = Fixture::new(&file).json(line);
-    assert_eq!((&ids(&ended["tokens"])[..], &ended["stop_reason"]), (&tokens[..fresh], &json!("eos")));
+    assert_eq!(
+        (&ids(&ended["tokens"])[..], &ended["stop_reason"]),
+        (&tokens[..fresh], &json!("eos"))
+    );
 }
 
 /// Random models fall into loops that they keep breaking, so guesses both hold and fail.

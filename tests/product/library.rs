@@ -47,7 +47,6 @@ fn a_session_streams_repeats_and_survives_errors() {
             .contains("truncated while in use")
     );
     std::fs::write(&fixture.model, whole).unwrap();
-    // Reads that failed before the file came back are still reported, one at a time.
-    let again = (0..64).find_map(|_| session.generate(&prompt, &request, carry_on).ok()).unwrap();
+    let again = session.generate(&prompt, &request, carry_on).unwrap();
     assert_eq!(again.tokens, first.tokens);
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use nibmul_kernels::Kernels;
 
-use crate::gguf::{File, Tensor, flag, int, ints};
+use crate::gguf::{File, Tensor, flag, int, ints, text};
 use crate::models::{PRESETS, Random, VOCABULARY, model};
 use crate::program::{Fixture, floats};
 
@@ -121,6 +121,39 @@ fn other_layouts_of_the_same_weights_give_the_same_bits() {
     assert!(logits(&with_draft_block) == logits(&plain) && logits(&ollama) == logits(&plain));
     ollama.set("qwen35.ssm.v_head_reordered", flag(false));
     assert!(logits(&ollama) != logits(&plain));
+}
+
+#[test]
+fn fused_gate_and_up_tensors_give_the_same_bits() {
+    let mut file = model("qwen35moe");
+    let expected = Fixture::new(&file).logits(&tokens(9), "");
+    for layer in 1..4 {
+        let name = |part: &str| format!("blk.{layer}.ffn_{part}_exps.weight");
+        let [gate, up] = ["gate", "up"].map(|part| file.tensors.remove(&name(part)).unwrap().data);
+        let pairs = gate.chunks(gate.len() / 8).zip(up.chunks(up.len() / 8));
+        let data = pairs.flat_map(|(gate, up)| [gate, up].concat()).collect();
+        file.tensors.insert(name("gate_up"), Tensor { shape: vec![64, 128, 8], kind: 0, data });
+    }
+    let fixture = Fixture::new(&file);
+    for flags in [String::new(), "--memory 1G".into(), format!("--memory {}", fixture.minimum(""))]
+    {
+        assert!(fixture.logits(&tokens(9), &flags) == expected, "{flags}");
+    }
+}
+
+#[test]
+fn dense_granite_without_multipliers_is_llama() {
+    let (llama, mut granite) = (model("llama"), model("llama"));
+    granite.keys = llama
+        .keys
+        .iter()
+        .map(|(key, value)| (key.replace("llama.", "granite."), value.clone()))
+        .collect();
+    granite.set("general.architecture", text("granite"));
+    assert!(
+        Fixture::new(&granite).logits(&tokens(9), "")
+            == Fixture::new(&llama).logits(&tokens(9), "")
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `llama` and `granitemoe`. Granite's experts and multipliers come from its metadata.
+//! `llama`: attention, then a dense feed-forward part or softmax experts.
 
 use nibmul_kernels::Pairing;
 

@@ -1,5 +1,6 @@
 //! Each architecture is a function that says what one layer is made of.
 
+mod granite;
 mod llama;
 mod qwen3;
 mod qwen35;
@@ -18,8 +19,9 @@ pub(super) struct Architecture {
     pub layer: fn(&mut Builder<'_>) -> Result<Layer>,
 }
 
-const ALL: [(&str, Architecture); 7] = [
-    ("granitemoe", llama::ARCHITECTURE),
+const ALL: [(&str, Architecture); 8] = [
+    ("granite", granite::ARCHITECTURE),
+    ("granitemoe", granite::ARCHITECTURE),
     ("llama", llama::ARCHITECTURE),
     ("qwen3", qwen3::ARCHITECTURE),
     ("qwen3moe", qwen3::ARCHITECTURE),

@@ -14,11 +14,7 @@ fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
     let mixer = if is_recurrent(parts)? {
         Mixer::DeltaNet(delta_net(parts)?)
     } else {
-        Mixer::Attention(parts.attention(Variant {
-            head_norms: true,
-            gated: true,
-            may_slide: false,
-        })?)
+        Mixer::Attention(parts.attention(Variant { head_norms: true, gated: true })?)
     };
     let mut feed_forward = parts.feed_forward()?;
     if let FeedForward::Experts(experts) = &mut feed_forward {

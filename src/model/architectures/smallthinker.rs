@@ -15,7 +15,7 @@ const GLOBAL_INTERVAL: usize = 4;
 
 fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
     let router = parts.router(true)?;
-    let mut attention = parts.attention(Variant { may_slide: true, ..Variant::default() })?;
+    let mut attention = parts.attention(Variant::default())?;
     if let Some(window) = parts.optional_size("attention.sliding_window")? {
         parts.keys.expect("attention.sliding_window_pattern", &[GLOBAL_INTERVAL as f32])?;
         parts

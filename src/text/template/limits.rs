@@ -64,12 +64,14 @@ pub fn impose(limits: Limits, environment: &mut Environment<'_>) {
 
 impl Limits {
     /// Allowances that grow with the size of `variables`. The clock starts now.
-    pub fn for_input(variables: &Value) -> Self {
+    pub fn for_input(variables: &Value, frugal: bool) -> Self {
         let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
+        let (one, all, per_byte) =
+            if frugal { (256 << 10, 3 << 20, 32) } else { (3 << 20, 64 << 20, 64) };
         Self {
             deadline: Instant::now() + Duration::from_micros(1_500_000 + 20 * input_bytes as u64),
-            value_bytes: (3 << 20) + 8 * input_bytes,
-            bytes_left: AtomicUsize::new((64 << 20) + 64 * input_bytes),
+            value_bytes: one + 8 * input_bytes,
+            bytes_left: AtomicUsize::new(all + per_byte * input_bytes),
         }
     }
 

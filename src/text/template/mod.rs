@@ -28,6 +28,8 @@ const STACK_BYTES: usize = 64 << 20;
 pub struct ChatOptions {
     /// Whether the model reasons before it answers. `None` leaves that to the template.
     pub thinking: Option<bool>,
+    /// Whether to hold the template to the few megabytes that a memory budget allows for it.
+    pub frugal: bool,
 }
 
 #[derive(Debug)]
@@ -52,12 +54,12 @@ impl ChatTemplate {
         if let Some(thinking) = options.thinking {
             variables["enable_thinking"] = thinking.into();
         }
-        self.render_json(variables)
+        self.render_json(variables, options.frugal)
     }
 
     /// Renders with the object `variables`, which holds `messages` and may hold `tools` or
     /// anything else that the template reads.
-    fn render_json(&self, mut variables: serde_json::Value) -> Result<String> {
+    fn render_json(&self, mut variables: serde_json::Value, frugal: bool) -> Result<String> {
         for (name, default) in [
             ("bos_token", json!(self.bos_token)),
             ("eos_token", json!(self.eos_token)),
@@ -70,7 +72,7 @@ impl ChatTemplate {
             }
         }
         let (source, variables) = (self.source.clone(), Value::from_serialize(variables));
-        let limits = Limits::for_input(&variables);
+        let limits = Limits::for_input(&variables, frugal);
         let time = limits.time_left();
         // A thread of its own gives the recursive parser a known stack, and lets the caller leave
         // a slow built-in filter behind. The thread then ends at its next look at the clock.
@@ -78,7 +80,7 @@ impl ChatTemplate {
         thread::Builder::new()
             .stack_size(STACK_BYTES)
             .spawn(move || sender.send(evaluate(&source, variables, limits)).ok())
-            .map_err(|cause| Error::Io { action: "start a thread".into(), cause })?;
+            .map_err(Error::thread)?;
         let outcome = receiver.recv_timeout(time).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => Err(limits::too_slow()),
             RecvTimeoutError::Disconnected => Err(invalid("the template engine crashed")),

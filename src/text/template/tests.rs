@@ -27,7 +27,9 @@ fn a_conversation_reaches_the_template() {
                   {% endfor %}{{ add_generation_prompt }},{{ enable_thinking }}";
     let messages = [Message::system("a"), Message::user("b"), Message::assistant("c")];
     for (thinking, printed) in [(None, ""), (Some(true), "True"), (Some(false), "False")] {
-        let text = template(Some(source)).unwrap().render(&messages, &ChatOptions { thinking });
+        let text = template(Some(source))
+            .unwrap()
+            .render(&messages, &ChatOptions { thinking, frugal: true });
         let expected = format!("<s>system:a</s>user:b</s>assistant:c</s>True,{printed}");
         assert_eq!(text.unwrap(), expected);
     }
@@ -99,7 +101,7 @@ fn output_matches_jinja2() {
             "((1)((2)))(3)",
         ),
     ] {
-        let text = template(Some(source)).unwrap().render_json(variables.clone());
+        let text = template(Some(source)).unwrap().render_json(variables.clone(), true);
         assert_eq!(text.unwrap(), expected, "{source}");
     }
 }
