@@ -3,8 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::Dotprod;
-use super::neon::I;
+use super::neon::{Arm, I, opaque};
 use crate::encoding::Q8;
 use crate::simd::dot::{Codes, Dot, Group, for_each_quad};
 use crate::simd::{Simd, read, register_ops};
@@ -19,13 +18,13 @@ fn sdot<const QUAD: usize>(mut sum: I, codes: I, x: I) -> I {
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
             inout(vreg) sum, in(vreg) codes, in(vreg) x, const QUAD,
-            options(pure, nomem, nostack, preserves_flags)
+            options(nomem, nostack, preserves_flags)
         );
     }
     sum
 }
 
-impl Dotprod {
+impl<const ALONE: bool> Arm<1, ALONE> {
     register_ops! {
         fn add_products(partial: I, codes: I, x: I, quad: usize) -> I {
             match quad % 4 {
@@ -36,24 +35,33 @@ impl Dotprod {
             }
         }
         fn bias(negated_halves: i32, shift: usize) -> I {
-            let sum = vpaddlq_s16(vreinterpretq_s16_s32(vdupq_n_s32(negated_halves)));
+            let sum = vpaddlq_s16(vreinterpretq_s16_s32(opaque(vdupq_n_s32(negated_halves))));
             vshlq_s32(sum, vdupq_n_s32(shift as i32))
         }
     }
 }
 
-impl Dot for Dotprod {
+impl<const ALONE: bool> Dot for Arm<1, ALONE> {
     const TOKENS: usize = 4;
-    type Alone = Self;
+    type Alone = Arm<1, true>;
 
     #[inline(always)]
-    fn alone(self) -> Self {
-        self
+    fn alone(self) -> Self::Alone {
+        self.dotprod_alone()
     }
 
     #[inline(always)]
     fn dot_pairs(self, sum: I, a: I, b: I) -> I {
         self.add_pair_products(sum, a, b)
+    }
+
+    #[inline(always)]
+    fn prepare_codes(self, kind: Codes, quads: &mut [I]) {
+        if !ALONE && let Codes::Biased { shift } = kind {
+            for quad in quads {
+                *quad = self.remove_bias(*quad, shift);
+            }
+        }
     }
 
     #[inline(always)]
@@ -64,7 +72,8 @@ impl Dot for Dotprod {
         tokens: [&impl Q8; T],
     ) {
         let mut partials = [[self.splat_int(0); R]; T];
-        if let Codes::Biased { shift } = group.kind {
+        // A panel loses its bias once for all tokens. For one token, it is cheaper to cancel it.
+        if ALONE && let Codes::Biased { shift } = group.kind {
             for t in 0..T {
                 partials[t] = [self.bias(tokens[t].negated_halves(group.index), shift); R];
             }

@@ -6,8 +6,8 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::neon::I;
-use super::{Dotprod, I8mm};
+use super::I8mm;
+use super::neon::{Arm, I};
 use crate::encoding::Q8;
 use crate::simd::dot::{Codes, Dot, Group, for_each_quad};
 use crate::simd::{Simd, read, register_ops};
@@ -21,7 +21,7 @@ fn smmla(mut sums: I, tokens: I, rows: I) -> I {
         asm!(
             "smmla {:v}.4s, {:v}.16b, {:v}.16b",
             inout(vreg) sums, in(vreg) tokens, in(vreg) rows,
-            options(pure, nomem, nostack, preserves_flags)
+            options(nomem, nostack, preserves_flags)
         );
     }
     sums
@@ -42,11 +42,11 @@ impl I8mm {
 
 impl Dot for I8mm {
     const TOKENS: usize = 4;
-    type Alone = Dotprod;
+    type Alone = Arm<1, true>;
 
     #[inline(always)]
-    fn alone(self) -> Dotprod {
-        self.dotprod()
+    fn alone(self) -> Self::Alone {
+        self.dotprod_alone()
     }
 
     #[inline(always)]

@@ -6,14 +6,16 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use crate::simd::{Simd, read, register_ops, write};
 
 /// Proof that this CPU has NEON; from level 1 also `sdot`, and from level 2 also `smmla`.
+///
+/// `ALONE` marks a second form of a set's inner loop, for a single token.
 #[derive(Clone, Copy, Debug)]
-pub struct Arm<const LEVEL: u8>(());
+pub struct Arm<const LEVEL: u8, const ALONE: bool = false>(());
 
 pub type Neon = Arm<0>;
 pub type Dotprod = Arm<1>;
 pub type I8mm = Arm<2>;
 
-impl<const LEVEL: u8> Arm<LEVEL> {
+impl<const LEVEL: u8, const ALONE: bool> Arm<LEVEL, ALONE> {
     pub fn detect() -> Option<Self> {
         let present = is_aarch64_feature_detected!("neon")
             && (LEVEL < 1 || is_aarch64_feature_detected!("dotprod"))
@@ -24,23 +26,49 @@ impl<const LEVEL: u8> Arm<LEVEL> {
     register_ops! {
         pub(super) fn add_pair_products(sum: I, a: I, b: I) -> I {
             let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
-            let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
-            vaddq_s32(sum, vpaddq_s32(low, vmull_high_s16(a, b)))
+            vmlal_high_laneq_s16::<1>(vmlal_laneq_s16::<0>(sum, vget_low_s16(a), b), a, b)
         }
         pub(super) fn remove_bias(codes: I, shift: usize) -> I {
             vreinterpretq_s32_s8(vsubq_s8(vreinterpretq_s8_s32(codes), vdupq_n_s8(1 << shift)))
         }
+        // The bytes at `places`, plus `offset`.
+        fn pick_bytes(bytes: I, places: [u8; 16], offset: usize) -> I {
+            let places = vaddq_u8(read(&places), vdupq_n_u8(offset as u8));
+            vreinterpretq_s32_s8(vqtbl1q_s8(vreinterpretq_s8_s32(bytes), places))
+        }
+        // `sli` and `sri` shift and merge in one step.
+        fn six_bit_code(packed: I, side: usize, high: I, from: usize) -> I {
+            let (packed, high) = (vreinterpretq_u8_s32(packed), vreinterpretq_u8_s32(high));
+            let high = vshlq_u8(high, vdupq_n_s8(4 * side as i8 - from as i8));
+            let merged = if side == 0 { vsliq_n_u8::<4>(packed, high) } else { vsriq_n_u8::<4>(high, packed) };
+            vreinterpretq_s32_u8(vandq_u8(merged, vdupq_n_u8(0x3f)))
+        }
     }
 }
 
-impl I8mm {
-    pub(super) fn dotprod(self) -> Dotprod {
+impl<const LEVEL: u8, const ALONE: bool> Arm<LEVEL, ALONE> {
+    pub(super) fn dotprod_alone(self) -> Arm<1, true> {
+        const { assert!(LEVEL >= 1) };
         Arm(())
     }
 }
 
 type F = float32x4_t;
 pub(super) type I = int32x4_t;
+
+/// A place from which `tbl` fetches zero.
+const Z: u8 = 0x80;
+
+/// Hides where a register came from. The compiler would otherwise build a broadcast pair of 16-bit
+/// numbers one half at a time.
+#[inline(always)]
+pub(super) fn opaque(mut vector: I) -> I {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {:v} */", inout(vreg) vector, options(pure, nomem, nostack, preserves_flags));
+    }
+    vector
+}
 
 // The intrinsics for half precision are not stable yet.
 #[inline(always)]
@@ -63,7 +91,7 @@ fn narrow(floats: F) -> int16x4_t {
     halves
 }
 
-impl<const LEVEL: u8> Simd for Arm<LEVEL> {
+impl<const LEVEL: u8, const ALONE: bool> Simd for Arm<LEVEL, ALONE> {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
     type Float = F;
@@ -155,6 +183,30 @@ impl<const LEVEL: u8> Simd for Arm<LEVEL> {
             }
             vreinterpretq_s32_u8(if from + count == 8 && to == 0 { bytes } else { vandq_u8(bytes, mask) })
         }
+    }
+
+    #[inline(always)]
+    fn byte(self, bytes: I, index: usize) -> I {
+        // The outer bytes take one instruction anyway, and every table takes a register.
+        match index {
+            0 => self.and(bytes, self.splat_int(0xff)),
+            3 => self.shift_right(bytes, 24),
+            _ => self.pick_bytes(bytes, [0, Z, Z, Z, 4, Z, Z, Z, 8, Z, Z, Z, 12, Z, Z, Z], index),
+        }
+    }
+
+    // The first of every pair, then the second: `smlal` and `smlal2` each take one half.
+    #[inline(always)]
+    fn byte_pair(self, bytes: I, first: usize) -> I {
+        self.pick_bytes(bytes, [0, Z, 4, Z, 8, Z, 12, Z, 1, Z, 5, Z, 9, Z, 13, Z], first)
+    }
+
+    #[inline(always)]
+    fn six_bit_codes(self, mut packed: [I; 4], side: usize, high: [I; 4], from: usize) -> [I; 4] {
+        for quad in 0..4 {
+            packed[quad] = self.six_bit_code(packed[quad], side, high[quad], from);
+        }
+        packed
     }
 
     #[inline(always)]

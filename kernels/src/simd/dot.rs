@@ -77,7 +77,8 @@ pub trait Dot: Simd {
     #[inline(always)]
     fn finish<const R: usize, const T: usize>(self, _sums: &mut [[Self::Int; R]; T]) {}
 
-    /// Adds to each lane of `sum` the two products of the 16-bit halves of `a` and `b`.
+    /// Adds to each lane of `sum` the two products of its pair in `a` and the 16-bit halves of `b`.
+    /// Shared code must take `a` from [`Simd::byte_pair`], and give every lane the same `b`.
     fn dot_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
 }
 

@@ -87,6 +87,36 @@ pub trait Simd: Copy {
         self.and(moved, self.splat_int(0x0101_0101 * (((1 << count) - 1) << to)))
     }
 
+    /// Byte `index` of each lane, zero-extended.
+    #[inline(always)]
+    fn byte(self, bytes: Self::Int, index: usize) -> Self::Int {
+        self.and(self.shift_right(bytes, 8 * index), self.splat_int(0xff))
+    }
+
+    /// Bytes `first` and `first + 1` of each lane, zero-extended to 16 bits, as the pairs that
+    /// [`Dot::dot_pairs`](dot::Dot::dot_pairs) takes: by default, in the halves of the lane.
+    #[inline(always)]
+    fn byte_pair(self, bytes: Self::Int, first: usize) -> Self::Int {
+        self.or(self.byte(bytes, first), self.shift_left(self.byte(bytes, first + 1), 16))
+    }
+
+    /// In every byte, puts the two bits at bit `from` of `high` above the low (0) or high (1)
+    /// nibble of `packed`.
+    #[inline(always)]
+    fn six_bit_codes(
+        self,
+        packed: [Self::Int; 4],
+        side: usize,
+        high: [Self::Int; 4],
+        from: usize,
+    ) -> [Self::Int; 4] {
+        let mut codes = unpack::nibbles(self, packed, side);
+        for quad in 0..4 {
+            codes[quad] = self.or(codes[quad], self.byte_field(high[quad], from, 2, 4));
+        }
+        codes
+    }
+
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Float {
         read(values)

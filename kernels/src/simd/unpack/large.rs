@@ -10,12 +10,6 @@ use crate::format::q4_k::Q4K;
 use crate::format::q5_k::Q5K;
 use crate::format::q6_k::Q6K;
 
-/// Byte `index` of each lane, zero-extended.
-#[inline(always)]
-fn byte<S: Simd>(s: S, bytes: S::Int, index: usize) -> S::Int {
-    s.and(s.shift_right(bytes, 8 * index), s.splat_int(0xff))
-}
-
 /// The factors of Q4_K or Q5_K, and their eight scales as bytes. All rows decode together.
 #[inline(always)]
 fn six_bit_factors<S: Simd>(s: S, header: [S::Int; 4]) -> (Factors<S>, [S::Int; 2]) {
@@ -31,8 +25,7 @@ fn six_bit_factors<S: Simd>(s: S, header: [S::Int; 4]) -> (Factors<S>, [S::Int; 
     let mut factors = Factors::new(s, halves);
     factors.m = s.mul(factors.m, s.splat(-1.0));
     unroll!(pair in [0, 1, 2, 3] {
-        let (four, first) = (mins[pair / 2], pair % 2 * 2);
-        factors.mins[pair] = s.or(byte(s, four, first), s.shift_left(byte(s, four, first + 1), 16));
+        factors.mins[pair] = s.byte_pair(mins[pair / 2], pair % 2 * 2);
     });
     (factors, scales)
 }
@@ -58,7 +51,7 @@ impl Unpack for Q4K {
             let packed = blocks.wide_quads(offset_of!(Self, nibbles) + 32 * run);
             unroll!(side in [0, 1] {
                 let sub = 2 * run + side;
-                sink.group(sub, nibbles(s, packed, side), Some(byte(s, scales[sub / 4], sub % 4)));
+                sink.group(sub, nibbles(s, packed, side), Some(s.byte(scales[sub / 4], sub % 4)));
             });
         });
         factors
@@ -88,7 +81,7 @@ impl Unpack for Q5K {
                     for quad in 0..4 {
                         codes[quad] = s.or(codes[quad], s.byte_field(high[quad], sub, 1, 4));
                     }
-                    sink.group(2 * sub + half, codes, Some(byte(s, scales[sub / 4], sub % 4)));
+                    sink.group(2 * sub + half, codes, Some(s.byte(scales[sub / 4], sub % 4)));
                 });
             });
         }
@@ -116,10 +109,7 @@ impl Unpack for Q6K {
                     let packed = blocks.quads(64 * half + 32 * run + 16 * column);
                     unroll!(side in [0, 1] {
                         let quarter = 2 * side + run;
-                        let mut codes = nibbles(s, packed, side);
-                        for quad in 0..4 {
-                            codes[quad] = s.or(codes[quad], s.byte_field(high[quad], 2 * quarter, 2, 4));
-                        }
+                        let codes = s.six_bit_codes(packed, side, high, 2 * quarter);
                         let top = s.shift_left(scales[2 * half + side], 24 - 8 * (2 * run + column));
                         let scale = s.shift_right_signed(top, 24);
                         sink.group(8 * half + 2 * quarter + column, codes, Some(scale));

@@ -53,7 +53,7 @@ pub trait Sink<S: Simd> {
 pub struct Factors<S: Simd> {
     pub d: S::Float,
     pub m: S::Float,
-    /// The mins of sub-blocks `2i` and `2i + 1`, in the halves of each lane.
+    /// The mins of sub-blocks `2i` and `2i + 1`, from [`Simd::byte_pair`].
     pub mins: [S::Int; 4],
 }
 
@@ -84,7 +84,7 @@ pub trait Unpack: Quantized {
 
 /// The low (0) or high (1) nibbles.
 #[inline(always)]
-fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usize) -> [S::Int; Q] {
+pub fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usize) -> [S::Int; Q] {
     for quad in &mut quads {
         *quad = s.byte_field(*quad, 4 * side, 4, 0);
     }
