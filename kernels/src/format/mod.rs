@@ -171,6 +171,7 @@ impl<Q: Quantized> Block for Q {
 pub(crate) struct Half([u8; 2]);
 
 impl Half {
+    #[inline]
     pub fn get(self) -> f32 {
         half::f16::from_le_bytes(self.0).to_f32()
     }
