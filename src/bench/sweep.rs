@@ -39,14 +39,23 @@ pub fn sweep(
     let jobs: Vec<_> = jobs.map(|job| Ok((job.plan(blueprint)?, job))).collect::<Result<_>>()?;
     let peers = settings.against.iter().map(|command| Peer::new(command)).collect::<Result<_>>()?;
     let sweep = Sweep { blueprint, settings: &settings, text, peers, note };
-    let mut results =
-        jobs.iter().map(|(plan, job)| sweep.measure(plan, job)).collect::<Result<Vec<_>>>()?;
-
-    note("measuring the ceilings and hashing the model");
-    let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
     // The measuring itself stays within the largest budget.
+    let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
     let spare = most_memory.saturating_sub(blueprint.idle_bytes()).max(MIB);
-    let limits = limits(&blueprint.catalog.shards, settings.threads, spare)?;
+    let measure_limits = || limits(&blueprint.catalog.shards, settings.threads, spare);
+
+    // A shared machine has slow spells, so a ceiling is the best of several moments.
+    note("measuring the ceilings");
+    let (mut limits, mut results) = (measure_limits()?, Vec::new());
+    for (plan, job) in &jobs {
+        results.push(sweep.measure(plan, job)?);
+        let now = measure_limits()?;
+        limits.memory_bytes_per_second =
+            limits.memory_bytes_per_second.max(now.memory_bytes_per_second);
+        limits.disk_bytes_per_second = limits.disk_bytes_per_second.max(now.disk_bytes_per_second);
+    }
+
+    note("hashing the model");
     judge(&mut results, &limits, blueprint.token_bytes());
     Ok(Receipt {
         schema: 1,
