@@ -47,3 +47,22 @@ impl Policy {
         (turn - self.current_layer) as f32 / self.layers as f32 + 1.0 / chance - 1.0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rare_experts_and_distant_layers_wait_longest() {
+        let mut policy = Policy::new(3, 4);
+        for token in 0..2000 {
+            (0..3).for_each(|layer| policy.observe(layer, &[0, 1 + u32::from(token % 4 == 0)]));
+        }
+        let waits = [0, 1, 2, 3].map(|expert| policy.expected_wait(0, expert));
+        assert!(waits.is_sorted_by(|a, b| a < b), "{waits:?}");
+        // The last layer has just run, and expert 0 is always chosen.
+        for (layer, turn) in [(0, 1.0 / 3.0), (1, 2.0 / 3.0), (2, 1.0)] {
+            assert!((policy.expected_wait(layer, 0) - turn).abs() < 0.01);
+        }
+    }
+}
