@@ -90,7 +90,7 @@ def main() -> int:
 
     failures = 0
     for name, text in texts.items():
-        actual = nibmul_tokens(args.nibmul, args.model, text)
+        actual = nibmul_tokens(args.nibmul.resolve(), args.model, text)
         expected = list(oracle.encode(text, add_special_tokens=False).ids)
         if actual != expected:
             failures += 1
