@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, KvHead, Matrix};
 
 const COLUMNS: usize = 1024;
@@ -89,16 +89,13 @@ fn attention(criterion: &mut Criterion) {
 /// Here an element is one value, or one cell of the delta net's state.
 fn vectors(criterion: &mut Criterion) {
     const LEN: usize = 128 * 128;
-    let (x, mut y, mut words) = (floats(LEN), floats(LEN), vec![0; Encoding::Q8x256.words(LEN)]);
+    let (x, mut words) = (floats(LEN), vec![0; Encoding::Q8x256.words(LEN)]);
     let mut group = criterion.benchmark_group("vector");
     group.throughput(Throughput::Elements(LEN as u64));
     for kernels in Kernels::supported() {
         let mut bench = |name: &str, run: &mut dyn FnMut(&mut [f32])| {
             group.bench_function(BenchmarkId::new(kernels.name(), name), |b| {
-                b.iter(|| {
-                    y.copy_from_slice(&x);
-                    run(black_box(&mut y));
-                });
+                b.iter_batched_ref(|| x.clone(), |y| run(y), BatchSize::PerIteration);
             });
         };
         bench("encode", &mut |y| kernels.encode(Encoding::Q8x256, y, &mut words));
