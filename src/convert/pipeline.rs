@@ -104,7 +104,7 @@ fn spawn<'scope, 'a>(
     };
     match thread::Builder::new().spawn_scoped(scope, work) {
         Ok(_) => Ok(Worker { pieces, results }),
-        Err(cause) => Err(Error::Io { action: "start a thread".into(), cause }),
+        Err(cause) => Err(Error::thread(cause)),
     }
 }
 
