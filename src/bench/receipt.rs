@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::weights::CacheStats;
+
 #[derive(Serialize)]
 pub struct Receipt {
     pub schema: u32,
@@ -75,7 +77,7 @@ pub struct Outcome {
     /// The model's bytes in the page cache, before the process started and after it ended.
     pub page_cache_bytes: [Option<u64>; 2],
     /// Over the timed runs.
-    pub experts: Option<Experts>,
+    pub experts: Option<CacheStats>,
     /// What the timed runs read, dense weights included: our count, and the kernel's.
     pub bytes_read: u64,
     pub kernel_bytes_read: Option<u64>,
@@ -92,14 +94,6 @@ pub struct Outcome {
     pub warm_up: Run,
     pub runs: Vec<Run>,
     pub against: Vec<Comparison>,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Experts {
-    pub hits: u64,
-    pub misses: u64,
-    pub evictions: u64,
-    pub bytes_read: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -19,9 +19,10 @@ impl Trace {
     pub fn record(runner: &mut Runner, tokens: &[u32]) -> Result<Option<Self>> {
         let mixtures: Vec<_> = runner.model.mixtures().cloned().collect();
         let Some(first) = mixtures.first() else { return Ok(None) };
-        runner.cpu.weights.trace = vec![Vec::new(); mixtures.len()];
+        let Some(trace) = runner.device.trace() else { return Ok(None) };
+        *trace = vec![Vec::new(); mixtures.len()];
         for sequence in tokens.chunks(runner.plan.context) {
-            runner.reset();
+            runner.reset()?;
             sequence
                 .chunks(runner.plan.batch)
                 .try_for_each(|batch| runner.feed(batch, batch.len()))?;
@@ -29,7 +30,7 @@ impl Trace {
         let uniform = mixtures
             .iter()
             .all(|other| (other.used, other.bank.count) == (first.used, first.bank.count));
-        let choices = std::mem::take(&mut runner.cpu.weights.trace);
+        let choices = runner.device.trace().map(std::mem::take).unwrap_or_default();
         let bytes = mixtures.iter().map(|mixture| mixture.bank.expert_bytes() as u64).collect();
         Ok(uniform.then_some(Self { choices, used: first.used, experts: first.bank.count, bytes }))
     }

@@ -9,13 +9,14 @@ use super::ceilings;
 use super::peer::Peer;
 use super::process::Process;
 use super::receipt::{
-    Comparison, Environment, Experts, Limits, ModelFile, Outcome, Receipt, Run, Settings, Spread,
+    Comparison, Environment, Limits, ModelFile, Outcome, Receipt, Run, Settings, Spread,
 };
 use super::worker::Job;
 use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Plan};
 use crate::size::{MIB, Size};
 use crate::sys::{self, Arena, Buffer, Pages};
+use crate::weights::CacheStats;
 use crate::weights::disk::Disk;
 
 struct Sweep<'a> {
@@ -144,8 +145,8 @@ impl Sweep<'_> {
                 decode_ratio,
             }
         };
-        let gained = |field: fn(&Experts) -> u64| field(&last.experts) - field(&first.experts);
-        let experts = Experts {
+        let gained = |field: fn(&CacheStats) -> u64| field(&last.experts) - field(&first.experts);
+        let experts = CacheStats {
             hits: gained(|experts| experts.hits),
             misses: gained(|experts| experts.misses),
             evictions: gained(|experts| experts.evictions),

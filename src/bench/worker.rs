@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::receipt::{Experts, Run, Settings};
+use super::receipt::{Run, Settings};
 use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Options, Plan, Runner};
 use crate::sys;
+use crate::weights::CacheStats;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
@@ -35,7 +36,7 @@ impl Job {
 pub(super) struct Report {
     pub run: Run,
     pub load_seconds: f64,
-    pub experts: Experts,
+    pub experts: CacheStats,
     pub streamed_bytes: u64,
     pub kernel_bytes_read: Option<u64>,
     pub peak_rss_bytes: Option<u64>,
@@ -60,17 +61,12 @@ pub fn serve(model: &Path) -> Result<()> {
     for line in lines {
         let tokens: [Vec<u32>; 3] = serde_json::from_str(&line).map_err(pipe_error)?;
         let run = run(&mut runner, &tokens)?;
-        let (weights, stats) = (&runner.cpu.weights, runner.cpu.weights.cache_stats());
+        let traffic = runner.device.traffic();
         let report = Report {
             run,
             load_seconds,
-            experts: Experts {
-                hits: stats.hits,
-                misses: stats.misses,
-                evictions: stats.evictions,
-                bytes_read: stats.bytes_read,
-            },
-            streamed_bytes: weights.streamed_bytes(),
+            experts: traffic.experts,
+            streamed_bytes: traffic.streamed_bytes,
             kernel_bytes_read: sys::bytes_read_from_disk(),
             peak_rss_bytes: sys::peak_resident_bytes(),
             swap_bytes: sys::swapped_bytes(),
@@ -94,7 +90,7 @@ fn run(runner: &mut Runner, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Ru
         Ok(elapsed)
     };
     let start_over = |runner: &mut Runner| {
-        runner.reset();
+        runner.reset()?;
         runner.feed(depth, 0)
     };
 
@@ -106,12 +102,12 @@ fn run(runner: &mut Runner, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Ru
     let (mut decode_rate, mut decode_disk_bytes) = (None, 0);
     if !steps.is_empty() {
         start_over(runner)?;
-        let missed = runner.cpu.weights.missed_bytes();
+        let missed = runner.device.traffic().missed_bytes;
         let elapsed =
             steps.iter().map(|&token| time(runner, &[token])).sum::<Result<Duration>>()?;
         decode_rate = Some(steps.len() as f64 / elapsed.as_secs_f64());
         let streamed = steps.len() as u64 * runner.plan.placement.streamed_bytes();
-        decode_disk_bytes = runner.cpu.weights.missed_bytes() - missed + streamed;
+        decode_disk_bytes = runner.device.traffic().missed_bytes - missed + streamed;
     }
     let prefill_rate = ttft_seconds.map(|seconds| prompt.len() as f64 / seconds);
     Ok(Run {

@@ -1,93 +1,103 @@
-//! What the forward pass calls: coarse operations, and the plain data that describes them.
+//! What the forward pass calls: operations coarse enough for a device to fuse.
 
 mod cpu;
+mod parts;
 mod pool;
+mod sizes;
 
-use nibmul_kernels::{Activation, KvHead, Pairing};
+use std::ops::Range;
 
-pub use cpu::{Activations, Cpu, Demands, View};
+pub use cpu::Cpu;
+pub use parts::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
 pub use pool::Pool;
+pub use sizes::{Capacity, Demands, Memory};
 
-use crate::weights::{Bank, Vector};
+use crate::error::Result;
+use crate::weights::{Dense, Table, Traffic, Vector};
 
-/// Rotary position embedding.
-#[derive(Clone, Debug)]
-pub struct Rotary {
-    pub pairing: Pairing,
-    /// The leading dimensions of a head that rotate.
-    pub dimensions: usize,
-    pub base: f32,
-    /// Divides every frequency.
-    pub stretch: f32,
-    /// Divides each frequency.
-    pub divisors: Option<Vector>,
+/// The tokens of one pass: those of each span in turn. No two spans share a sequence.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub tokens: &'a [u32],
+    pub spans: &'a [Span],
 }
 
-/// Grouped-query attention, between its projections.
-#[derive(Clone, Debug)]
-pub struct Heads {
-    pub queries: usize,
-    pub keys: usize,
-    pub size: usize,
-    pub scale: f32,
-    pub rotated: bool,
-    /// The positions that a token sees, itself included, if not all.
-    pub window: Option<usize>,
-    /// The norms of each query and key head.
-    pub norms: Option<[Vector; 2]>,
-    /// Whether each query is followed by a gate for the head's output.
-    pub gated: bool,
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    /// The number of its KV cache and of its recurrent state.
+    pub sequence: usize,
+    /// Of its first token.
+    pub position: usize,
+    pub tokens: usize,
+    /// How many of its last tokens will be asked for their logits.
+    pub outputs: usize,
 }
 
-impl Heads {
-    /// The halves in one layer's cache. A window also keeps what a batch's first token still sees.
-    pub fn cache_len(&self, context: usize, batch: usize) -> usize {
-        let positions = self.window.map_or(context, |window| context.min(window + batch));
-        self.keys * KvHead::buffer_len(self.size, positions)
+/// Which tokens of the batch an operation is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tokens {
+    All,
+    Outputs,
+}
+
+/// A device holds the weights, what each sequence remembers, and the batch's activations:
+/// the residual `stream`, and `normed`, `projected` and `mixed`, which lead away from it and back.
+pub trait Device: Send + Sync {
+    /// Starts a batch: `stream = scale * table[token]`.
+    fn embed(&mut self, table: &Table, scale: f32, batch: Batch<'_>) -> Result<()>;
+
+    /// `normed = rms_norm(stream) * weights`.
+    fn norm(&mut self, weights: Vector) -> Result<()>;
+
+    /// `projected[i] = matrices[i] * normed`, for up to four.
+    fn project(&mut self, matrices: &[&Dense]) -> Result<()>;
+
+    /// Remembers the `projected` keys and values, and attends to them into `mixed`.
+    fn attend(&mut self, layer: usize, heads: &Heads) -> Result<()>;
+
+    /// Advances the state by the `projected` channels, gates, steps and rates, into `mixed`.
+    fn recur(&mut self, layer: usize, net: &Recurrence) -> Result<()>;
+
+    /// `mixed = activation(gate * normed) * (up * normed)`.
+    fn gate(&mut self, glu: &Glu) -> Result<()>;
+
+    /// `stream += scale * matrix * mixed`.
+    fn add_projection(&mut self, matrix: &Dense, scale: f32) -> Result<()>;
+
+    /// Drops from `stream` every token that is not an output.
+    fn keep_outputs(&mut self) -> Result<()>;
+
+    /// Chooses the experts from `normed` or, if the router is early, from `stream`.
+    fn route(&mut self, experts: &Experts, tokens: Tokens) -> Result<()>;
+
+    /// May read ahead for the next layer's `experts`, whose input is normed by `norm`.
+    fn guess_route(&mut self, experts: &Experts, norm: Vector, tokens: Tokens) -> Result<()>;
+
+    /// `stream += scale *` the weighted sum of the shared and the chosen experts of `normed`.
+    fn add_experts(&mut self, experts: &Experts, scale: f32) -> Result<()>;
+
+    /// `head * rms_norm(stream) / divisor`, for at most [`Capacity::logit_rows`] of the outputs.
+    fn logits(
+        &mut self,
+        norm: Vector,
+        head: &Dense,
+        divisor: f32,
+        outputs: Range<usize>,
+    ) -> Result<&mut [f32]>;
+
+    /// Zeroes one recurrent state. Each sequence has one, and the snapshots follow them.
+    fn clear_state(&mut self, state: usize) -> Result<()>;
+
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
+
+    /// Drops what a pass left unfinished, so that its error cannot also fail a later pass.
+    fn settle(&mut self);
+
+    fn traffic(&self) -> Traffic;
+
+    /// Each layer of experts that has a list here records its choices in it.
+    fn trace(&mut self) -> Option<&mut Vec<Vec<u32>>> {
+        None
     }
-}
-
-/// A gated delta net, between its projections.
-#[derive(Clone, Debug)]
-pub struct Recurrence {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub size: usize,
-    /// Whether value head `h` uses key head `h % key_heads`, or neighbours share one.
-    pub tiled: bool,
-    pub taps: Vector,
-    pub decay_rates: Vector,
-    pub step_biases: Vector,
-    pub norm: Vector,
-}
-
-impl Recurrence {
-    pub fn channels(&self) -> usize {
-        (2 * self.key_heads + self.value_heads) * self.size
-    }
-
-    /// The floats in one layer's state: the convolution's history, then each head's matrix.
-    pub fn state_len(&self) -> usize {
-        self.history_len() + self.value_heads * self.size * self.size
-    }
-
-    fn history_len(&self) -> usize {
-        (nibmul_kernels::Kernels::CONVOLUTION_TAPS - 1) * self.channels()
-    }
-}
-
-/// How a router's logits become weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gating {
-    Softmax,
-    Sigmoid,
-}
-
-/// A mixture of experts, after its router.
-#[derive(Clone, Debug)]
-pub struct Mixture {
-    pub bank: Bank,
-    pub used: usize,
-    pub gating: Gating,
-    pub activation: Activation,
 }

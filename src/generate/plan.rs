@@ -4,11 +4,10 @@ use nibmul_kernels::Kernels;
 
 use super::vocabulary::{BYTES_TO_ENCODE, Room};
 use super::{Blueprint, Options, draft, sample};
-use crate::device::Cpu;
+use crate::device::{Capacity, Cpu};
 use crate::error::{Error, Result, fail};
-use crate::model::{State, Workspace};
 use crate::size::MIB;
-use crate::sys::{self, Arena};
+use crate::sys;
 use crate::weights::{Placement, Weights};
 
 const DEFAULT_CONTEXT: usize = 4096;
@@ -113,29 +112,32 @@ impl Plan {
 
     /// The outputs whose logits are computed in one pass over the head.
     pub fn logit_rows(&self) -> usize {
-        self.logit_rows_for(self.batch)
+        self.capacity(self.batch).logit_rows
     }
 
-    fn logit_rows_for(&self, batch: usize) -> usize {
-        let rows = (batch / 32).clamp(1, 16);
-        if self.draft { rows.max(batch.min(draft::MAX_BATCH)) } else { rows }
+    /// What a device must make room for, with batches of this size.
+    pub fn capacity(&self, batch: usize) -> Capacity {
+        let drafted = if self.draft { batch.min(draft::MAX_BATCH) } else { 1 };
+        Capacity {
+            context: self.context,
+            batch,
+            logit_rows: (batch / 32).min(16).max(drafted),
+            sequences: 1,
+            snapshots: self.draft.into(),
+        }
     }
 
     fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> [(&'static str, u64); 4] {
         let Blueprint { model, catalog, header_bytes, .. } = blueprint;
         let text = BYTES_PER_POSITION * self.context as u64
             + (sample::BYTES_PER_TOKEN * model.vocabulary_len()) as u64;
-        let state =
-            Arena::measure(|arena| State::new(arena, model, self.context, batch, self.draft));
-        let workspace =
-            Arena::measure(|arena| Workspace::new(arena, model, batch, self.logit_rows_for(batch)));
-        let device =
-            Cpu::bytes(&model.demands(), batch, self.threads) + Weights::fixed_bytes(catalog);
+        let (demands, capacity) = (model.demands(), self.capacity(batch));
+        let scratch = Cpu::scratch_bytes(&demands, &capacity, self.threads);
         [
             ("program", PROGRAM_BYTES + self.reserved.min(1 << 60)),
             ("text", header_bytes + text),
-            ("kv_cache", state),
-            ("scratch", workspace + device),
+            ("kv_cache", Cpu::state_bytes(&demands, &capacity)),
+            ("scratch", scratch + Weights::fixed_bytes(catalog)),
         ]
     }
 

@@ -3,20 +3,22 @@
 use std::ops::Range;
 
 use super::Plan;
-use crate::device::{Cpu, Pool};
+use crate::device::{Batch, Cpu, Device, Pool, Span};
 use crate::error::{Result, fail};
-use crate::model::{Model, State, Workspace};
-use crate::sys::{self, Arena, Pages};
+use crate::model::Model;
+use crate::sys;
 use crate::weights::{Catalog, Weights};
+
+/// The recurrent states: the sequence's own, and the one that `save` fills.
+const SEQUENCE: usize = 0;
+const SNAPSHOT: usize = 1;
 
 pub struct Runner {
     pub model: Model,
     pub plan: Plan,
-    pub cpu: Cpu,
-    workspace: Workspace,
-    state: State,
+    pub device: Box<dyn Device>,
     history: Vec<u32>,
-    /// The tokens of `history` that `state` has taken in. After a rewind, some may be left to redo.
+    /// The tokens of `history` that the device has taken in. After a rewind, some may be left to redo.
     position: usize,
     /// The position at the last save.
     saved: usize,
@@ -25,24 +27,11 @@ pub struct Runner {
 impl Runner {
     pub fn load(model: Model, catalog: &Catalog, plan: Plan) -> Result<Self> {
         sys::release_freed_memory();
-        let Plan { kernels, threads, context, batch, draft, .. } = plan;
+        let Plan { kernels, threads, context, batch, .. } = plan;
         let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
-        let sizes = (&model.demands(), batch);
+        let (pool, capacity) = (Pool::new(threads)?, plan.capacity(batch));
         Ok(Self {
-            cpu: Cpu::new(
-                kernels,
-                Pool::new(threads)?,
-                weights,
-                sizes,
-                model.rotary.clone(),
-                model.epsilon,
-            )?,
-            workspace: Arena::allocate(Pages::Huge, |arena| {
-                Workspace::new(arena, &model, batch, plan.logit_rows())
-            })?,
-            state: Arena::allocate(Pages::Small, |arena| {
-                State::new(arena, &model, context, batch, draft)
-            })?,
+            device: Box::new(Cpu::new(kernels, pool, weights, &model.demands(), &capacity)?),
             history: Vec::with_capacity(context),
             position: 0,
             saved: 0,
@@ -56,13 +45,14 @@ impl Runner {
     }
 
     /// Starts a new sequence. This also recovers from an error.
-    pub fn reset(&mut self) {
+    pub fn reset(&mut self) -> Result<()> {
         if !self.history.is_empty() {
-            self.state.clear();
-            self.cpu.weights.settle();
+            self.device.settle();
+            self.device.clear_state(SEQUENCE)?;
         }
         self.history.clear();
         self.position = 0;
+        Ok(())
     }
 
     /// Appends `tokens`. Then `logits` can be had for the last `outputs`, which must fit a batch.
@@ -77,14 +67,9 @@ impl Runner {
                 true => (left, outputs),
                 false => (self.plan.batch.min(left - outputs), 0),
             };
-            let batch = (&self.history[self.position..][..count], self.position);
-            self.model.forward(
-                &mut self.cpu,
-                &mut self.workspace,
-                &mut self.state,
-                batch,
-                outputs,
-            )?;
+            let span = Span { sequence: SEQUENCE, position: self.position, tokens: count, outputs };
+            let batch = Batch { tokens: &self.history[self.position..][..count], spans: &[span] };
+            self.model.forward(&mut *self.device, batch)?;
             self.position += count;
         }
         Ok(())
@@ -92,8 +77,7 @@ impl Runner {
 
     /// The logits of at most `Plan::logit_rows` of those outputs, one token after another.
     pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
-        self.model.logits(&mut self.cpu, &mut self.workspace, outputs)?;
-        let logits = self.workspace.logits.values_mut();
+        let logits = self.model.logits(&mut *self.device, outputs)?;
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             fail!(
                 InvalidModel,
@@ -111,7 +95,7 @@ impl Runner {
         mut visit: impl FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
         self.plan.check_prompt(tokens, self.model.vocabulary_len())?;
-        self.reset();
+        self.reset()?;
         let (rows, width) = (self.plan.logit_rows(), self.model.vocabulary_len());
         for batch in tokens.chunks(self.plan.batch) {
             let outputs = (self.position + batch.len()).saturating_sub(first).min(batch.len());
@@ -126,25 +110,26 @@ impl Runner {
     }
 
     /// Prepares to take back some of the next batch. Returns false if that cannot be done now.
-    pub fn save(&mut self) -> bool {
+    pub fn save(&mut self) -> Result<bool> {
         let caught_up = self.position == self.history.len();
         if caught_up {
-            self.state.save();
+            self.device.copy_state(SEQUENCE, SNAPSHOT)?;
             self.saved = self.position;
         }
-        caught_up
+        Ok(caught_up)
     }
 
     /// Takes back the last `count` tokens, all fed in one batch since the last save.
-    pub fn rewind(&mut self, count: usize) {
+    pub fn rewind(&mut self, count: usize) -> Result<()> {
         if count == 0 {
-            return;
+            return Ok(());
         }
         self.history.truncate(self.history.len() - count);
         self.position = self.history.len();
-        if self.state.is_recurrent() {
-            self.state.restore();
+        if self.model.is_recurrent() {
+            self.device.copy_state(SNAPSHOT, SEQUENCE)?;
             self.position = self.saved;
         }
+        Ok(())
     }
 }

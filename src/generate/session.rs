@@ -107,7 +107,7 @@ impl Session {
 
     /// The expert cache's counters since loading, or `None` for a dense model.
     pub fn cache_stats(&self) -> Option<CacheStats> {
-        self.runner.model.mixtures().next().map(|_| self.runner.cpu.weights.cache_stats())
+        self.runner.model.mixtures().next().map(|_| self.runner.device.traffic().experts)
     }
 
     /// Continues `prompt`, and gives `on_text` each piece of the answer as soon as it is certain.
@@ -134,7 +134,7 @@ impl Session {
             sampler.sample(logits)
         };
 
-        runner.reset();
+        runner.reset()?;
         runner.feed(prompt, 1)?;
         let mut next = choose(runner.logits(0..1)?);
         let prefill_time = started.elapsed();
@@ -149,7 +149,7 @@ impl Session {
             if runner.plan.draft {
                 let most = runner.plan.logit_rows().min(transcript.room()) - 1;
                 drafter.propose(runner.history(), &mut batch, most);
-                if batch.len() > 1 && !runner.save() {
+                if batch.len() > 1 && !runner.save()? {
                     batch.truncate(1);
                 }
             }
@@ -168,7 +168,7 @@ impl Session {
                 }
             }
             drafter.learn(batch.len() - 1, accepted);
-            runner.rewind(batch.len() - 1 - accepted);
+            runner.rewind(batch.len() - 1 - accepted)?;
         };
         let (text, tokens) = transcript.finish();
         Ok(Answer {

@@ -4,8 +4,8 @@ use nibmul_kernels::{Activation, Kernels, KvHead};
 
 use super::architectures::{self, Architecture};
 use super::keys::Keys;
-use super::{Attention, DeltaNet, Experts, FeedForward, Glu, Layer, Mixer, Model, Router, Scales};
-use crate::device::{Gating, Heads, Mixture, Recurrence, Rotary};
+use super::{Attention, DeltaNet, FeedForward, Layer, Mixer, Model, Scales};
+use crate::device::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
 use crate::weights::{Catalog, Dense, Vector};

@@ -1,128 +1,69 @@
-//! The forward pass, in the order in which it runs. It serves prefill and decode alike.
+//! The forward pass, in the order in which it runs. It serves prefill and decode, on any device.
 
 use std::ops::Range;
 
-use super::state::{Memory, State};
-use super::workspace::{Branch, Workspace};
-use super::{Experts, FeedForward, Glu, Layer, Mixer, Model};
-use crate::device::{Cpu, View};
+use super::{FeedForward, Mixer, Model};
+use crate::device::{Batch, Device, Tokens};
 use crate::error::Result;
 
 impl Model {
-    /// Runs `tokens`, the first of which is at `position`. Afterwards [`Model::logits`] can be had
-    /// for the last `outputs` of them.
-    pub fn forward(
-        &self,
-        cpu: &mut Cpu,
-        Workspace { x, normed, branch, .. }: &mut Workspace,
-        state: &mut State,
-        (tokens, position): (&[u32], usize),
-        outputs: usize,
-    ) -> Result<()> {
+    /// Runs a batch. Afterwards [`Model::logits`] can be had for its outputs.
+    pub fn forward(&self, device: &mut dyn Device, batch: Batch<'_>) -> Result<()> {
+        let scale = self.scales.residual;
         // After the last mixer, nothing needs the other tokens.
-        let kept =
-            |index: usize| if index + 1 < self.layers.len() { tokens.len() } else { outputs };
-        cpu.embed(&self.embeddings, self.scales.embedding, tokens, position, x)?;
-        for (index, (layer, memory)) in self.layers.iter().zip(&mut state.layers).enumerate() {
+        let needed = |index: usize| {
+            if index + 1 < self.layers.len() { Tokens::All } else { Tokens::Outputs }
+        };
+
+        device.embed(&self.embeddings, self.scales.embedding, batch)?;
+        for (index, layer) in self.layers.iter().enumerate() {
             if let Some(experts) = layer.experts().filter(|experts| experts.router.early) {
-                route(cpu, experts, x.view().last(kept(index)), branch)?;
+                device.route(experts, needed(index))?;
             }
 
-            cpu.norm(x.view(), layer.mixer_norm, normed);
-            mix(cpu, &layer.mixer, memory, normed.view(), branch)?;
-            cpu.add(x, self.scales.residual, &branch.out);
-            x.keep_last(kept(index));
+            device.norm(layer.mixer_norm)?;
+            match &layer.mixer {
+                Mixer::Attention(attention) => {
+                    device.project(&[&attention.query, &attention.key, &attention.value])?;
+                    device.attend(index, &attention.heads)?;
+                    device.add_projection(&attention.output, scale)?;
+                }
+                Mixer::DeltaNet(net) => {
+                    device.project(&[&net.channels, &net.gate, &net.step, &net.rate])?;
+                    device.recur(index, &net.recurrence)?;
+                    device.add_projection(&net.output, scale)?;
+                }
+            }
+            if needed(index) == Tokens::Outputs {
+                device.keep_outputs()?;
+            }
 
-            cpu.norm(x.view(), layer.feed_forward_norm, normed);
+            device.norm(layer.feed_forward_norm)?;
             if let Some(experts) = layer.experts().filter(|experts| !experts.router.early) {
-                route(cpu, experts, normed.view(), branch)?;
+                device.route(experts, Tokens::All)?;
             }
-            if let Some(next) = self.layers.get(index + 1).filter(|_| cpu.weights.wants_guesses()) {
-                guess_route(cpu, next, x.view().last(kept(index + 1)), branch)?;
+            if let Some(next) = self.layers.get(index + 1)
+                && let Some(experts) = next.experts()
+            {
+                device.guess_route(experts, next.feed_forward_norm, needed(index + 1))?;
             }
-            feed_forward(cpu, &layer.feed_forward, normed.view(), branch)?;
-            cpu.add(x, self.scales.residual, &branch.out);
+            match &layer.feed_forward {
+                FeedForward::Dense(glu) => {
+                    device.gate(glu)?;
+                    device.add_projection(&glu.down, scale)?;
+                }
+                FeedForward::Experts(experts) => device.add_experts(experts, scale)?,
+            }
         }
         Ok(())
     }
 
-    /// Fills `workspace.logits` for some of the last pass's outputs.
-    pub fn logits(
+    /// The logits of some of the last batch's outputs, one token after another.
+    pub fn logits<'a>(
         &self,
-        cpu: &mut Cpu,
-        workspace: &mut Workspace,
+        device: &'a mut dyn Device,
         outputs: Range<usize>,
-    ) -> Result<()> {
-        let Workspace { x, normed, logits, .. } = workspace;
-        cpu.norm(x.view().slice(outputs), self.output_norm, normed);
-        cpu.project(normed.view(), [(&self.head, logits)])?;
-        if self.scales.logit != 1.0 {
-            cpu.scale(logits, 1.0 / self.scales.logit);
-        }
-        Ok(())
+    ) -> Result<&'a mut [f32]> {
+        device.logits(self.output_norm, &self.head, self.scales.logit, outputs)
     }
-}
-
-fn mix(
-    cpu: &mut Cpu,
-    mixer: &Mixer,
-    memory: &mut Memory,
-    x: View<'_>,
-    branch: &mut Branch,
-) -> Result<()> {
-    let Branch { projected: [a, b, c, d], mixed, out } = branch;
-    match mixer {
-        Mixer::Attention(attention) => {
-            cpu.project(x, [(&attention.query, a), (&attention.key, b), (&attention.value, c)])?;
-            cpu.attend(&attention.heads, &mut memory.cache, [a.view(), b.view(), c.view()], mixed);
-            cpu.project(mixed.view(), [(&attention.output, out)])
-        }
-        Mixer::DeltaNet(net) => {
-            cpu.project(x, [(&net.channels, a), (&net.gate, b), (&net.step, c), (&net.rate, d)])?;
-            cpu.recur(&net.recurrence, &mut memory.state, a, [b.view(), c.view(), d.view()], mixed);
-            cpu.project(mixed.view(), [(&net.output, out)])
-        }
-    }
-}
-
-fn feed_forward(cpu: &mut Cpu, part: &FeedForward, x: View<'_>, branch: &mut Branch) -> Result<()> {
-    let experts = match part {
-        FeedForward::Dense(dense) => return glu(cpu, dense, x, branch),
-        FeedForward::Experts(experts) => experts,
-    };
-    if let Some((shared, gate)) = &experts.shared {
-        glu(cpu, shared, x, branch)?;
-        cpu.project(x, [(gate, &mut branch.projected[0])])?;
-        cpu.gate_tokens(&branch.projected[0], &mut branch.out);
-    }
-    cpu.run_experts(&experts.mixture, x, experts.shared.is_some(), &mut branch.out)
-}
-
-fn route(cpu: &mut Cpu, experts: &Experts, x: View<'_>, branch: &mut Branch) -> Result<()> {
-    let logits = &mut branch.projected[0];
-    cpu.project(x, [(&experts.router.matrix, logits)])?;
-    cpu.route(&experts.mixture, logits.view());
-    Ok(())
-}
-
-/// A layer changes `x` only a little, so the next router's answer for this `x` is a good guess
-/// at what to read while this layer computes.
-fn guess_route(cpu: &mut Cpu, next: &Layer, x: View<'_>, branch: &mut Branch) -> Result<()> {
-    let Some(experts) = next.experts() else { return Ok(()) };
-    let Branch { projected: [logits, ..], out: normed, .. } = branch;
-    let mut x = x;
-    if !experts.router.early {
-        cpu.norm(x, next.feed_forward_norm, normed);
-        x = normed.view();
-    }
-    cpu.project(x, [(&experts.router.matrix, logits)])?;
-    cpu.guess_route(&experts.mixture, logits.view());
-    Ok(())
-}
-
-fn glu(cpu: &mut Cpu, glu: &Glu, x: View<'_>, branch: &mut Branch) -> Result<()> {
-    let Branch { projected: [gates, ..], mixed, out } = branch;
-    cpu.project(x, [(&glu.gate, gates), (&glu.up, mixed)])?;
-    cpu.gate(glu.activation, gates, mixed);
-    cpu.project(mixed.view(), [(&glu.down, out)])
 }

@@ -2,17 +2,11 @@
 
 mod architectures;
 mod builder;
+mod demands;
 mod forward;
 mod keys;
-mod state;
-mod workspace;
 
-use nibmul_kernels::Activation;
-
-pub use state::State;
-pub use workspace::Workspace;
-
-use crate::device::{Demands, Heads, Mixture, Recurrence, Rotary};
+use crate::device::{Experts, Glu, Heads, Mixture, Recurrence, Rotary};
 use crate::weights::{Dense, Table, Vector};
 
 pub struct Model {
@@ -21,8 +15,8 @@ pub struct Model {
     pub context: usize,
     /// A sliding window that the file sets and no layer applies. A context within it is still right.
     pub ignored_window: Option<usize>,
-    pub epsilon: f32,
-    pub rotary: Rotary,
+    epsilon: f32,
+    rotary: Rotary,
     scales: Scales,
     embeddings: Table,
     layers: Vec<Layer>,
@@ -73,27 +67,6 @@ enum FeedForward {
     Experts(Experts),
 }
 
-/// `down(activation(gate x) * up x)`.
-struct Glu {
-    gate: Dense,
-    up: Dense,
-    down: Dense,
-    activation: Activation,
-}
-
-struct Experts {
-    router: Router,
-    mixture: Mixture,
-    /// An expert that every token uses, and the row that gates it.
-    shared: Option<(Glu, Dense)>,
-}
-
-struct Router {
-    matrix: Dense,
-    /// Whether it reads the layer's input, before any norm and before the mixer.
-    early: bool,
-}
-
 impl Layer {
     fn experts(&self) -> Option<&Experts> {
         match &self.feed_forward {
@@ -113,20 +86,8 @@ impl Model {
         self.layers.iter().filter_map(Layer::experts).map(|experts| &experts.mixture)
     }
 
-    pub fn demands(&self) -> Demands {
-        let most = |size: fn(&Mixture) -> usize| self.mixtures().map(size).max().unwrap_or(0);
-        let width = self.head.extent.columns;
-        Demands {
-            width,
-            columns: width.max(workspace::Widths::of(self).mixed),
-            rotated: self.rotary.dimensions,
-            experts: most(|mixture| mixture.bank.count),
-            experts_used: most(|mixture| mixture.used),
-            expert_hidden: most(|mixture| mixture.bank.first[2].columns),
-            expert_hidden_words: most(|mixture| {
-                let down = mixture.bank.first[2];
-                down.format.encoding().words(down.columns)
-            }),
-        }
+    /// Whether going back to an earlier position takes a snapshot.
+    pub fn is_recurrent(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
     }
 }

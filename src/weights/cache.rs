@@ -20,7 +20,7 @@ pub const THREADS: usize = 8;
 const WINDOW: usize = 16;
 
 /// How often the expert cache was asked for an expert, and what that cost.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct CacheStats {
     /// Experts that were in memory. One that serves several tokens of a batch counts once.

@@ -43,6 +43,16 @@ impl Wave {
     }
 }
 
+/// What has been asked of the disk since loading.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub experts: CacheStats,
+    /// The bytes of the experts that were missed. Reading ahead in vain adds nothing to it.
+    pub missed_bytes: u64,
+    /// The bytes of dense matrices that were streamed.
+    pub streamed_bytes: u64,
+}
+
 pub struct Weights {
     disks: Arc<[Disk]>,
     resident: Resident,
@@ -228,19 +238,13 @@ impl Weights {
         self.cache.iter_mut().for_each(Cache::settle);
     }
 
-    pub fn cache_stats(&self) -> CacheStats {
+    pub fn traffic(&self) -> Traffic {
         let all_hits = CacheStats { hits: self.resident_hits, ..CacheStats::default() };
-        self.cache.as_ref().map_or(all_hits, Cache::stats)
-    }
-
-    /// The bytes of the experts that were missed. Reading ahead in vain adds nothing to it.
-    pub fn missed_bytes(&self) -> u64 {
-        self.cache.as_ref().map_or(0, |cache| cache.missed_bytes)
-    }
-
-    /// The bytes of dense matrices that were streamed.
-    pub fn streamed_bytes(&self) -> u64 {
-        self.stream.as_ref().map_or(0, |stream| stream.readers.bytes_read)
+        Traffic {
+            experts: self.cache.as_ref().map_or(all_hits, Cache::stats),
+            missed_bytes: self.cache.as_ref().map_or(0, |cache| cache.missed_bytes),
+            streamed_bytes: self.stream.as_ref().map_or(0, |stream| stream.readers.bytes_read),
+        }
     }
 }
 

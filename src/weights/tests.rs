@@ -223,7 +223,7 @@ proptest! {
         for (layer, experts, guesses) in &requests {
             model.visit(&mut weights, *layer, experts, guesses).unwrap();
         }
-        let stats = weights.cache_stats();
+        let stats = weights.traffic().experts;
         prop_assert_eq!(stats.hits + stats.misses, requests.iter().map(|request| request.1.len() as u64).sum::<u64>());
         drop(weights);
         prop_assert_eq!(counters.cached.load(SeqCst), 0);
@@ -292,7 +292,7 @@ fn a_cache_of_half_a_token_still_hits() {
             )
             .unwrap();
     }
-    assert!(weights.cache_stats().hits > 0);
+    assert!(weights.traffic().experts.hits > 0);
 }
 
 #[test]

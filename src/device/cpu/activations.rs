@@ -1,8 +1,19 @@
 //! The values that flow between operations.
 
+use std::ops::Range;
+
 use nibmul_kernels::Grid;
 
+use crate::device::Span;
 use crate::sys::{Arena, Buffer};
+
+/// Each span, and where its tokens are in the batch.
+pub fn places(spans: &[Span]) -> impl Iterator<Item = (Span, Range<usize>)> {
+    spans.iter().scan(0, |end, span| {
+        *end += span.tokens;
+        Some((*span, *end - span.tokens..*end))
+    })
+}
 
 /// Room for a batch of tokens. The operation that writes it decides its shape.
 pub struct Activations {
@@ -31,21 +42,26 @@ impl Activations {
         &mut self.buffer[..self.tokens * self.width]
     }
 
-    /// Keeps only the last `tokens`.
-    pub fn keep_last(&mut self, tokens: usize) {
-        if tokens < self.tokens {
-            let first = (self.tokens - tokens) * self.width;
-            self.values_mut().copy_within(first.., 0);
-            self.tokens = tokens;
+    pub fn copy_from(&mut self, source: View<'_>) {
+        self.reshape(source.tokens(), source.width).copy_from_slice(source.values);
+    }
+
+    /// Keeps only each span's outputs.
+    pub fn keep_outputs(&mut self, spans: &[Span]) {
+        self.tokens = 0;
+        for (span, tokens) in places(spans) {
+            let outputs = (tokens.end - span.outputs) * self.width..tokens.end * self.width;
+            self.buffer.copy_within(outputs, self.tokens * self.width);
+            self.tokens += span.outputs;
         }
     }
 
-    pub(super) fn reshape(&mut self, tokens: usize, width: usize) -> &mut [f32] {
+    pub fn reshape(&mut self, tokens: usize, width: usize) -> &mut [f32] {
         (self.tokens, self.width) = (tokens, width);
         self.values_mut()
     }
 
-    pub(super) fn grid(&mut self, tokens: usize, width: usize) -> Grid<'_> {
+    pub fn grid(&mut self, tokens: usize, width: usize) -> Grid<'_> {
         Grid::new(self.reshape(tokens, width), width)
     }
 }
@@ -55,16 +71,12 @@ impl<'a> View<'a> {
         self.values.len() / self.width
     }
 
-    pub fn slice(self, tokens: std::ops::Range<usize>) -> Self {
+    pub fn slice(self, tokens: Range<usize>) -> Self {
         Self { values: &self.values[tokens.start * self.width..tokens.end * self.width], ..self }
     }
 
-    pub fn last(self, tokens: usize) -> Self {
-        self.slice(self.tokens() - tokens..self.tokens())
-    }
-
     /// Run number `index` of `len` values in one token.
-    pub(super) fn part(self, token: usize, index: usize, len: usize) -> &'a [f32] {
+    pub fn part(self, token: usize, index: usize, len: usize) -> &'a [f32] {
         &self.values[token * self.width + index * len..][..len]
     }
 }

@@ -1,29 +1,19 @@
 //! The gated delta net, shared between threads by head. A head takes its tokens in order.
 
-use nibmul_kernels::{Activation, Kernels, exp, sigmoid};
+use nibmul_kernels::{Activation, Grid, Kernels, exp, sigmoid};
 
-use super::activations::View;
-use super::{Activations, Cpu};
+use super::{Cores, View};
 use crate::device::Recurrence;
 
-impl Cpu {
-    /// Advances one layer's `state` over the batch. `channels` holds the queries, keys and values,
-    /// and is overwritten. `steps` and `rates` have one value for each head.
-    pub fn recur(
-        &mut self,
-        net: &Recurrence,
-        state: &mut [f32],
-        channels: &mut Activations,
-        [gates, steps, rates]: [View<'_>; 3],
-        out: &mut Activations,
-    ) {
+impl Cores {
+    /// Turns one sequence's `channels` into its queries, keys and values.
+    pub fn convolve(&mut self, net: &Recurrence, state: &mut [f32], channels: Grid<'_>) {
         let Self { kernels, weights, pool, epsilon, .. } = self;
-        let (size, tokens) = (net.size, gates.tokens());
-        let (history, matrices) = state.split_at_mut(net.history_len());
-
+        let (size, tokens, history) =
+            (net.size, channels.tokens(), &mut state[..net.history_len()]);
         let taps = weights.vector(net.taps).chunks(Kernels::CONVOLUTION_TAPS * size);
         let histories = history.chunks_mut((Kernels::CONVOLUTION_TAPS - 1) * size);
-        let strips = channels.grid(tokens, net.channels()).strips(size);
+        let strips = channels.strips(size);
         pool.for_each(
             strips.zip(taps.zip(histories)).enumerate(),
             |(head, (mut strip, (taps, history)))| {
@@ -39,9 +29,19 @@ impl Cpu {
                 }
             },
         );
+    }
 
-        let channels = channels.view();
-        let strips = out.grid(tokens, net.value_heads * size).strips(size);
+    /// Advances its `state` over them. `steps` and `rates` have one value for each head.
+    pub fn recur(
+        &mut self,
+        net: &Recurrence,
+        state: &mut [f32],
+        [channels, gates, steps, rates]: [View<'_>; 4],
+        out: Grid<'_>,
+    ) {
+        let Self { kernels, weights, pool, epsilon, .. } = self;
+        let (size, tokens, matrices) = (net.size, out.tokens(), &mut state[net.history_len()..]);
+        let strips = out.strips(size);
         pool.for_each(
             strips.zip(matrices.chunks_mut(size * size)).enumerate(),
             |(head, (mut strip, matrix))| {

@@ -5,10 +5,10 @@
 
 use nibmul_kernels::{Grid, Input, Kernels, sigmoid};
 
-use super::activations::View;
+use super::cores::run_tokens;
 use super::project::{Product, multiply};
-use super::{Activations, Cpu, Demands, run_tokens};
-use crate::device::{Gating, Mixture};
+use super::{Activations, Cores, View};
+use crate::device::{Demands, Gating, Mixture};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
 use crate::weights::Wave;
@@ -124,7 +124,7 @@ fn choose(
     }
 }
 
-impl Cpu {
+impl Cores {
     /// Chooses each token's experts from the router's logits, and starts reading those not cached.
     pub fn route(&mut self, mixture: &Mixture, logits: View<'_>) {
         let (routing, used) = (&mut self.scratch.routing, mixture.used);
@@ -165,7 +165,9 @@ impl Cpu {
         out: &mut Activations,
     ) -> Result<()> {
         let [gate, up, _] = mixture.bank.first.map(|extent| extent.format.encoding());
-        self.scratch.encoded.fill(&mut self.pool, self.kernels, x, &[gate, up]);
+        self.scratch
+            .encoded
+            .fill(&mut self.pool, self.kernels, x, |encoding| encoding == gate || encoding == up);
         let (mut hidden_rows, mut output_rows) = (0, 0);
         while self.weights.next_wave(&mut self.scratch.routing.wave)? {
             let mut started = 0;

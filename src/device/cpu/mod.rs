@@ -1,174 +1,225 @@
-//! The CPU: kernels on a thread pool. How the work is shared out never changes a bit of it.
+//! The CPU as a device: its activations, and which of them each operation reads and writes.
 
 mod activations;
 mod attention;
+mod cores;
 mod delta;
 mod experts;
 mod project;
+mod state;
 
-use nibmul_kernels::{Activation, Kernels, Rope};
+use std::ops::Range;
 
-pub use activations::{Activations, View};
-use experts::Routing;
-use project::Encoded;
+use nibmul_kernels::Kernels;
 
-use super::{Pool, Rotary, pool};
+use activations::{Activations, View};
+use cores::Cores;
+use state::State;
+
+use super::{
+    Batch, Capacity, Demands, Device, Experts, Glu, Heads, Pool, Recurrence, Span, Tokens,
+};
 use crate::error::Result;
-use crate::sys::{Arena, Buffer, Pages};
-use crate::weights::{Table, Vector, Weights};
+use crate::sys::{Arena, Pages};
+use crate::weights::{Dense, Table, Traffic, Vector, Weights};
 
-/// The largest sizes, per token, that a model's operations ask of a device.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Demands {
-    pub width: usize,
-    /// The longest row of any dense matrix.
-    pub columns: usize,
-    pub rotated: usize,
-    pub experts: usize,
-    pub experts_used: usize,
-    pub expert_hidden: usize,
-    /// The same, encoded for the down matrices.
-    pub expert_hidden_words: usize,
+pub struct Cpu {
+    cores: Cores,
+    work: Workspace,
+    state: State,
+    spans: Vec<Span>,
 }
 
-/// The memory that operations use between their inputs and their outputs.
-struct Scratch {
-    encoded: Encoded,
-    /// A RoPE table for each token of the batch.
-    rotations: Buffer<f32>,
-    /// Attention's queries and results, for each thread.
-    tiles: Buffer<f32>,
-    routing: Routing,
+/// The activations that [`Device`] names, each as wide as its widest use.
+struct Workspace {
+    stream: Activations,
+    normed: Activations,
+    projected: [Activations; 4],
+    mixed: Activations,
+    /// What is about to be added to the stream.
+    branch: Activations,
+    logits: Activations,
 }
 
-impl Scratch {
-    fn new(arena: &mut Arena, demands: &Demands, batch: usize, threads: usize) -> Self {
-        Self {
-            encoded: Encoded::new(arena, batch, demands.columns),
-            rotations: arena.take(batch * 2 * demands.rotated),
-            tiles: arena.take(threads * attention::TILE_LEN),
-            routing: Routing::new(arena, demands, batch),
-        }
+impl Workspace {
+    fn new(arena: &mut Arena, demands: &Demands, capacity: &Capacity) -> Self {
+        let mut batch_of = |width: usize| Activations::new(arena, capacity.batch * width);
+        let [stream, normed, branch] = [demands.width; 3].map(&mut batch_of);
+        let (mixed, projected) = (batch_of(demands.mixed), demands.projected.map(batch_of));
+        let logits = Activations::new(arena, capacity.logit_rows * demands.vocabulary);
+        Self { stream, normed, projected, mixed, branch, logits }
     }
 }
 
-pub struct Cpu {
-    pub kernels: Kernels,
-    pub weights: Weights,
-    pool: Pool,
-    scratch: Scratch,
-    epsilon: f32,
-    rotary: Rotary,
-    frequencies: Vec<f64>,
-    /// Of the batch's first token.
-    position: usize,
-}
-
 impl Cpu {
-    /// The memory that `new` takes, besides the weights.
-    pub fn bytes(demands: &Demands, batch: usize, threads: usize) -> u64 {
-        Arena::measure(|arena| Scratch::new(arena, demands, batch, threads))
-            + (threads * pool::STACK_BYTES) as u64
+    /// The memory that `new` takes for the KV caches and the recurrent states.
+    pub fn state_bytes(demands: &Demands, capacity: &Capacity) -> u64 {
+        Arena::measure(|arena| State::new(arena, demands, capacity))
+    }
+
+    /// The rest of what it takes.
+    pub fn scratch_bytes(demands: &Demands, capacity: &Capacity, threads: usize) -> u64 {
+        Arena::measure(|arena| Workspace::new(arena, demands, capacity))
+            + Cores::bytes(demands, capacity.batch, threads)
     }
 
     pub fn new(
         kernels: Kernels,
         pool: Pool,
         weights: Weights,
-        (demands, batch): (&Demands, usize),
-        rotary: Rotary,
-        epsilon: f32,
+        demands: &Demands,
+        capacity: &Capacity,
     ) -> Result<Self> {
-        let scratch = Arena::allocate(Pages::Huge, |arena| {
-            Scratch::new(arena, demands, batch, pool.threads())
-        })?;
-        let pairs = rotary.dimensions / 2;
-        let frequency = |pair| {
-            let divisor = rotary.divisors.map_or(1.0, |divisors| weights.vector(divisors)[pair]);
-            Rope::frequency(rotary.base, pair, pairs)
-                / f64::from(rotary.stretch)
-                / f64::from(divisor)
-        };
-        let frequencies = (0..pairs).map(frequency).collect();
-        Ok(Self { kernels, weights, pool, scratch, epsilon, rotary, frequencies, position: 0 })
+        Ok(Self {
+            cores: Cores::new(kernels, pool, weights, demands, capacity.batch)?,
+            work: Arena::allocate(Pages::Huge, |arena| Workspace::new(arena, demands, capacity))?,
+            state: Arena::allocate(Pages::Small, |arena| State::new(arena, demands, capacity))?,
+            spans: Vec::with_capacity(capacity.sequences),
+        })
     }
 
-    /// Starts a batch of `tokens` at `position`.
-    pub fn embed(
-        &mut self,
-        table: &Table,
-        scale: f32,
-        tokens: &[u32],
-        position: usize,
-        x: &mut Activations,
-    ) -> Result<()> {
-        self.position = position;
-        let rotations = self.scratch.rotations.chunks_mut(2 * self.rotary.dimensions);
-        let rows = x.reshape(tokens.len(), table.extent.columns).chunks_mut(table.extent.columns);
-        for (index, ((&token, row), rotation)) in tokens.iter().zip(rows).zip(rotations).enumerate()
-        {
-            self.weights.embedding(table, token as usize, row)?;
-            row.iter_mut().for_each(|value| *value *= scale);
-            Rope::fill(self.rotary.pairing, &self.frequencies, position + index, rotation);
+    /// Puts a router's logits for some `tokens` of the stream in `projected[0]`.
+    fn score_stream(&mut self, router: &Dense, norm: Option<Vector>, tokens: Tokens) -> Result<()> {
+        let Workspace { stream, projected: [logits, ..], branch, .. } = &mut self.work;
+        match norm {
+            Some(norm) => self.cores.norm(stream.view(), norm, branch),
+            None => branch.copy_from(stream.view()),
+        }
+        if tokens == Tokens::Outputs {
+            branch.keep_outputs(&self.spans);
+        }
+        self.cores.project(branch.view(), [(router, logits)])
+    }
+}
+
+impl Device for Cpu {
+    fn embed(&mut self, table: &Table, scale: f32, batch: Batch<'_>) -> Result<()> {
+        batch.spans.clone_into(&mut self.spans);
+        self.cores.embed(table, scale, batch, &mut self.work.stream)
+    }
+
+    fn norm(&mut self, weights: Vector) -> Result<()> {
+        self.cores.norm(self.work.stream.view(), weights, &mut self.work.normed);
+        Ok(())
+    }
+
+    fn project(&mut self, matrices: &[&Dense]) -> Result<()> {
+        let targets = matrices.iter().copied().zip(&mut self.work.projected);
+        self.cores.project(self.work.normed.view(), targets)
+    }
+
+    fn attend(&mut self, layer: usize, heads: &Heads) -> Result<()> {
+        let Workspace { projected: [queries, keys, values, _], mixed, .. } = &mut self.work;
+        let inputs = [queries.view(), keys.view(), values.view()];
+        self.cores.attend(heads, &self.spans, &mut self.state.caches[layer], inputs, mixed);
+        Ok(())
+    }
+
+    fn recur(&mut self, layer: usize, net: &Recurrence) -> Result<()> {
+        let Workspace { normed, projected, mixed, .. } = &mut self.work;
+        let mut channels = projected[0].grid(normed.view().tokens(), net.channels());
+        let mut out = mixed.grid(channels.tokens(), net.value_heads * net.size);
+        for (span, tokens) in activations::places(&self.spans) {
+            let state = &mut self.state.recurrent[layer][span.sequence];
+            self.cores.convolve(net, state, channels.take_tokens(tokens.len()));
+        }
+        for (span, tokens) in activations::places(&self.spans) {
+            let state = &mut self.state.recurrent[layer][span.sequence];
+            let inputs = projected.each_ref().map(|all| all.view().slice(tokens.clone()));
+            self.cores.recur(net, state, inputs, out.take_tokens(span.tokens));
         }
         Ok(())
     }
 
-    pub fn norm(&mut self, x: View<'_>, weights: Vector, out: &mut Activations) {
-        let (kernels, epsilon, weights) =
-            (self.kernels, self.epsilon, self.weights.vector(weights));
-        let run = run_len(x.width);
-        let runs = out.reshape(x.tokens(), x.width).chunks_mut(run).zip(x.values.chunks(run));
-        self.pool.for_each(runs, |(out, values)| {
-            out.copy_from_slice(values);
-            out.chunks_mut(x.width).for_each(|token| kernels.rms_norm(token, weights, epsilon));
-        });
+    fn gate(&mut self, glu: &Glu) -> Result<()> {
+        let Workspace { normed, projected: [gates, ..], mixed, .. } = &mut self.work;
+        self.cores.project(normed.view(), [(&glu.gate, &mut *gates), (&glu.up, &mut *mixed)])?;
+        self.cores.gate(glu.activation, gates, mixed);
+        Ok(())
     }
 
-    /// `total += scale * values`.
-    pub fn add(&mut self, total: &mut Activations, scale: f32, values: &Activations) {
-        self.update(total, values, |kernels, total, values| {
-            kernels.add_scaled(total, scale, values)
-        });
+    fn add_projection(&mut self, matrix: &Dense, scale: f32) -> Result<()> {
+        let Workspace { stream, mixed, branch, .. } = &mut self.work;
+        self.cores.project(mixed.view(), [(matrix, &mut *branch)])?;
+        self.cores.add(stream, scale, branch);
+        Ok(())
     }
 
-    pub fn scale(&mut self, values: &mut Activations, factor: f32) {
-        values.values_mut().iter_mut().for_each(|value| *value *= factor);
+    fn keep_outputs(&mut self) -> Result<()> {
+        self.work.stream.keep_outputs(&self.spans);
+        self.spans.iter_mut().for_each(|span| span.tokens = span.outputs);
+        Ok(())
     }
 
-    /// `values *= activation(gates)`.
-    pub fn gate(&mut self, activation: Activation, gates: &Activations, values: &mut Activations) {
-        self.update(values, gates, |kernels, values, gates| {
-            kernels.gate(activation, gates, values)
-        });
-    }
-
-    /// Multiplies each token by the sigmoid of its one gate.
-    pub fn gate_tokens(&mut self, gates: &Activations, values: &mut Activations) {
-        let width = values.view().width;
-        for (token, &gate) in values.values_mut().chunks_mut(width).zip(gates.view().values) {
-            let factor = nibmul_kernels::sigmoid(gate);
-            token.iter_mut().for_each(|value| *value *= factor);
+    fn route(&mut self, Experts { router, mixture, .. }: &Experts, tokens: Tokens) -> Result<()> {
+        match router.early {
+            true => self.score_stream(&router.matrix, None, tokens)?,
+            false => self.project(&[&router.matrix])?,
         }
+        self.cores.route(mixture, self.work.projected[0].view());
+        Ok(())
     }
 
-    fn update(
+    /// A layer changes the stream only a little, so the next router's answer for it now is a good
+    /// guess at what to read while this layer computes.
+    fn guess_route(&mut self, experts: &Experts, norm: Vector, tokens: Tokens) -> Result<()> {
+        if self.cores.weights.wants_guesses() {
+            let Experts { router, mixture, .. } = experts;
+            self.score_stream(&router.matrix, (!router.early).then_some(norm), tokens)?;
+            self.cores.guess_route(mixture, self.work.projected[0].view());
+        }
+        Ok(())
+    }
+
+    fn add_experts(&mut self, Experts { mixture, shared, .. }: &Experts, scale: f32) -> Result<()> {
+        if let Some((glu, gate)) = shared {
+            self.gate(glu)?;
+            self.cores.project(self.work.mixed.view(), [(&glu.down, &mut self.work.branch)])?;
+            self.project(&[gate])?;
+            self.cores.gate_tokens(&self.work.projected[0], &mut self.work.branch);
+        }
+        let Workspace { stream, normed, branch, .. } = &mut self.work;
+        self.cores.run_experts(mixture, normed.view(), shared.is_some(), branch)?;
+        self.cores.add(stream, scale, branch);
+        Ok(())
+    }
+
+    fn logits(
         &mut self,
-        out: &mut Activations,
-        input: &Activations,
-        op: impl Fn(Kernels, &mut [f32], &[f32]) + Sync,
-    ) {
-        let (kernels, run) = (self.kernels, run_len(input.view().width));
-        let runs = out.values_mut().chunks_mut(run).zip(input.view().values.chunks(run));
-        self.pool.for_each(runs, |(out, input)| op(kernels, out, input));
+        norm: Vector,
+        head: &Dense,
+        divisor: f32,
+        outputs: Range<usize>,
+    ) -> Result<&mut [f32]> {
+        let Workspace { stream, normed, logits, .. } = &mut self.work;
+        self.cores.norm(stream.view().slice(outputs), norm, normed);
+        self.cores.project(normed.view(), [(head, &mut *logits)])?;
+        let (logits, factor) = (logits.values_mut(), 1.0 / divisor);
+        if factor != 1.0 {
+            logits.iter_mut().for_each(|logit| *logit *= factor);
+        }
+        Ok(logits)
     }
-}
 
-/// The tokens that are worth handing to another thread for a cheap operation.
-fn run_tokens(width: usize) -> usize {
-    (16_384 / width).max(1)
-}
+    fn clear_state(&mut self, state: usize) -> Result<()> {
+        self.state.clear(state);
+        Ok(())
+    }
 
-fn run_len(width: usize) -> usize {
-    run_tokens(width) * width
+    fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
+        self.state.copy(from, to);
+        Ok(())
+    }
+
+    fn settle(&mut self) {
+        self.cores.weights.settle();
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.cores.weights.traffic()
+    }
+
+    fn trace(&mut self) -> Option<&mut Vec<Vec<u32>>> {
+        Some(&mut self.cores.weights.trace)
+    }
 }

@@ -2,8 +2,9 @@
 
 use nibmul_kernels::{Encoding, Grid, Input, Kernels, Matrix};
 
-use super::activations::View;
-use super::{Activations, Cpu, Pool, run_tokens};
+use super::cores::run_tokens;
+use super::{Activations, Cores, View};
+use crate::device::Pool;
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
 use crate::weights::Dense;
@@ -18,9 +19,14 @@ impl Encoded {
     }
 
     /// Encodes `x` once in each way that is `needed`.
-    pub fn fill(&mut self, pool: &mut Pool, kernels: Kernels, x: View<'_>, needed: &[Encoding]) {
-        for (encoding, words) in self.0.iter_mut().filter(|(encoding, _)| needed.contains(encoding))
-        {
+    pub fn fill(
+        &mut self,
+        pool: &mut Pool,
+        kernels: Kernels,
+        x: View<'_>,
+        needed: impl Fn(Encoding) -> bool,
+    ) {
+        for (encoding, words) in self.0.iter_mut().filter(|(encoding, _)| needed(*encoding)) {
             let run = run_tokens(x.width) * x.width;
             let words = words[..encoding.words(x.values.len())].chunks_mut(encoding.words(run));
             pool.for_each(x.values.chunks(run).zip(words), |(values, words)| {
@@ -72,39 +78,42 @@ pub(super) fn multiply<'a>(
     pool.for_each(claims, |Product { matrix, input, out }| kernels.matmul(matrix, input, out));
 }
 
-impl Cpu {
-    /// Multiplies `x` by each matrix, into the activations beside it.
-    pub fn project<const N: usize>(
+impl Cores {
+    /// Multiplies `x` by each of up to four matrices, into the activations beside it.
+    pub fn project<'a>(
         &mut self,
         x: View<'_>,
-        targets: [(&Dense, &mut Activations); N],
+        targets: impl IntoIterator<Item = (&'a Dense, &'a mut Activations)>,
     ) -> Result<()> {
         let Self { kernels, weights, pool, scratch, .. } = self;
-        let needed = targets.each_ref().map(|(dense, _)| dense.extent.format.encoding());
-        scratch.encoded.fill(pool, *kernels, x, &needed);
-        let mut targets = targets.map(|(dense, out)| {
-            let input = scratch.encoded.input(x, dense.extent.format.encoding());
-            (dense, input, out.grid(x.tokens(), dense.extent.rows))
-        });
-
+        let mut grids = targets
+            .into_iter()
+            .map(|(dense, out)| (dense, out.grid(x.tokens(), dense.extent.rows)));
+        let mut targets: [_; 4] = std::array::from_fn(|_| grids.next());
         if x.tokens() == 0 {
             return Ok(());
         }
+        let encoding = |dense: &Dense| dense.extent.format.encoding();
+        let needed = |kind| targets.iter().flatten().any(|(dense, _)| encoding(dense) == kind);
+        scratch.encoded.fill(pool, *kernels, x, needed);
+        let input = |dense: &Dense| scratch.encoded.input(x, encoding(dense));
 
-        let resident = targets.each_mut().map(|(dense, input, out)| {
+        let rows: usize =
+            targets.iter().flatten().map(|(dense, _)| weights.resident_rows(dense).rows()).sum();
+        let resident = targets.iter_mut().flatten().map(|(dense, out)| {
             let matrix = weights.resident_rows(dense);
-            Product { matrix, input: *input, out: out.take_columns(matrix.rows()) }
+            Product { matrix, input: input(dense), out: out.take_columns(matrix.rows()) }
         });
-        let rows: usize = resident.iter().map(|product| product.out.width()).sum();
-        multiply(pool, *kernels, rows * x.tokens(), resident.into_iter());
+        multiply(pool, *kernels, rows * x.tokens(), resident);
 
-        for (dense, input, mut out) in targets {
+        for (dense, mut out) in targets.into_iter().flatten() {
             for chunk in 0.. {
                 if out.width() == 0 {
                     break;
                 }
                 let matrix = weights.streamed_rows(dense, chunk)?;
-                let product = Product { matrix, input, out: out.take_columns(matrix.rows()) };
+                let product =
+                    Product { matrix, input: input(dense), out: out.take_columns(matrix.rows()) };
                 multiply(pool, *kernels, matrix.rows() * x.tokens(), std::iter::once(product));
             }
         }

@@ -1,49 +1,44 @@
-//! The activations that the forward pass names, each as wide as its widest use.
+//! What a model asks of a device.
 
 use super::{FeedForward, Mixer, Model};
-use crate::device::Activations;
-use crate::sys::Arena;
+use crate::device::{Demands, Memory, Mixture};
 use crate::weights::Dense;
 
-pub struct Workspace {
-    /// The residual stream.
-    pub(super) x: Activations,
-    pub(super) normed: Activations,
-    pub(super) branch: Branch,
-    pub logits: Activations,
-}
-
-/// What a mixer or a feed-forward part works in.
-pub(super) struct Branch {
-    pub projected: [Activations; 4],
-    /// The input of its last projection.
-    pub mixed: Activations,
-    pub out: Activations,
-}
-
-impl Workspace {
-    pub fn new(arena: &mut Arena, model: &Model, batch: usize, logit_rows: usize) -> Self {
-        let (width, Widths { projected, mixed }) = (model.head.extent.columns, Widths::of(model));
-        let mut batch_of = |width: usize| Activations::new(arena, batch * width);
-        let [x, normed, out, mixed] = [width, width, width, mixed].map(&mut batch_of);
-        let branch = Branch { projected: projected.map(batch_of), mixed, out };
-        Self {
-            x,
-            normed,
-            branch,
-            logits: Activations::new(arena, logit_rows * model.vocabulary_len()),
+impl Model {
+    pub fn demands(&self) -> Demands {
+        let most = |size: fn(&Mixture) -> usize| self.mixtures().map(size).max().unwrap_or(0);
+        let memory = |mixer: &Mixer| match mixer {
+            Mixer::Attention(attention) => Memory::Cache(attention.heads.clone()),
+            Mixer::DeltaNet(net) => Memory::State(net.recurrence.clone()),
+        };
+        let Widths { projected, mixed } = Widths::of(self);
+        Demands {
+            width: self.head.extent.columns,
+            projected,
+            mixed,
+            vocabulary: self.vocabulary_len(),
+            experts: most(|mixture| mixture.bank.count),
+            experts_used: most(|mixture| mixture.used),
+            expert_hidden: most(|mixture| mixture.bank.first[2].columns),
+            expert_hidden_words: most(|mixture| {
+                let down = mixture.bank.first[2];
+                down.format.encoding().words(down.columns)
+            }),
+            layers: self.layers.iter().map(|layer| memory(&layer.mixer)).collect(),
+            rotary: self.rotary.clone(),
+            epsilon: self.epsilon,
         }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Widths {
+struct Widths {
     projected: [usize; 4],
-    pub mixed: usize,
+    mixed: usize,
 }
 
 impl Widths {
-    pub fn of(model: &Model) -> Self {
+    fn of(model: &Model) -> Self {
         let mut widths = Self::default();
         for layer in &model.layers {
             match &layer.mixer {
