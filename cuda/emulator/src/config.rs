@@ -1,0 +1,68 @@
+//! Which GPU to pretend to be.
+
+use std::path::PathBuf;
+
+use crate::Result;
+use crate::error::error;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The compute capability without its point: 89 for 8.9.
+    pub capability: u32,
+    /// Bytes of device memory.
+    pub memory: usize,
+    /// Runs blocks and warps last to first, to expose results that depend on their order.
+    pub reverse: bool,
+    /// A file that gains a line for each launch.
+    pub log: Option<PathBuf>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { capability: 89, memory: 8 << 30, reverse: false, log: None }
+    }
+}
+
+impl Config {
+    /// Reads the `NIBMUL_EMULATOR_` variables through `variable`.
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut config = Self::default();
+        for setting in ["CAPABILITY", "MEMORY", "ORDER", "LOG"] {
+            let name = format!("NIBMUL_EMULATOR_{setting}");
+            let Some(value) = variable(&name).filter(|value| !value.is_empty()) else { continue };
+            let expected = |what| error!(InvalidValue, "{name} is `{value}`, but must be {what}");
+            match (setting, value.as_str()) {
+                ("CAPABILITY", "7.5") => config.capability = 75,
+                ("CAPABILITY", "8.0") => config.capability = 80,
+                ("CAPABILITY", "8.9") => config.capability = 89,
+                ("CAPABILITY", "9.0") => config.capability = 90,
+                ("CAPABILITY", _) => return Err(expected("7.5, 8.0, 8.9 or 9.0")),
+                ("MEMORY", size) => {
+                    config.memory = parse_size(size).ok_or_else(|| expected("a size like 512M"))?;
+                }
+                ("ORDER", "forward" | "reverse") => config.reverse = value == "reverse",
+                ("ORDER", _) => return Err(expected("forward or reverse")),
+                (_, path) => config.log = Some(path.into()),
+            }
+        }
+        Ok(config)
+    }
+
+    /// The most shared memory that a block can opt in to.
+    pub(crate) fn shared_limit(&self) -> usize {
+        1024 * match self.capability {
+            75 => 64,
+            80 => 163,
+            90 => 227,
+            _ => 99,
+        }
+    }
+}
+
+fn parse_size(text: &str) -> Option<usize> {
+    let (digits, unit) = [('K', 1 << 10), ('M', 1 << 20), ('G', 1 << 30)]
+        .into_iter()
+        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
+        .unwrap_or((text, 1));
+    digits.parse::<usize>().ok()?.checked_mul(unit)
+}
