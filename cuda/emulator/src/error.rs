@@ -37,6 +37,8 @@ statuses! {
     NotReady = 600 c"CUDA_ERROR_NOT_READY",
     IllegalAddress = 700 c"CUDA_ERROR_ILLEGAL_ADDRESS",
     LaunchTimeout = 702 c"CUDA_ERROR_LAUNCH_TIMEOUT",
+    AlreadyRegistered = 712 c"CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED",
+    NotRegistered = 713 c"CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED",
     IllegalInstruction = 715 c"CUDA_ERROR_ILLEGAL_INSTRUCTION",
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS",
     LaunchFailed = 719 c"CUDA_ERROR_LAUNCH_FAILED",

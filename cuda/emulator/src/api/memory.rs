@@ -1,8 +1,7 @@
 //! Allocation, copies and fills.
 
 use super::{Code, Out, context_functions, put, with_context};
-use crate::Result;
-use crate::driver::{Context, DEFAULT_STREAM, Handle};
+use crate::driver::{DEFAULT_STREAM, Handle};
 use crate::error::ensure;
 
 context_functions! {
@@ -19,6 +18,7 @@ context_functions! {
     cuMemAllocHost_v2(context, pointer: Out<*mut u8>, size: usize) =>
         put(pointer, context.allocate_pinned(size)?);
     cuMemFreeHost(context, pointer: usize) => context.release_pinned(pointer as u64);
+    cuMemHostUnregister(context, pointer: usize) => context.unregister(pointer as u64);
     cuMemHostGetDevicePointer_v2(context, address: Out<u64>, pointer: usize, _flags: u32) => {
         ensure!(context.is_pinned(pointer as u64)?, InvalidValue, "{pointer:#x} is not pinned");
         put(address, pointer as u64)
@@ -39,6 +39,12 @@ context_functions! {
         context.fill(stream, to, &value.to_le_bytes(), count);
     cuMemsetD32Async(context, to: u64, value: u32, count: usize, stream: Handle) =>
         context.fill(stream, to, &value.to_le_bytes(), count);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuMemHostRegister_v2(start: *mut u8, size: usize, _flags: u32) -> Code {
+    // SAFETY: the caller keeps the memory valid while it is registered.
+    with_context(|context| unsafe { context.register(start, size) })
 }
 
 #[unsafe(no_mangle)]
@@ -88,6 +94,9 @@ pub unsafe extern "C" fn cuMemcpyDtoH_v2(to: *mut u8, from: u64, length: usize) 
 }
 
 fn then_wait(code: Code) -> Code {
-    let wait = |context: &mut Context| -> Result { context.synchronize_stream(DEFAULT_STREAM) };
-    if code == 0 { with_context(wait) } else { code }
+    if code == 0 {
+        with_context(|context| context.synchronize_stream(DEFAULT_STREAM))
+    } else {
+        code
+    }
 }

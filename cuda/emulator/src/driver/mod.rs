@@ -1,4 +1,4 @@
-//! A context: everything behind the C functions, in safe Rust.
+//! A context: everything behind the C functions.
 
 mod attributes;
 mod capture;

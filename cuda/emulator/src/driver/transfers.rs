@@ -57,6 +57,22 @@ impl Context {
         if address == 0 { Ok(()) } else { self.memory.release_pinned(address) }
     }
 
+    /// Pins memory that the host owns.
+    ///
+    /// # Safety
+    /// The `size` bytes at `start` stay valid until they are unregistered or `self` is dropped.
+    pub unsafe fn register(&mut self, start: *mut u8, size: usize) -> Result {
+        self.forbid_in_capture("pinning memory")?;
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.memory.register(start, size) }
+    }
+
+    pub fn unregister(&mut self, address: u64) -> Result {
+        self.forbid_in_capture("unpinning memory")?;
+        self.finish_everything()?;
+        self.memory.unregister(address)
+    }
+
     /// Whether a host pointer is into pinned memory. One into the device is an error.
     pub fn is_pinned(&self, address: u64) -> Result<bool> {
         let is_host = address != 0 && !Memory::is_device(address);

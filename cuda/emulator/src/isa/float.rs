@@ -65,7 +65,7 @@ pub fn single(d: &mut Decoder) -> Result<Action> {
     match opcode {
         "abs" => range.map1(d, f32::abs),
         "neg" => range.map1(d, |a| -a),
-        "copysign" => d.map2(|sign: u32, a: u32| sign & 1 << 31 | a & !(1 << 31)),
+        "copysign" => d.map2(|sign: f32, a: f32| a.copysign(sign).to_bits()),
         "min" | "max" if d.flag("NaN") => {
             d.needs_target(80)?;
             let choose = if d.opcode == "min" { minimum } else { maximum };

@@ -10,9 +10,9 @@ pub fn mov(d: &mut Decoder) -> Result<Action> {
     match (d.peek(0), d.peek(1)) {
         (Some(Operand::Vector(parts)), _) if parts.len() > 1 => unpack(d, data_type, parts.len()),
         (_, Some(Operand::Vector(parts))) => pack(d, data_type, parts.len()),
-        // These read a literal at their own precision.
-        (_, Some(&Operand::Double(_))) if data_type == Type::F32 => d.map1(|a: f32| a),
-        _ if data_type == Type::F64 => d.map1(|a: f64| a),
+        // These read a literal at their own precision, and keep a NaN's bits.
+        _ if data_type == Type::F32 => d.map1(f32::to_bits),
+        _ if data_type == Type::F64 => d.map1(f64::to_bits),
         _ => with_type!(data_type.bits(), T => d.map1(|a: T| a);
             1 => bool, 16 => u16, 32 => u32, 64 => u64),
     }

@@ -24,16 +24,20 @@ struct Allocation {
 /// The host holds pointers into this, so only the bytes being touched are ever borrowed.
 struct Pinned {
     start: NonNull<u8>,
-    layout: Layout,
+    size: usize,
+    /// None for memory that the host owns and has registered.
+    layout: Option<Layout>,
 }
 
-// SAFETY: a `Pinned` owns its allocation, which is tied to no thread.
+// SAFETY: the memory is owned or lent for any thread to use.
 unsafe impl Send for Pinned {}
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: `allocate_pinned` got this pointer from `alloc` with this layout.
-        unsafe { dealloc(self.start.as_ptr(), self.layout) }
+        if let Some(layout) = self.layout {
+            // SAFETY: `allocate_pinned` got this pointer from `alloc` with this layout.
+            unsafe { dealloc(self.start.as_ptr(), layout) }
+        }
     }
 }
 
@@ -96,18 +100,41 @@ impl Memory {
         let start = NonNull::new(unsafe { alloc(layout) }).ok_or_else(lacking)?;
         // SAFETY: `size` bytes were just allocated at `start`.
         unsafe { start.write_bytes(POISON_BYTE, size) };
-        self.pinned.insert(start.as_ptr() as u64, Pinned { start, layout });
+        self.pinned.insert(start.as_ptr() as u64, Pinned { start, size, layout: Some(layout) });
         Ok(start.as_ptr())
     }
 
     pub fn release_pinned(&mut self, address: u64) -> Result {
-        let was_pinned = self.pinned.remove(&address).is_some();
-        ensure!(was_pinned, InvalidValue, "{address:#x} is not the start of pinned memory");
+        let is_ours = self.pinned.get(&address).is_some_and(|pinned| pinned.layout.is_some());
+        ensure!(is_ours, InvalidValue, "{address:#x} is not the start of a pinned allocation");
+        self.pinned.remove(&address);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The `size` bytes at `start` stay valid until they are unregistered or `self` is dropped.
+    pub unsafe fn register(&mut self, start: *mut u8, size: usize) -> Result {
+        let address = start as u64;
+        let Some(start) = NonNull::new(start).filter(|_| size > 0 && !Self::is_device(address))
+        else {
+            bail!(InvalidValue, "{size} bytes at {address:#x} are not host memory");
+        };
+        let last = self.pinned.range(..address.saturating_add(size as u64)).next_back();
+        let overlaps = last.is_some_and(|(start, pinned)| start + pinned.size as u64 > address);
+        ensure!(!overlaps, AlreadyRegistered, "memory at {address:#x} is pinned already");
+        self.pinned.insert(address, Pinned { start, size, layout: None });
+        Ok(())
+    }
+
+    pub fn unregister(&mut self, address: u64) -> Result {
+        let is_lent = self.pinned.get(&address).is_some_and(|pinned| pinned.layout.is_none());
+        ensure!(is_lent, NotRegistered, "{address:#x} is not the start of registered memory");
+        self.pinned.remove(&address);
         Ok(())
     }
 
     pub fn is_pinned(&self, address: u64) -> bool {
-        self.find_pinned(address).is_some_and(|(pinned, offset)| offset < pinned.layout.size())
+        self.find_pinned(address).is_some_and(|(pinned, offset)| offset < pinned.size)
     }
 
     pub fn is_device(address: u64) -> bool {
@@ -122,11 +149,11 @@ impl Memory {
             ensure!(allocation.writable || !writing, IllegalAddress, "a store to constant memory");
             return Ok(&mut allocation.bytes[offset..offset + length]);
         }
-        let near = |&(pinned, offset): &(&Pinned, usize)| offset < pinned.layout.size() + GRANULE;
+        let near = |&(pinned, offset): &(&Pinned, usize)| offset < pinned.size + GRANULE;
         let Some((pinned, offset)) = self.find_pinned(address).filter(near) else {
             bail!(IllegalAddress, "{address:#x} is neither device nor pinned memory");
         };
-        check_bounds(offset, length, pinned.layout.size())?;
+        check_bounds(offset, length, pinned.size)?;
         // SAFETY: the range is inside a live, initialised allocation and `self` is borrowed
         // mutably. The host must leave these bytes alone while the device uses them, as on a GPU.
         Ok(unsafe { std::slice::from_raw_parts_mut(pinned.start.as_ptr().add(offset), length) })
