@@ -17,8 +17,8 @@
 //! ```
 
 #![warn(missing_docs)]
-// Some internals serve only the command. The default build still finds code that nothing uses.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+// Some internals are only for the command or the server. The default build still finds code that nothing uses.
+#![cfg_attr(not(feature = "serve"), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]
 mod bench;
@@ -35,6 +35,8 @@ mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
+#[cfg(feature = "serve")]
+mod serve;
 mod size;
 mod sys;
 mod text;

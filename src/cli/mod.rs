@@ -1,6 +1,8 @@
 //! The `nibmul` command. Results go to stdout, and everything else to stderr.
 
+mod answer;
 mod bench;
+mod chat;
 mod files;
 mod input;
 mod inspect;
@@ -11,6 +13,8 @@ mod output;
 mod perplexity;
 mod progress;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 
 use std::process::ExitCode;
 
@@ -34,6 +38,11 @@ struct Arguments {
 enum Command {
     /// Answer one prompt, streaming
     Run(run::Run),
+    /// Hold a conversation in the terminal
+    Chat(chat::Chat),
+    /// Serve a model to llama-server, OpenAI and Ollama clients
+    #[cfg(feature = "serve")]
+    Serve(serve::Serve),
     /// Measure speed and memory, at one budget or several
     Bench(bench::Bench),
     /// Show a model's architecture, tensor types and memory plan
@@ -60,6 +69,9 @@ impl Command {
     fn execute(self) -> Result<()> {
         match self {
             Self::Run(command) => command.execute(),
+            Self::Chat(command) => command.execute(),
+            #[cfg(feature = "serve")]
+            Self::Serve(command) => command.execute(),
             Self::Bench(command) => command.execute(),
             Self::Replay(command) => command.execute(),
             Self::BenchWorker { model } => crate::bench::worker::serve(&model),
@@ -76,7 +88,10 @@ impl Command {
 /// Runs the command line. A wrong call exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
     crate::sys::report_lost_mappings();
-    match Arguments::parse().command.execute() {
+    let words = std::env::args_os();
+    #[cfg(feature = "serve")]
+    let words = serve::respell(words.collect());
+    match Arguments::parse_from(words).command.execute() {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever was reading has had enough, as with `| head`.
         Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => {

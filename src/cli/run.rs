@@ -5,14 +5,15 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde_json::json;
 
+use super::answer::{Persona, SamplingFlags};
 use super::input;
 use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_json};
 use crate::error::Result;
-use crate::generate::{Answer, Blueprint, Request, Sampling, Session, StopReason};
+use crate::generate::{Answer, Blueprint, Request, Session, StopReason};
 use crate::size::Size;
 use crate::sys;
 use crate::text::Message;
@@ -29,12 +30,8 @@ pub struct Run {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "think"])]
     raw: bool,
-    /// A system message
-    #[arg(long, value_name = "TEXT")]
-    system: Option<String>,
-    /// Whether a reasoning model thinks first [default: as its template says]
-    #[arg(long)]
-    think: Option<Switch>,
+    #[command(flatten)]
+    persona: Persona,
     /// [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -45,46 +42,13 @@ pub struct Run {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     stop: Vec<String>,
-    /// 0 is greedy [default: the model's, or 0.8]
-    #[arg(long, value_name = "T", value_parser = temperature)]
-    temp: Option<f32>,
-    /// 0 keeps all [default: the model's, or 40]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// [default: the model's, or 0.95]
-    #[arg(long, value_name = "P", value_parser = probability)]
-    top_p: Option<f32>,
-    /// [default: the model's, or 0.05]
-    #[arg(long, value_name = "P", value_parser = probability)]
-    min_p: Option<f32>,
-    /// [default: random]
-    #[arg(long, value_name = "S")]
-    seed: Option<u64>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     #[command(flatten)]
     drafting: Drafting,
     /// Print one JSON object instead of streaming
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
-    On,
-    Off,
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..f32::INFINITY).contains(value))
-        .ok_or("expected 0 or more")
-}
-
-fn probability(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..=1.0).contains(value))
-        .ok_or("expected a number from 0 to 1")
 }
 
 impl Run {
@@ -102,11 +66,9 @@ impl Run {
         let prompt = if self.raw {
             blueprint.vocabulary.raw_prompt(&{ text })?
         } else {
-            let messages: Vec<_> =
-                self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
-            blueprint
-                .vocabulary
-                .chat_prompt(&messages, self.think.map(|switch| switch == Switch::On))?
+            let mut messages = self.persona.opening();
+            messages.push(Message::user(text));
+            blueprint.vocabulary.chat_prompt(&messages, self.persona.thinking())?
         };
         let plan = load::plan(&blueprint, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, blueprint.model.vocabulary_len())?;
@@ -152,15 +114,8 @@ impl Run {
     }
 
     fn request(&self, Request { sampling: default, .. }: Request) -> Request {
-        let sampling = Sampling {
-            temperature: self.temp.unwrap_or(default.temperature),
-            top_k: self.top_k.unwrap_or(default.top_k),
-            top_p: self.top_p.unwrap_or(default.top_p),
-            min_p: self.min_p.unwrap_or(default.min_p),
-            seed: self.seed,
-        };
         Request {
-            sampling,
+            sampling: self.sampling.over(&default),
             max_tokens: self.max_tokens,
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
@@ -189,7 +144,7 @@ impl Report<'_> {
     }
 
     fn json(&self) -> serde_json::Value {
-        let plan = &self.session.runner.plan;
+        let plan = &self.session.engine.runner.plan;
         json!({
             "text": self.answer.text,
             "prompt_tokens": self.prompt,
@@ -207,7 +162,7 @@ impl Report<'_> {
     }
 
     fn line(&self) -> String {
-        let (plan, rate) = (&self.session.runner.plan, self.decode_rate());
+        let (plan, rate) = (&self.session.engine.runner.plan, self.decode_rate());
         let mut line = format!(
             "{}: prefill {:.1} t/s, decode {rate:.1} t/s ({:.1} GB/s)",
             plan.kernels.name(),

@@ -20,18 +20,19 @@ impl Drafter {
         Self { len: 3, needed: SHORTEST_MATCH }
     }
 
-    /// Extends `batch`, which holds the token after `history`, with up to `most` guesses.
-    pub fn propose(&self, history: &[u32], batch: &mut Vec<u32>, most: usize) {
+    /// Extends `tokens` with up to `most` guesses.
+    pub fn propose(&self, tokens: &mut Vec<u32>, most: usize) {
+        let Some((&last, history)) = tokens.split_last() else { return };
         let matched = |at: usize| {
             let pairs = history[..at].iter().rev().zip(history.iter().rev());
             1 + pairs.take(LONGEST_MATCH - 1).take_while(|(a, b)| a == b).count()
         };
-        let places = (0..history.len()).filter(|&at| history[at] == batch[0]);
+        let places = (0..history.len()).filter(|&at| history[at] == last);
         let best = places.map(|at| (matched(at), at + 1)).max();
         if let Some((_, start)) = best.filter(|&(len, _)| len >= self.needed) {
-            // A short cycle runs past the end of the history, and goes on in the batch itself.
+            // A short cycle runs past the end of the history, and goes on in the guesses.
             for at in start..start + self.len.min(most) {
-                batch.push(history.get(at).copied().unwrap_or_else(|| batch[at - history.len()]));
+                tokens.push(tokens[at]);
             }
         }
     }
@@ -53,9 +54,9 @@ mod tests {
     use super::*;
 
     fn guesses(drafter: &Drafter, history: &[u32], next: u32, most: usize) -> Vec<u32> {
-        let mut batch = vec![next];
-        drafter.propose(history, &mut batch, most);
-        batch.split_off(1)
+        let mut tokens = [history, &[next]].concat();
+        drafter.propose(&mut tokens, most);
+        tokens.split_off(history.len() + 1)
     }
 
     #[test]

@@ -2,17 +2,27 @@
 
 mod blueprint;
 mod draft;
+mod engine;
 mod options;
 mod plan;
 mod runner;
 mod sample;
+mod sequence;
 mod session;
+mod steer;
+mod task;
 mod transcript;
 mod vocabulary;
 
 pub use blueprint::Blueprint;
-pub use options::Options;
+pub use draft::MAX_BATCH as MAX_GUESSED;
+pub use engine::Engine;
+pub use options::{Options, Sharing};
 pub use plan::Plan;
 pub use runner::Runner;
 pub use sample::Sampling;
 pub use session::{Answer, Request, Session, StopReason};
+pub use steer::{Constraint, Odds, Penalties, Steering};
+pub use task::Job;
+pub use transcript::Piece;
+pub use vocabulary::Vocabulary;

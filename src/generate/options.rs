@@ -2,9 +2,12 @@
 
 use nibmul_kernels::Kernels;
 
+use super::sequence::MARKS;
 use crate::error::{Result, fail};
+use crate::model::Model;
 
 const MAX_THREADS: usize = 1024;
+const DEFAULT_CONTEXT: usize = 4096;
 
 /// How to load a model. None of these settings changes a bit of its output.
 #[derive(Clone, Debug, Default)]
@@ -26,9 +29,44 @@ pub struct Options {
     pub kernels: Option<String>,
     /// Whether to guess tokens from the context, and check several in one pass.
     pub draft: bool,
+    pub(crate) sharing: Sharing,
+}
+
+/// What a plan needs in order to answer more than one prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct Sharing {
+    pub sequences: usize,
+    /// The fewest and the most snapshots of each sequence, for reusing prompts.
+    pub snapshots: (usize, usize),
+    /// A budget does not lower the batch below this.
+    pub least_batch: usize,
+    pub server_bytes: u64,
+}
+
+/// For one prompt.
+impl Default for Sharing {
+    fn default() -> Self {
+        Self { sequences: 1, snapshots: (0, 0), least_batch: 1, server_bytes: 0 }
+    }
+}
+
+impl Sharing {
+    /// For one prompt after another, with at least so many snapshots.
+    pub fn in_turn(snapshots: usize) -> Self {
+        Self { snapshots: (snapshots, MARKS), ..Self::default() }
+    }
+
+    pub fn server(sequences: usize, server_bytes: u64) -> Self {
+        // With smaller batches, one long prompt would hold its slot for minutes.
+        Self { sequences, least_batch: 32, server_bytes, ..Self::in_turn(1) }
+    }
 }
 
 impl Options {
+    pub(crate) fn context_for(&self, model: &Model) -> usize {
+        self.context.unwrap_or(DEFAULT_CONTEXT.min(model.context))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         for (name, value) in
             [("threads", self.threads), ("context", self.context), ("batch", self.batch)]

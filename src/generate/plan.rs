@@ -2,26 +2,29 @@
 
 use nibmul_kernels::Kernels;
 
-use super::vocabulary::{BYTES_TO_ENCODE, Room};
-use super::{Blueprint, Options, draft, sample};
+use super::vocabulary::{BYTES_TO_ENCODE, Room, check_ids};
+use super::{Blueprint, Options, Sharing, draft, sample};
 use crate::device::{Capacity, Cpu};
 use crate::error::{Error, Result, fail};
 use crate::size::MIB;
 use crate::sys;
 use crate::weights::{Placement, Weights};
 
-const DEFAULT_CONTEXT: usize = 4096;
 const DEFAULT_BATCH: usize = 512;
 /// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
-/// download leaves in the allocator.
-pub(super) const PROGRAM_BYTES: u64 = 16 * MIB;
+/// download leaves in the allocator. Linux maps code in runs so large that nearly all of it becomes
+/// resident, used or not, and unoptimised code is over twice the size.
+pub(super) const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 34 * MIB } else { 20 * MIB };
 /// The part of that which a prompt may use while it is tokenized.
 const TEXT_ROOM: u64 = 3 * MIB;
-/// The history and the answer, as tokens and as text; and tokenizing a prompt of ordinary text.
-const BYTES_PER_POSITION: u64 = 64 + TEXT_ROOM_PER_POSITION;
+/// A sequence's history and answer, as tokens and as text.
+const BYTES_PER_POSITION: u64 = 64;
+/// Tokenizing a prompt of ordinary text.
 const TEXT_ROOM_PER_POSITION: u64 = 6 * BYTES_TO_ENCODE;
 /// Under a budget, the default batch takes at most this share of what could hold weights.
 const BATCH_SHARE: u64 = 6;
+/// The same, for snapshots beyond the fewest.
+const SNAPSHOT_SHARE: u64 = 8;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -30,12 +33,16 @@ pub struct Plan {
     pub context: usize,
     pub batch: usize,
     pub draft: bool,
+    pub sequences: usize,
+    /// For each sequence, to reuse prompts.
+    pub snapshots: usize,
     /// The one asked for or, if the model does not fit without one, the one that we chose.
     pub budget: Option<u64>,
     /// The smallest budget that works with this context and these threads.
     pub minimum: u64,
     pub placement: Placement,
     reserved: u64,
+    server_bytes: u64,
 }
 
 impl Plan {
@@ -55,7 +62,8 @@ impl Plan {
         available: Option<u64>,
     ) -> Result<Self> {
         options.check()?;
-        let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(blueprint.model.context));
+        let context = options.context_for(&blueprint.model);
+        let Sharing { sequences, snapshots, least_batch, server_bytes } = options.sharing;
         if let Some(window) = blueprint.model.ignored_window.filter(|&window| context > window) {
             fail!(
                 Unsupported,
@@ -69,19 +77,25 @@ impl Plan {
             kernels: options.kernel_set()?,
             threads: options.threads.unwrap_or_else(sys::cores),
             context,
-            batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful),
+            batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful).max(sequences),
             draft: options.draft,
+            sequences,
+            snapshots: snapshots.0,
             budget: options.memory,
             minimum: 0,
             placement: Placement::all_resident(&blueprint.catalog),
             reserved: options.reserved,
+            server_bytes,
         };
         let fixed = |plan: &Self, batch| {
             plan.fixed_parts(blueprint, batch).iter().map(|part| part.1).sum::<u64>()
         };
         let resident = plan.placement.bytes();
         let least_weights = Placement::smallest(&blueprint.catalog).bytes().min(resident);
-        plan.minimum = fixed(&plan, 1) + least_weights;
+        let least_batch = least_batch.clamp(sequences, plan.batch);
+        let least_fixed = fixed(&plan, least_batch);
+        plan.minimum = least_fixed + least_weights;
+        plan.snapshots = snapshots.1;
 
         // A machine that is filled to the last byte swaps, or ends the process.
         let usable = available.map(|bytes| bytes - bytes / 10);
@@ -98,9 +112,16 @@ impl Plan {
             return Err(Error::BudgetTooSmall { task, budget, minimum: plan.minimum });
         };
 
+        let beside_weights = budget.saturating_sub(resident);
+        let allowed = (least_fixed + spare / SNAPSHOT_SHARE).max(beside_weights);
+        while fixed(&plan, least_batch) > allowed {
+            plan.snapshots -= 1;
+        }
+        let with_snapshots = fixed(&plan, least_batch);
+        let spare = spare - (with_snapshots - least_fixed);
         let for_batch = if options.batch.is_some() { spare } else { spare / BATCH_SHARE };
-        let allowed = (fixed(&plan, 1) + for_batch).max(budget.saturating_sub(resident));
-        let (mut fits, mut too_many) = (1, plan.batch + 1);
+        let allowed = (with_snapshots + for_batch).max(beside_weights);
+        let (mut fits, mut too_many) = (least_batch, plan.batch + 1);
         while too_many - fits > 1 {
             let middle = fits.midpoint(too_many);
             *if fixed(&plan, middle) <= allowed { &mut fits } else { &mut too_many } = middle;
@@ -121,20 +142,26 @@ impl Plan {
         Capacity {
             context: self.context,
             batch,
-            logit_rows: (batch / 32).min(16).max(drafted),
-            sequences: 1,
-            snapshots: self.draft.into(),
+            logit_rows: (batch / 32).min(16).max(drafted).max(self.sequences),
+            sequences: self.sequences,
+            snapshots: self.sequences * self.snapshots_per_sequence(),
         }
+    }
+
+    /// Drafting takes one of its own.
+    pub fn snapshots_per_sequence(&self) -> usize {
+        self.snapshots + usize::from(self.draft)
     }
 
     fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> [(&'static str, u64); 4] {
         let Blueprint { model, catalog, header_bytes, .. } = blueprint;
-        let text = BYTES_PER_POSITION * self.context as u64
+        let sequence = BYTES_PER_POSITION * self.context as u64
             + (sample::BYTES_PER_TOKEN * model.vocabulary_len()) as u64;
+        let text = TEXT_ROOM_PER_POSITION * self.context as u64 + self.sequences as u64 * sequence;
         let (demands, capacity) = (model.demands(), self.capacity(batch));
         let scratch = Cpu::scratch_bytes(&demands, &capacity, self.threads);
         [
-            ("program", PROGRAM_BYTES + self.reserved.min(1 << 60)),
+            ("program", PROGRAM_BYTES + self.server_bytes + self.reserved.min(1 << 60)),
             ("text", header_bytes + text),
             ("kv_cache", Cpu::state_bytes(&demands, &capacity)),
             ("scratch", scratch + Weights::fixed_bytes(catalog)),
@@ -168,14 +195,10 @@ impl Plan {
         if tokens.len() > self.context {
             return Err(Error::ContextExceeded { tokens: tokens.len(), context: self.context });
         }
-        match tokens.iter().find(|&&token| token as usize >= vocabulary_len) {
-            Some(token) => Err(Error::InvalidInput(format!(
-                "there is no token {token}: this model's ids are from 0 to {}",
-                vocabulary_len - 1
-            ))),
-            None if tokens.is_empty() => Err(Error::InvalidInput("the prompt is empty".into())),
-            None => Ok(()),
+        if tokens.is_empty() {
+            fail!(InvalidInput, "the prompt is empty");
         }
+        check_ids(tokens, vocabulary_len)
     }
 }
 

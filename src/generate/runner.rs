@@ -1,6 +1,7 @@
-//! A loaded model and one sequence of tokens: tokens go in, logits come out.
+//! A loaded model: tokens go in, logits come out. For text, an `Engine` drives its device instead.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Plan;
 use crate::device::{Batch, Cpu, Device, Pool, Span};
@@ -9,68 +10,53 @@ use crate::model::Model;
 use crate::sys;
 use crate::weights::{Catalog, Weights};
 
-/// The recurrent states: the sequence's own, and the one that `save` fills.
 const SEQUENCE: usize = 0;
-const SNAPSHOT: usize = 1;
 
 pub struct Runner {
-    pub model: Model,
+    pub model: Arc<Model>,
     pub plan: Plan,
     pub device: Box<dyn Device>,
-    history: Vec<u32>,
-    /// The tokens of `history` that the device has taken in. After a rewind, some may be left to redo.
+    /// The tokens that have been fed.
     position: usize,
-    /// The position at the last save.
-    saved: usize,
 }
 
 impl Runner {
-    pub fn load(model: Model, catalog: &Catalog, plan: Plan) -> Result<Self> {
+    pub fn load(model: impl Into<Arc<Model>>, catalog: &Catalog, plan: Plan) -> Result<Self> {
         sys::release_freed_memory();
-        let Plan { kernels, threads, context, batch, .. } = plan;
+        let model = model.into();
+        let Plan { kernels, threads, batch, .. } = plan;
         let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
         let (pool, capacity) = (Pool::new(threads)?, plan.capacity(batch));
         Ok(Self {
             device: Box::new(Cpu::new(kernels, pool, weights, &model.demands(), &capacity)?),
-            history: Vec::with_capacity(context),
             position: 0,
-            saved: 0,
             model,
             plan,
         })
     }
 
-    pub fn history(&self) -> &[u32] {
-        &self.history
-    }
-
     /// Starts a new sequence. This also recovers from an error.
     pub fn reset(&mut self) -> Result<()> {
-        if !self.history.is_empty() {
+        if std::mem::take(&mut self.position) > 0 {
             self.device.settle();
             self.device.clear_state(SEQUENCE)?;
         }
-        self.history.clear();
-        self.position = 0;
         Ok(())
     }
 
     /// Appends `tokens`. Then `logits` can be had for the last `outputs`, which must fit a batch.
-    pub fn feed(&mut self, tokens: &[u32], outputs: usize) -> Result<()> {
-        assert!(
-            self.history.len() + tokens.len() <= self.plan.context && outputs <= self.plan.batch
-        );
-        self.history.extend_from_slice(tokens);
-        while self.position < self.history.len() {
-            let left = self.history.len() - self.position;
-            let (count, outputs) = match left <= self.plan.batch {
-                true => (left, outputs),
-                false => (self.plan.batch.min(left - outputs), 0),
+    pub fn feed(&mut self, mut tokens: &[u32], outputs: usize) -> Result<()> {
+        assert!(self.position + tokens.len() <= self.plan.context && outputs <= self.plan.batch);
+        while !tokens.is_empty() {
+            let (count, outputs) = match tokens.len() <= self.plan.batch {
+                true => (tokens.len(), outputs),
+                false => (self.plan.batch.min(tokens.len() - outputs), 0),
             };
             let span = Span { sequence: SEQUENCE, position: self.position, tokens: count, outputs };
-            let batch = Batch { tokens: &self.history[self.position..][..count], spans: &[span] };
-            self.model.forward(&mut *self.device, batch)?;
             self.position += count;
+            let batch = Batch { tokens: &tokens[..count], spans: &[span] };
+            self.model.forward(&mut *self.device, batch)?;
+            tokens = &tokens[count..];
         }
         Ok(())
     }
@@ -105,30 +91,6 @@ impl Runner {
                     .chunks(width)
                     .try_for_each(&mut visit)?;
             }
-        }
-        Ok(())
-    }
-
-    /// Prepares to take back some of the next batch. Returns false if that cannot be done now.
-    pub fn save(&mut self) -> Result<bool> {
-        let caught_up = self.position == self.history.len();
-        if caught_up {
-            self.device.copy_state(SEQUENCE, SNAPSHOT)?;
-            self.saved = self.position;
-        }
-        Ok(caught_up)
-    }
-
-    /// Takes back the last `count` tokens, all fed in one batch since the last save.
-    pub fn rewind(&mut self, count: usize) -> Result<()> {
-        if count == 0 {
-            return Ok(());
-        }
-        self.history.truncate(self.history.len() - count);
-        self.position = self.history.len();
-        if self.model.is_recurrent() {
-            self.device.copy_state(SNAPSHOT, SEQUENCE)?;
-            self.position = self.saved;
         }
         Ok(())
     }

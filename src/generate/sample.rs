@@ -126,7 +126,7 @@ impl Sampler {
 
     /// Leaves the best `count` in order. Once a cut is known, most runs of logits are below it and
     /// are passed over whole.
-    fn keep_best(&mut self, logits: &[f32], count: usize) {
+    pub fn keep_best(&mut self, logits: &[f32], count: usize) -> &[Candidate] {
         const RUN: usize = 32;
         let mut cut = f32::NEG_INFINITY;
         self.candidates.clear();
@@ -142,6 +142,7 @@ impl Sampler {
         }
         self.candidates.sort_unstable_by(best_first);
         self.candidates.truncate(count);
+        &self.candidates
     }
 
     /// SplitMix64, written out because a seed must keep its meaning in every release.

@@ -1,14 +1,10 @@
-//! The decode loop.
+//! The library's face: a request, its answer, and a model that takes one at a time.
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::draft::{Drafter, MAX_BATCH};
-use super::sample::Sampler;
-use super::transcript::Transcript;
-use super::vocabulary::Vocabulary;
-use super::{Blueprint, Options, Plan, Runner, Sampling};
+use super::{Blueprint, Engine, Job, Options, Plan, Runner, Sampling, Sharing};
 use crate::error::{Result, fail};
 use crate::text::Message;
 use crate::weights::CacheStats;
@@ -61,16 +57,34 @@ pub struct Answer {
     pub tokens: Vec<u32>,
     /// Why it ended.
     pub stop_reason: StopReason,
+    /// The prompt's tokens that did not have to be run, because the last call began with them too.
+    pub reused_tokens: usize,
+    pub(crate) stop_string: Option<String>,
     /// From the call to the logits of the first token.
     pub prefill_time: Duration,
     /// From there to the end.
     pub decode_time: Duration,
 }
 
+impl Answer {
+    pub(crate) fn empty() -> Self {
+        Self {
+            text: String::new(),
+            tokens: vec![],
+            stop_reason: StopReason::Stop,
+            reused_tokens: 0,
+            stop_string: None,
+            prefill_time: Duration::ZERO,
+            decode_time: Duration::ZERO,
+        }
+    }
+}
+
 /// A loaded model that answers one prompt at a time.
+///
+/// What a prompt shares with the last one and its answer is not run again. That changes no bit.
 pub struct Session {
-    pub(crate) runner: Runner,
-    vocabulary: Vocabulary,
+    pub(crate) engine: Engine,
     sampling: Sampling,
 }
 
@@ -78,7 +92,8 @@ impl Session {
     /// Loads the GGUF file at `path`. A budget that cannot work is refused before any weight is read.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let blueprint = Blueprint::open(path.as_ref())?;
-        let plan = Plan::new(&blueprint, options, None)?;
+        let options = Options { sharing: Sharing::in_turn(0), ..options.clone() };
+        let plan = Plan::new(&blueprint, &options, None)?;
         Self::load(blueprint, plan)
     }
 
@@ -87,17 +102,18 @@ impl Session {
         plan: Plan,
     ) -> Result<Self> {
         vocabulary.room = plan.room();
-        Ok(Self { runner: Runner::load(model, &catalog, plan)?, vocabulary, sampling })
+        let runner = Runner::load(model, &catalog, plan)?;
+        Ok(Self { engine: Engine::new(runner, vocabulary.into()), sampling })
     }
 
     /// The tokens that ask for the next turn of a conversation, through the file's chat template.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.vocabulary.chat_prompt(messages, None)
+        self.engine.vocabulary.chat_prompt(messages, None)
     }
 
     /// The tokens of a text that the model is to continue. Special tokens in it are parsed.
     pub fn raw_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        self.vocabulary.raw_prompt(text)
+        self.engine.vocabulary.raw_prompt(text)
     }
 
     /// A request with the sampling that the file recommends.
@@ -107,7 +123,7 @@ impl Session {
 
     /// The expert cache's counters since loading, or `None` for a dense model.
     pub fn cache_stats(&self) -> Option<CacheStats> {
-        self.runner.model.mixtures().next().map(|_| self.runner.device.traffic().experts)
+        self.engine.cache_stats()
     }
 
     /// Continues `prompt`, and gives `on_text` each piece of the answer as soon as it is certain.
@@ -117,66 +133,27 @@ impl Session {
         request: &Request,
         on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer> {
-        let (runner, tokenizer) = (&mut self.runner, &self.vocabulary.tokenizer);
-        let (started, width) = (Instant::now(), tokenizer.vocabulary_len());
-        request.check()?;
-        runner.plan.check_prompt(prompt, width)?;
-        let mut transcript =
-            Transcript::new(tokenizer, request, runner.plan.context - prompt.len() + 1, on_text);
-        let (mut sampler, mut drafter) = (Sampler::new(&request.sampling, width), Drafter::new());
-        let mut choose = |logits: &mut [f32]| {
-            if request.ignore_eos {
-                tokenizer
-                    .end_tokens()
-                    .iter()
-                    .for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
-            }
-            sampler.sample(logits)
-        };
+        self.answer(prompt, Job { request: request.clone(), ..Job::default() }, on_text, || true)
+    }
 
-        runner.reset()?;
-        runner.feed(prompt, 1)?;
-        let mut next = choose(runner.logits(0..1)?);
-        let prefill_time = started.elapsed();
-
-        let mut batch = Vec::with_capacity(MAX_BATCH);
-        let stop_reason = 'answer: loop {
-            if let Some(reason) = transcript.push(next) {
-                break reason;
-            }
-            batch.clear();
-            batch.push(next);
-            if runner.plan.draft {
-                let most = runner.plan.logit_rows().min(transcript.room()) - 1;
-                drafter.propose(runner.history(), &mut batch, most);
-                if batch.len() > 1 && !runner.save()? {
-                    batch.truncate(1);
-                }
-            }
-            runner.feed(&batch, batch.len())?;
-
-            // A guess stands if it is the very token that sampling chooses.
-            let mut accepted = 0;
-            for logits in runner.logits(0..batch.len())?.chunks_mut(width) {
-                next = choose(logits);
-                if batch.get(accepted + 1) != Some(&next) {
-                    break;
-                }
-                accepted += 1;
-                if let Some(reason) = transcript.push(next) {
-                    break 'answer reason;
-                }
-            }
-            drafter.learn(batch.len() - 1, accepted);
-            runner.rewind(batch.len() - 1 - accepted)?;
-        };
-        let (text, tokens) = transcript.finish();
-        Ok(Answer {
-            text,
-            tokens,
-            stop_reason,
-            prefill_time,
-            decode_time: started.elapsed() - prefill_time,
-        })
+    /// The same, for as long as the answer `is_wanted`, which is asked before each batch.
+    pub(crate) fn answer(
+        &mut self,
+        prompt: &[u32],
+        job: Job,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<Answer> {
+        const ONLY_SLOT: usize = 0;
+        // It is still taken if the last `on_text` panicked.
+        let _ = self.engine.finish(ONLY_SLOT);
+        self.engine.start(prompt, job)?;
+        while !self.engine.is_over(ONLY_SLOT) && is_wanted() {
+            self.engine.step(|_, piece| match piece.text {
+                "" => ControlFlow::Continue(()),
+                text => on_text(text),
+            })?;
+        }
+        self.engine.finish(ONLY_SLOT)
     }
 }

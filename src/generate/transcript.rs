@@ -2,28 +2,38 @@
 
 use std::ops::ControlFlow;
 
-use super::{Request, StopReason};
+use super::{Odds, Request, StopReason};
 use crate::text::{TextStream, Tokenizer};
 
-pub struct Transcript<'a, F> {
-    tokenizer: &'a Tokenizer,
+/// A token, and the text that it made certain. What was held back at the end comes with no token.
+pub struct Piece<'a> {
+    pub token: Option<u32>,
+    pub text: &'a str,
+    pub odds: Option<Odds>,
+}
+
+/// Takes each piece of an answer, and may break it off.
+pub type Listener<'a> = dyn FnMut(Piece<'_>) -> ControlFlow<()> + 'a;
+
+pub struct Transcript {
     stream: TextStream,
-    on_text: F,
-    text: String,
-    tokens: Vec<u32>,
+    /// Control tokens that count as text.
+    spelled: Vec<u32>,
+    pub text: String,
+    pub tokens: Vec<u32>,
     /// The most tokens, and what it means to reach them.
     limit: (usize, StopReason),
 }
 
-impl<'a, F: FnMut(&str) -> ControlFlow<()>> Transcript<'a, F> {
+impl Transcript {
     /// The context has `room` for so many tokens.
-    pub fn new(tokenizer: &'a Tokenizer, request: &Request, room: usize, on_text: F) -> Self {
+    pub fn new(request: &Request, spelled: Vec<u32>, room: usize) -> Self {
         let limit = match request.max_tokens {
             Some(most) if most <= room => (most, StopReason::Length),
             _ => (room, StopReason::Context),
         };
         let (text, tokens) = (String::with_capacity(8 * limit.0), Vec::with_capacity(limit.0));
-        Self { tokenizer, stream: TextStream::new(&request.stop), on_text, text, tokens, limit }
+        Self { stream: TextStream::new(&request.stop), spelled, text, tokens, limit }
     }
 
     /// The tokens that can still be added.
@@ -31,36 +41,42 @@ impl<'a, F: FnMut(&str) -> ControlFlow<()>> Transcript<'a, F> {
         self.limit.0 - self.tokens.len()
     }
 
+    /// The stop string that ended the answer.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stream.stopped_by()
+    }
+
     /// Adds a token, and says why if the answer is now over.
-    pub fn push(&mut self, token: u32) -> Option<StopReason> {
+    pub fn push(
+        &mut self,
+        tokenizer: &Tokenizer,
+        (token, odds): (u32, Option<Odds>),
+        listener: &mut Listener<'_>,
+    ) -> Option<StopReason> {
         if self.room() > 0 {
-            if self.tokenizer.is_end(token) {
-                return Some(StopReason::Eos);
+            if tokenizer.is_end(token) {
+                return Some(self.flush(listener, StopReason::Eos));
             }
             self.tokens.push(token);
-            let bytes =
-                if self.tokenizer.is_control(token) { &[] } else { self.tokenizer.piece(token) };
-            let shown = self.stream.push(bytes);
-            self.text.push_str(shown);
-            if !shown.is_empty() && (self.on_text)(shown).is_break() {
-                self.stream = TextStream::new(&[]);
+            let hidden = tokenizer.is_control(token) && !self.spelled.contains(&token);
+            let text = self.stream.push(if hidden { &[] } else { tokenizer.piece(token) });
+            self.text.push_str(text);
+            if listener(Piece { token: Some(token), text, odds }).is_break()
+                || self.stop_string().is_some()
+            {
                 return Some(StopReason::Stop);
             }
         }
-        if self.stream.stopped() {
-            Some(StopReason::Stop)
-        } else {
-            (self.room() == 0).then_some(self.limit.1)
-        }
+        (self.room() == 0).then(|| self.flush(listener, self.limit.1))
     }
 
-    /// Shows what was held back, and returns the text and the tokens.
-    pub fn finish(mut self) -> (String, Vec<u32>) {
-        let shown = self.stream.finish();
-        if !shown.is_empty() {
-            self.text.push_str(shown);
-            let _ = (self.on_text)(shown);
+    /// Shows what was held back.
+    fn flush(&mut self, listener: &mut Listener<'_>, reason: StopReason) -> StopReason {
+        let text = self.stream.finish();
+        if !text.is_empty() {
+            self.text.push_str(text);
+            let _ = listener(Piece { token: None, text, odds: None });
         }
-        (self.text, self.tokens)
+        reason
     }
 }

@@ -1,8 +1,10 @@
 //! Turning prompts into tokens, within the budget.
 
+use serde_json::{Value, json};
+
 use crate::error::{Error, Result, fail};
 use crate::gguf::Metadata;
-use crate::text::{ChatOptions, ChatTemplate, Message, Tokenizer};
+use crate::text::{ChatTemplate, Message, Tokenizer};
 
 /// The memory that a byte of text takes: as tokens, in a template, and while its word is merged.
 pub const BYTES_TO_ENCODE: u64 = 16;
@@ -40,33 +42,90 @@ impl Vocabulary {
         })
     }
 
-    /// The text as it is, after the start token if the model wants one and the text has none.
-    pub fn raw_prompt(&self, text: &str) -> Result<Vec<u32>> {
+    /// Only the text's own tokens. `special` is whether special tokens in it are parsed.
+    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
         // No word is longer than two neighbouring runs, one of white space and one without.
         let runs =
             text.as_bytes().chunk_by(|a, b| a.is_ascii_whitespace() == b.is_ascii_whitespace());
         let word = text.len().min(2 * runs.map(<[u8]>::len).max().unwrap_or(0) + 1);
         self.make_room(BYTES_TO_ENCODE * text.len() as u64 + BYTES_TO_MERGE * word as u64)?;
-        let mut tokens = self.tokenizer.encode(text.as_bytes())?;
+        self.tokenizer.encode_with(text.as_bytes(), special)
+    }
+
+    /// Adds the start token, if the model wants one and `tokens` has none.
+    pub fn add_start(&self, tokens: &mut Vec<u32>) {
         if let Some(start) =
             self.tokenizer.bos_to_add().filter(|start| tokens.first() != Some(start))
         {
             tokens.insert(0, start);
         }
+    }
+
+    /// The text as it is, after the start token.
+    pub fn raw_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.encode(text, true)?;
+        self.add_start(&mut tokens);
         tokens.shrink_to_fit();
         Ok(tokens)
     }
 
-    pub fn chat_prompt(&self, messages: &[Message], thinking: Option<bool>) -> Result<Vec<u32>> {
+    /// Begins a prompt with `text`, or goes on with one.
+    pub fn append(&self, prompt: &mut Vec<u32>, text: &str) -> Result<()> {
+        match prompt.is_empty() {
+            true => *prompt = self.raw_prompt(text)?,
+            false => prompt.extend(self.encode(text, true)?),
+        }
+        Ok(())
+    }
+
+    pub fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        check_ids(tokens, self.tokenizer.vocabulary_len())
+    }
+
+    /// Empty if the model has no chat template.
+    pub fn template_source(&self) -> &str {
+        self.template.as_ref().map_or("", ChatTemplate::source)
+    }
+
+    /// Runs the chat template on an object with `messages`, and anything else that it reads.
+    pub fn render(&self, variables: Value) -> Result<String> {
         let Some(template) = &self.template else {
             fail!(Template, "the model has no chat template: give it a raw prompt, with --raw");
         };
-        self.make_room(
-            BYTES_TO_RENDER
-                * messages.iter().map(|message| message.content.len() as u64).sum::<u64>(),
-        )?;
-        self.raw_prompt(
-            &template.render(messages, &ChatOptions { thinking, frugal: self.room.is_some() })?,
-        )
+        self.make_room(BYTES_TO_RENDER * json_bytes(&variables) as u64)?;
+        template.render(variables, self.room.is_some())
+    }
+
+    /// `thinking` is whether the model reasons first. `None` leaves that to the template.
+    pub fn chat_text(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
+        let mut variables = json!({ "messages": messages });
+        if let Some(thinking) = thinking {
+            variables["enable_thinking"] = thinking.into();
+        }
+        self.render(variables)
+    }
+
+    pub fn chat_prompt(&self, messages: &[Message], thinking: Option<bool>) -> Result<Vec<u32>> {
+        self.raw_prompt(&self.chat_text(messages, thinking)?)
+    }
+}
+
+pub(super) fn check_ids(tokens: &[u32], vocabulary_len: usize) -> Result<()> {
+    if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary_len) {
+        let last = vocabulary_len - 1;
+        fail!(InvalidInput, "there is no token {token}: this model's ids are from 0 to {last}");
+    }
+    Ok(())
+}
+
+/// The text in `value`, and a byte for each of its parts.
+fn json_bytes(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(json_bytes).sum(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, item)| key.len() + json_bytes(item)).sum()
+        }
+        _ => 0,
     }
 }

@@ -90,4 +90,13 @@ impl Model {
     pub fn is_recurrent(&self) -> bool {
         self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
     }
+
+    /// The fewest positions that a layer with a sliding window sees.
+    pub fn smallest_window(&self) -> Option<usize> {
+        let window = |layer: &Layer| match &layer.mixer {
+            Mixer::Attention(attention) => attention.heads.window,
+            Mixer::DeltaNet(_) => None,
+        };
+        self.layers.iter().filter_map(window).min()
+    }
 }

@@ -12,7 +12,8 @@ pub struct TextStream {
     /// What the last call returned, followed by what is held back.
     text: String,
     returned: usize,
-    stopped: bool,
+    /// Which stop string has appeared.
+    stopped: Option<usize>,
 }
 
 /// Enough for the longest real tokens, so that pushing does not allocate.
@@ -27,7 +28,7 @@ impl TextStream {
             unfinished: Vec::with_capacity(TOKEN_CAPACITY),
             text: String::with_capacity(TOKEN_CAPACITY + longest_stop),
             returned: 0,
-            stopped: false,
+            stopped: None,
         }
     }
 
@@ -42,21 +43,21 @@ impl TextStream {
         self.advance(&[], true)
     }
 
-    /// Whether a stop string has appeared. Nothing more is returned after that.
-    pub fn stopped(&self) -> bool {
-        self.stopped
+    /// The stop string that has appeared. Nothing more is returned after that.
+    pub fn stopped_by(&self) -> Option<&str> {
+        self.stopped.map(|index| &*self.stops[index])
     }
 
     fn advance(&mut self, bytes: &[u8], is_last: bool) -> &str {
-        if self.stopped {
+        if self.stopped.is_some() {
             return "";
         }
         self.text.drain(..self.returned);
         self.decode(bytes, is_last);
         let stop = self.first_stop();
-        self.stopped = stop.is_some();
+        self.stopped = stop.map(|(_, index)| index);
         self.returned = match stop {
-            Some(start) => start,
+            Some((start, _)) => start,
             None if is_last => self.text.len(),
             None => self.possible_stop(),
         };
@@ -80,10 +81,12 @@ impl TextStream {
         self.unfinished.drain(..decoded);
     }
 
-    /// The start of the stop string that ends first.
-    fn first_stop(&self) -> Option<usize> {
-        let find = |stop: &String| self.text.find(stop).map(|start| (start + stop.len(), start));
-        self.stops.iter().filter_map(find).min().map(|(_, start)| start)
+    /// The start and the index of the stop string that ends first.
+    fn first_stop(&self) -> Option<(usize, usize)> {
+        let find = |(index, stop): (usize, &String)| {
+            self.text.find(stop).map(|start| (start + stop.len(), start, index))
+        };
+        self.stops.iter().enumerate().filter_map(find).min().map(|(_, start, index)| (start, index))
     }
 
     /// The start of the longest tail that a stop string begins with.
@@ -129,7 +132,7 @@ mod tests {
             let mut shown = String::new();
             tokens.iter().for_each(|token| shown += stream.push(token));
             shown += stream.finish();
-            prop_assert_eq!((shown, stream.stopped()), whole_text(&tokens.concat(), &stops));
+            prop_assert_eq!((shown, stream.stopped_by().is_some()), whole_text(&tokens.concat(), &stops));
         }
     }
 
@@ -141,7 +144,7 @@ mod tests {
         assert_eq!(stream.push(b"T\xF0\x9F"), "ENT");
         assert_eq!(stream.push(b"\xA6\x99\xFF"), "🦙\u{FFFD}");
         assert_eq!(stream.push(b"! END and more"), "! ");
-        assert!(stream.stopped());
+        assert_eq!(stream.stopped_by(), Some("END"));
         assert_eq!(stream.finish(), "");
     }
 }

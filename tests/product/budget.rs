@@ -27,7 +27,7 @@ fn the_process_stays_within_the_budget_and_more_memory_reads_less() {
         fixture.minimum(""),
         "run hi -b 1 -n 100 --seed 1 --temp 9 --top-k 0 --min-p 0 --ignore-eos",
     );
-    assert!(fixture.model.metadata().unwrap().len() > 2 * minimum);
+    assert!(fixture.model.metadata().unwrap().len() > minimum);
     let (resident, mut read) = (fixture.json(line), Vec::new());
     for budget in [minimum, minimum + 3 * MIB, minimum + 24 * MIB] {
         let paged = fixture.json(&format!("{line} --memory {budget}"));

@@ -50,3 +50,21 @@ fn a_session_streams_repeats_and_survives_errors() {
     let again = session.generate(&prompt, &request, carry_on).unwrap();
     assert_eq!(again.tokens, first.tokens);
 }
+
+#[test]
+fn a_session_reuses_what_a_prompt_shares_with_the_last() {
+    for (preset, branched) in [("llama", 5), ("qwen35", 0)] {
+        let fixture = Fixture::new(&model(preset));
+        let open = || Session::open(&fixture.model, &Options::default()).unwrap();
+        let mut session = open();
+        let mut request = session.request();
+        (request.max_tokens, request.ignore_eos, request.sampling.seed) = (Some(9), true, Some(1));
+        for (text, reused) in [("hello there", 0), ("hello there", 10), ("hello!", branched)] {
+            let prompt = session.raw_prompt(text).unwrap();
+            let [used, new] = [&mut session, &mut open()].map(|session| {
+                session.generate(&prompt, &request, |_| ControlFlow::Continue(())).unwrap()
+            });
+            assert_eq!((used.tokens, used.reused_tokens), (new.tokens, reused), "{preset}");
+        }
+    }
+}

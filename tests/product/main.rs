@@ -3,9 +3,12 @@
 mod bad_input;
 mod bench;
 mod budget;
+mod chat;
 mod generation;
 mod gguf;
 mod library;
 mod logits;
 mod models;
 mod program;
+#[cfg(feature = "serve")]
+mod serve;

@@ -8,6 +8,8 @@ use crate::gguf::{File, Tensor, flag, float, int, ints, text, texts};
 /// Every byte, one merge, and the end token.
 pub const VOCABULARY: usize = 258;
 pub const END: u32 = 257;
+/// In place of a byte that UTF-8 never has.
+pub const END_THINK: u32 = 255;
 
 /// A name that ends in `-quantized` gets every format; the others are all F32.
 pub const PRESETS: [&str; 10] = [
@@ -110,6 +112,30 @@ pub fn model(preset: &'static str) -> File {
     with_experts(preset, 8)
 }
 
+/// The same weights, with a control token that ends the reasoning.
+pub fn with_end_think(preset: &'static str) -> File {
+    let mut file = model(preset);
+    set_tokens(&mut file, &[(END_THINK, "</think>"), (END, "<end>")]);
+    file
+}
+
+fn set_tokens(file: &mut File, controls: &[(u32, &str)]) {
+    let hidden = |byte: &u8| matches!(byte, 0..=0x20 | 0x7f..=0xa0 | 0xad);
+    let spelling = |byte: u8| {
+        let code =
+            if hidden(&byte) { 256 + (0..byte).filter(hidden).count() as u32 } else { byte.into() };
+        char::from_u32(code).unwrap().to_string()
+    };
+    let mut tokens: Vec<_> = (0..=255).map(spelling).chain(["ab".into(), String::new()]).collect();
+    controls.iter().for_each(|&(token, text)| tokens[token as usize] = text.into());
+    let is_control = |token| controls.iter().any(|control| control.0 == token);
+    file.set("tokenizer.ggml.tokens", texts(&tokens));
+    file.set(
+        "tokenizer.ggml.token_type",
+        ints((0..=END).map(|token| if is_control(token) { 3 } else { 1 })),
+    );
+}
+
 pub fn with_experts(preset: &'static str, experts: usize) -> File {
     let (architecture, variant) = preset.split_once('-').unwrap_or((preset, ""));
     let quantized = variant == "quantized";
@@ -176,23 +202,12 @@ impl Builder {
     }
 
     fn tokenizer(&mut self) {
-        let hidden = |byte: &u8| matches!(byte, 0..=0x20 | 0x7f..=0xa0 | 0xad);
-        let spelling = |byte: u8| {
-            let code = if hidden(&byte) {
-                256 + (0..byte).filter(hidden).count() as u32
-            } else {
-                byte.into()
-            };
-            char::from_u32(code).unwrap().to_string()
-        };
-        let tokens: Vec<_> = (0..=255).map(spelling).chain(["ab".into(), "<end>".into()]).collect();
+        set_tokens(&mut self.file, &[(END, "<end>")]);
         let template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}\
                         {% if enable_thinking is defined %}{{ 'T' if enable_thinking else 'F' }}{% endif %}";
         for (key, value) in [
             ("ggml.model", text("gpt2")),
             ("ggml.pre", text("gpt-2")),
-            ("ggml.tokens", texts(&tokens)),
-            ("ggml.token_type", ints((0..=END).map(|token| if token == END { 3 } else { 1 }))),
             ("ggml.merges", texts(&["a b".into()])),
             ("ggml.eos_token_id", int(END as usize)),
             ("ggml.add_bos_token", flag(false)),

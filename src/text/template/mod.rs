@@ -16,21 +16,12 @@ use minijinja::{AutoEscape, ErrorKind, Value};
 use serde_json::json;
 
 use self::limits::Limits;
-use super::{Message, Tokenizer};
+use super::Tokenizer;
 use crate::error::{Error, Result};
 use crate::gguf::Metadata;
 
 /// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
 const STACK_BYTES: usize = 64 << 20;
-
-/// Switches that chat templates read.
-#[derive(Clone, Debug, Default)]
-pub struct ChatOptions {
-    /// Whether the model reasons before it answers. `None` leaves that to the template.
-    pub thinking: Option<bool>,
-    /// Whether to hold the template to the few megabytes that a memory budget allows for it.
-    pub frugal: bool,
-}
 
 #[derive(Debug)]
 pub struct ChatTemplate {
@@ -48,18 +39,15 @@ impl ChatTemplate {
         Ok(source.map(|source| Self { source: source.into(), bos_token, eos_token }))
     }
 
-    /// The prompt for the assistant's next turn. Some templates begin it with BOS.
-    pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        let mut variables = json!({ "messages": messages });
-        if let Some(thinking) = options.thinking {
-            variables["enable_thinking"] = thinking.into();
-        }
-        self.render_json(variables, options.frugal)
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
-    /// Renders with the object `variables`, which holds `messages` and may hold `tools` or
-    /// anything else that the template reads.
-    fn render_json(&self, mut variables: serde_json::Value, frugal: bool) -> Result<String> {
+    /// The prompt for the assistant's next turn. Some templates begin it with BOS.
+    ///
+    /// The object `variables` holds `messages`, and may hold `tools` or anything else that the
+    /// template reads. `frugal` holds it to the few megabytes that a memory budget allows for it.
+    pub fn render(&self, mut variables: serde_json::Value, frugal: bool) -> Result<String> {
         for (name, default) in [
             ("bos_token", json!(self.bos_token)),
             ("eos_token", json!(self.eos_token)),

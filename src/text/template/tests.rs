@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::{ChatOptions, ChatTemplate};
+use super::ChatTemplate;
 use crate::gguf::{Metadata, Strings};
 use crate::text::{Message, Tokenizer};
 
@@ -18,7 +18,7 @@ fn template(source: Option<&str>) -> Option<ChatTemplate> {
 }
 
 fn render(source: &str) -> crate::Result<String> {
-    template(Some(source)).unwrap().render(&[Message::user("hi")], &ChatOptions::default())
+    template(Some(source)).unwrap().render(json!({"messages": [Message::user("hi")]}), false)
 }
 
 #[test]
@@ -26,10 +26,10 @@ fn a_conversation_reaches_the_template() {
     let source = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content + eos_token }}\
                   {% endfor %}{{ add_generation_prompt }},{{ enable_thinking }}";
     let messages = [Message::system("a"), Message::user("b"), Message::assistant("c")];
-    for (thinking, printed) in [(None, ""), (Some(true), "True"), (Some(false), "False")] {
+    for (thinking, printed) in [(true, "True"), (false, "False")] {
         let text = template(Some(source))
             .unwrap()
-            .render(&messages, &ChatOptions { thinking, frugal: true });
+            .render(json!({"messages": messages, "enable_thinking": thinking}), true);
         let expected = format!("<s>system:a</s>user:b</s>assistant:c</s>True,{printed}");
         assert_eq!(text.unwrap(), expected);
     }
@@ -101,7 +101,7 @@ fn output_matches_jinja2() {
             "((1)((2)))(3)",
         ),
     ] {
-        let text = template(Some(source)).unwrap().render_json(variables.clone(), true);
+        let text = template(Some(source)).unwrap().render(variables.clone(), true);
         assert_eq!(text.unwrap(), expected, "{source}");
     }
 }
@@ -181,6 +181,6 @@ fn the_deepest_allowed_nesting_fits_the_stack() {
 fn the_limits_grow_with_the_conversation() {
     let content = "x".repeat(4 << 20);
     let template = template(Some("{{ '<' + messages[0].content + '>' }}")).unwrap();
-    let text = template.render(&[Message::user(&content)], &ChatOptions::default());
+    let text = template.render(json!({"messages": [Message::user(&content)]}), false);
     assert_eq!(text.unwrap().len(), content.len() + 2);
 }

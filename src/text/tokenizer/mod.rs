@@ -114,12 +114,20 @@ impl Tokenizer {
     ///
     /// Besides the result, this takes at most 64 bytes for each byte of the longest word.
     pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>> {
+        self.encode_with(text, true)
+    }
+
+    /// The same, but special tokens are plain text unless `parses_special`.
+    pub fn encode_with(&self, text: &[u8], parses_special: bool) -> Result<Vec<u32>> {
         if text.len() > merge::MAX_WORD_BYTES {
             fail!(InvalidInput, "the text is over {} GiB: split it", merge::MAX_WORD_BYTES >> 30);
         }
         let (mut tokens, mut merger, mut rest) = (Vec::new(), Merger::default(), text);
         while !rest.is_empty() {
-            let (plain, special, after) = self.special.split_once(&self.vocabulary, rest);
+            let (plain, special, after) = match parses_special {
+                true => self.special.split_once(&self.vocabulary, rest),
+                false => (rest, None, &[][..]),
+            };
             match &self.model {
                 Model::ByteLevel(model) => {
                     model.encode(&self.vocabulary, plain, &mut merger, &mut tokens)?;
@@ -132,6 +140,17 @@ impl Tokenizer {
             rest = after;
         }
         Ok(tokens)
+    }
+
+    /// The text of `tokens`, with the special ones spelled out.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.piece(id)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The one token that stands for `text`.
+    pub fn id(&self, text: &str) -> Option<u32> {
+        self.vocabulary.id(text.as_bytes())
     }
 
     /// The token that the model expects before a prompt, if any.
@@ -161,8 +180,7 @@ impl Tokenizer {
     }
 
     /// The spellings of BOS and EOS, which chat templates use.
-    pub(super) fn bos_and_eos_text(&self) -> [String; 2] {
-        [self.bos, self.eos]
-            .map(|id| String::from_utf8_lossy(id.map_or(&[], |id| self.piece(id))).into_owned())
+    pub fn bos_and_eos_text(&self) -> [String; 2] {
+        [self.bos, self.eos].map(|id| self.decode(id.as_slice()))
     }
 }

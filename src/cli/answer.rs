@@ -1,0 +1,78 @@
+//! The arguments that say how a model answers.
+
+use clap::{Args, ValueEnum};
+
+use crate::generate::Sampling;
+use crate::text::Message;
+
+#[derive(Args)]
+pub struct Persona {
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Whether a reasoning model thinks first [default: as its template says]
+    #[arg(long)]
+    think: Option<Switch>,
+}
+
+impl Persona {
+    /// The conversation before the user's first turn.
+    pub fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(Message::system).collect()
+    }
+
+    pub fn thinking(&self) -> Option<bool> {
+        self.think.map(|switch| switch == Switch::On)
+    }
+}
+
+#[derive(Args)]
+pub struct SamplingFlags {
+    /// 0 is greedy [default: the model's, or 0.8]
+    #[arg(long, value_name = "T", value_parser = temperature)]
+    temp: Option<f32>,
+    /// 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// [default: the model's, or 0.95]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    top_p: Option<f32>,
+    /// [default: the model's, or 0.05]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    min_p: Option<f32>,
+    /// [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    pub fn over(&self, default: &Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temp.unwrap_or(default.temperature),
+            top_k: self.top_k.unwrap_or(default.top_k),
+            top_p: self.top_p.unwrap_or(default.top_p),
+            min_p: self.min_p.unwrap_or(default.min_p),
+            seed: self.seed,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..f32::INFINITY).contains(value))
+        .ok_or("expected 0 or more")
+}
+
+fn probability(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value| (0.0..=1.0).contains(value))
+        .ok_or("expected a number from 0 to 1")
+}

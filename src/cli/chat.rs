@@ -1,0 +1,155 @@
+//! `chat`: a conversation in the terminal.
+
+use std::io::{self, IsTerminal};
+use std::ops::ControlFlow;
+
+use clap::Args;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use super::answer::{Persona, SamplingFlags};
+use super::load::{self, Drafting, Load};
+use super::output::{note, print};
+use crate::error::{Error, Result, fail};
+use crate::generate::{Blueprint, Job, Request, Session, Sharing, StopReason};
+use crate::sys::Interrupt;
+use crate::text::{MARKUP, Message, Parts, ReplyParser};
+
+const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves. \
+                    End a line with \\ to go on in the next.";
+
+#[derive(Args)]
+pub struct Chat {
+    #[command(flatten)]
+    load: Load,
+    #[command(flatten)]
+    persona: Persona,
+    /// The longest answer [default: until the context is full]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    drafting: Drafting,
+}
+
+impl Chat {
+    pub fn execute(self) -> Result<()> {
+        let mut options = self.load.options()?;
+        (options.draft, options.sharing) = (self.drafting.is_on(), Sharing::in_turn(1));
+        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        if blueprint.vocabulary.template_source().is_empty() {
+            fail!(Template, "the model has no chat template: use `nibmul run --raw`");
+        }
+        let plan = load::plan(&blueprint, &options, None)?;
+        let mut session = Session::load(blueprint, plan)?;
+        let mut editor = DefaultEditor::new().map_err(input_error)?;
+        if io::stdin().is_terminal() {
+            note(HELP);
+        }
+
+        let mut messages = self.persona.opening();
+        while let Some(text) = read_turn(&mut editor)? {
+            match text.trim() {
+                "" => {}
+                "/exit" => break,
+                "/clear" => messages = self.persona.opening(),
+                _ => {
+                    messages.push(Message::user(text));
+                    match self.answer(&mut session, &messages) {
+                        Ok(content) => messages.push(Message::assistant(content)),
+                        Err(
+                            error @ (Error::ContextExceeded { .. } | Error::BudgetTooSmall { .. }),
+                        ) => {
+                            messages.pop();
+                            note(&format!("error: {error}; /clear starts over"));
+                        }
+                        Err(error) => return Err(error),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows the next answer, and returns it without its reasoning.
+    fn answer(&self, session: &mut Session, messages: &[Message]) -> Result<String> {
+        let vocabulary = &session.engine.vocabulary;
+        let text = vocabulary.chat_text(messages, self.persona.thinking())?;
+        let (prompt, mut parser) = (vocabulary.raw_prompt(&text)?, ReplyParser::after(&text));
+        let sampling = self.sampling.over(&session.request().sampling);
+        let job = Job {
+            request: Request { sampling, max_tokens: self.max_tokens, ..Request::default() },
+            spelled: MARKUP.iter().filter_map(|tag| vocabulary.tokenizer.id(tag)).collect(),
+            ..Job::default()
+        };
+
+        let (mut screen, mut written) = (Screen::default(), Ok(()));
+        let on_text = |text: &str| {
+            written = screen.show(|parts| parser.push(text, parts));
+            if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let interrupt = Interrupt::catch();
+        let answer = session.answer(&prompt, job, on_text, || !interrupt.happened())?;
+        written?;
+        screen.show(|parts| parser.finish(parts))?;
+        print("\n")?;
+        if answer.stop_reason == StopReason::Context {
+            note("the answer was cut off because the context is full: /clear, or raise --ctx");
+        }
+        Ok(screen.content)
+    }
+}
+
+/// The user's next turn, or `None` when the input ends.
+fn read_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
+    let mut text = String::new();
+    loop {
+        match editor.readline(if text.is_empty() { "> " } else { ". " }) {
+            Ok(line) => text += &line,
+            Err(ReadlineError::Interrupted) => return Ok(Some(String::new())),
+            Err(ReadlineError::Eof) => return Ok(Some(text).filter(|text| !text.is_empty())),
+            Err(error) => return Err(input_error(error)),
+        }
+        if !text.ends_with('\\') {
+            editor.add_history_entry(&text).map_err(input_error)?;
+            return Ok(Some(text));
+        }
+        text.replace_range(text.len() - 1.., "\n");
+    }
+}
+
+fn input_error(error: ReadlineError) -> Error {
+    Error::Io { action: "read a line".into(), cause: io::Error::other(error) }
+}
+
+/// Shows an answer. Only a terminal gets the reasoning, dimmed.
+#[derive(Default)]
+struct Screen {
+    content: String,
+    has_reasoned: bool,
+}
+
+impl Screen {
+    fn show(&mut self, parse: impl FnOnce(&mut Parts)) -> Result<()> {
+        let mut parts = Parts::default();
+        parse(&mut parts);
+        self.content += &parts.content;
+        if !io::stdout().is_terminal() {
+            return print(parts.content);
+        }
+        // The model's text must not drive the terminal.
+        let clean =
+            |text: &str| text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "");
+        if !parts.reasoning.is_empty() {
+            self.has_reasoned = true;
+            let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+            let (dim, normal) = if plain { ("", "") } else { ("\x1b[2m", "\x1b[0m") };
+            print(format!("{dim}{}{normal}", clean(&parts.reasoning)))?;
+        }
+        if !parts.content.is_empty() && std::mem::take(&mut self.has_reasoned) {
+            print("\n\n")?;
+        }
+        print(clean(&parts.content))
+    }
+}

@@ -1,0 +1,175 @@
+//! One sequence's tokens, and how far back the device's memory of them can be cut.
+//!
+//! Keys and values can be cut anywhere, unless a sliding window has overwritten them. A recurrent
+//! state can only return to a snapshot, so snapshots are taken where the next prompt may branch off.
+
+use super::Plan;
+use crate::device::Device;
+use crate::error::Result;
+use crate::model::Model;
+
+/// The snapshots that a prompt can use. A plan with fewer leaves out the last ones.
+pub const MARKS: usize = 3;
+/// What a template puts after the last message is shorter than this. So few tokens are also not
+/// worth the extra pass that a snapshot of a shared beginning costs.
+const SHORT: usize = 64;
+
+pub struct Sequence {
+    /// The number of its KV cache and of its recurrent state.
+    index: usize,
+    pub tokens: Vec<u32>,
+    /// The tokens that the device has taken in. The rest are pending.
+    position: usize,
+    /// How many of those are still in `tokens`. It is fewer only between a branch and a rewind.
+    valid: usize,
+    /// The most that it has taken in since it last started from nothing.
+    furthest: usize,
+    /// The smallest ring of positions, and how many of them are beyond its window.
+    ring: Option<(usize, usize)>,
+    recurrent: bool,
+    /// One for each mark, and then one for guesses.
+    snapshots: Vec<Snapshot>,
+}
+
+/// A position of 0 stands for none.
+struct Snapshot {
+    state: usize,
+    holds: usize,
+    wanted_at: usize,
+}
+
+impl Sequence {
+    pub fn new(index: usize, model: &Model, plan: &Plan) -> Self {
+        let recurrent = model.is_recurrent();
+        let count = if recurrent { plan.snapshots_per_sequence() } else { 0 };
+        let states = (plan.sequences + index * count..).take(count);
+        Self {
+            index,
+            tokens: Vec::with_capacity(plan.context),
+            position: 0,
+            valid: 0,
+            furthest: 0,
+            ring: model.smallest_window().map(|window| (window + plan.batch, plan.batch)),
+            recurrent,
+            snapshots: states.map(|state| Snapshot { state, holds: 0, wanted_at: 0 }).collect(),
+        }
+    }
+
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.position
+    }
+
+    /// How many tokens of `prompt` would not have to be run again.
+    pub fn reusable(&self, prompt: &[u32]) -> usize {
+        self.reachable(self.shared(prompt))
+    }
+
+    /// The last token of a prompt is always run, for its logits.
+    fn shared(&self, prompt: &[u32]) -> usize {
+        self.tokens.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count()
+    }
+
+    /// The nearest position, at or before `limit`, that the device can return to.
+    fn reachable(&self, limit: usize) -> usize {
+        let mut position = limit.min(self.position);
+        if self.recurrent && position < self.position {
+            let held = self.snapshots.iter().map(|snapshot| snapshot.holds);
+            position = held.filter(|&held| held <= limit).max().unwrap_or(0);
+        }
+        let overwritten = |(ring, slack)| self.furthest > ring && self.furthest - position > slack;
+        if self.ring.is_some_and(overwritten) { 0 } else { position }
+    }
+
+    /// Becomes `prompt`, keeps what it can, and plans the first `marks` snapshots.
+    pub fn begin(
+        &mut self,
+        device: &mut dyn Device,
+        prompt: &[u32],
+        marks: usize,
+        ends_turn: impl Fn(u32) -> bool,
+    ) -> Result<()> {
+        let shared = self.shared(prompt);
+        self.branch(shared, prompt[shared..].iter().copied());
+        self.rewind(device)?;
+
+        let last = prompt.len() - 1;
+        let turns = || (1..=last).filter(|&at| ends_turn(prompt[at - 1]));
+        let far = |&at: &usize| at >= self.position + SHORT && at + SHORT <= last;
+        let places: [_; MARKS] = [
+            // The next turn repeats all before the answer's opening, which loses its reasoning.
+            turns().next_back().filter(|at| at + SHORT > last).unwrap_or(last),
+            // The same prompt may come again.
+            last,
+            // Other conversations may begin as this one and the last did, or with its first message.
+            Some(shared).filter(far).or(turns().next().filter(far)).unwrap_or(0),
+        ];
+        for (number, snapshot) in self.snapshots.iter_mut().enumerate() {
+            let is_new = number < marks && !places[..number].contains(&places[number]);
+            snapshot.wanted_at = if is_new { places[number] } else { 0 };
+        }
+        self.advance(device, 0)
+    }
+
+    /// The pending tokens that can run in one pass: those up to the next snapshot.
+    pub fn runnable(&self) -> &[u32] {
+        let wanted = self.snapshots.iter().map(|snapshot| snapshot.wanted_at);
+        let end = wanted.filter(|&at| at > self.position).min().unwrap_or(self.tokens.len());
+        &self.tokens[self.position..end]
+    }
+
+    /// Notes that the device has taken in `count` more tokens.
+    pub fn advance(&mut self, device: &mut dyn Device, count: usize) -> Result<()> {
+        self.position += count;
+        self.valid = self.position;
+        self.furthest = self.furthest.max(self.position);
+        for snapshot in &mut self.snapshots {
+            if snapshot.wanted_at == self.position && snapshot.holds != self.position {
+                device.copy_state(self.index, snapshot.state)?;
+                snapshot.holds = self.position;
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares to take back some of the next pass.
+    pub fn save_for_guesses(&mut self, device: &mut dyn Device) -> Result<()> {
+        if let Some(snapshot) = self.snapshots.last_mut() {
+            snapshot.wanted_at = self.position;
+        }
+        self.advance(device, 0)
+    }
+
+    /// Replaces the tokens after the first `len`. [`Self::rewind`] must follow.
+    pub fn branch(&mut self, len: usize, tokens: impl IntoIterator<Item = u32>) {
+        self.tokens.truncate(len);
+        self.tokens.extend(tokens);
+        self.valid = self.valid.min(len);
+    }
+
+    /// Makes the device forget what was replaced. Any tokens that go with it are pending again.
+    pub fn rewind(&mut self, device: &mut dyn Device) -> Result<()> {
+        let position = self.reachable(self.valid);
+        if position == 0 {
+            device.clear_state(self.index)?;
+            self.furthest = 0;
+        } else if position < self.position
+            && let Some(snapshot) = self.snapshots.iter().find(|saved| saved.holds == position)
+        {
+            device.copy_state(snapshot.state, self.index)?;
+        }
+        for snapshot in self.snapshots.iter_mut().filter(|snapshot| snapshot.holds > position) {
+            snapshot.holds = 0;
+        }
+        (self.position, self.valid) = (position, position);
+        Ok(())
+    }
+
+    /// Makes the next prompt start from nothing.
+    pub fn forget(&mut self) {
+        self.branch(0, []);
+    }
+}

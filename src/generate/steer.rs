@@ -1,0 +1,129 @@
+//! All that stands between the model's logits and the sampler, and the odds of what it chose.
+
+use nibmul_kernels::exp;
+
+use super::Request;
+use super::sample::Sampler;
+use crate::error::{Result, fail};
+use crate::text::Tokenizer;
+
+/// Limits the answer to some language.
+pub trait Constraint: Send + Sync {
+    /// Sets the logit of every token that cannot come next to minus infinity.
+    fn forbid(&mut self, logits: &mut [f32]) -> Result<()>;
+
+    fn accept(&mut self, token: u32) -> Result<()>;
+}
+
+/// llama.cpp's penalties on the tokens among the `last`, those of the prompt included.
+#[derive(Clone, Copy, Debug)]
+pub struct Penalties {
+    pub last: usize,
+    /// Divides a positive logit, and multiplies a negative one.
+    pub repeat: f32,
+    pub presence: f32,
+    pub frequency: f32,
+}
+
+impl Default for Penalties {
+    fn default() -> Self {
+        Self { last: 64, repeat: 1.0, presence: 0.0, frequency: 0.0 }
+    }
+}
+
+impl Penalties {
+    fn apply(&self, history: &[u32], logits: &mut [f32]) {
+        if (self.repeat, self.presence, self.frequency) == (1.0, 0.0, 0.0) {
+            return;
+        }
+        let mut recent = history[history.len().saturating_sub(self.last)..].to_vec();
+        recent.sort_unstable();
+        for same in recent.chunk_by(PartialEq::eq) {
+            let logit = &mut logits[same[0] as usize];
+            let scaled = if *logit > 0.0 { *logit / self.repeat } else { *logit * self.repeat };
+            *logit = scaled - (same.len() as f32 * self.frequency + self.presence);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Steering {
+    pub penalties: Penalties,
+    /// What to add to the logits of some tokens.
+    pub bias: Vec<(u32, f32)>,
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Asks for [`Odds`], with this many of the best tokens.
+    pub odds: Option<usize>,
+}
+
+/// Log-probabilities under the model itself, before any steering or sampling.
+#[derive(Clone, Debug)]
+pub struct Odds {
+    pub chosen: (u32, f32),
+    pub best: Vec<(u32, f32)>,
+}
+
+pub struct Chooser {
+    sampler: Sampler,
+    steering: Steering,
+    ignore_eos: bool,
+}
+
+impl Chooser {
+    pub fn new(request: &Request, steering: Steering, vocabulary_len: usize) -> Self {
+        let sampler = Sampler::new(&request.sampling, vocabulary_len);
+        Self { sampler, steering, ignore_eos: request.ignore_eos }
+    }
+
+    /// The token after `history`.
+    pub fn choose(
+        &mut self,
+        tokenizer: &Tokenizer,
+        history: &[u32],
+        logits: &mut [f32],
+    ) -> Result<(u32, Option<Odds>)> {
+        let Steering { penalties, bias, constraint, odds } = &mut self.steering;
+        let unsteered = odds.map(|count| (count, logits.to_vec()));
+        bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        penalties.apply(history, logits);
+        if self.ignore_eos {
+            tokenizer.end_tokens().iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+        }
+        if let Some(constraint) = constraint {
+            constraint.forbid(logits)?;
+        }
+        let token = self.sampler.sample(logits);
+        if logits[token as usize] == f32::NEG_INFINITY {
+            fail!(InvalidInput, "every token that could come next is banned");
+        }
+        if let Some(constraint) = constraint.as_mut().filter(|_| !tokenizer.is_end(token)) {
+            constraint.accept(token)?;
+        }
+        Ok((token, unsteered.map(|(count, logits)| self.odds(&logits, token, count))))
+    }
+
+    fn odds(&mut self, logits: &[f32], token: u32, count: usize) -> Odds {
+        let best = self.sampler.keep_best(logits, count.max(1));
+        let total: f64 = logits.iter().map(|logit| f64::from(exp(logit - best[0].0))).sum();
+        let odds = |token: u32| {
+            (token, (f64::from(logits[token as usize] - best[0].0) - libm::log(total)) as f32)
+        };
+        Odds {
+            chosen: odds(token),
+            best: best.iter().take(count).map(|best| odds(best.1)).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn penalties_count_only_the_last_tokens() {
+        let mut logits = [4.0, 4.0, -4.0, 4.0];
+        let penalties = Penalties { last: 3, repeat: 2.0, presence: 0.5, frequency: 0.25 };
+        penalties.apply(&[3, 0, 2, 0], &mut logits);
+        assert_eq!(logits, [1.0, 4.0, -8.75, 4.0]);
+    }
+}

@@ -1,0 +1,106 @@
+//! One request while it is answered: from rows of logits to tokens and text.
+
+use std::time::{Duration, Instant};
+
+use super::draft::Drafter;
+use super::steer::Chooser;
+use super::transcript::{Listener, Transcript};
+use super::{Answer, Request, Steering, StopReason};
+use crate::error::Result;
+use crate::text::Tokenizer;
+
+/// A [`Request`], and what only the server and the chat ask for.
+#[derive(Default)]
+pub struct Job {
+    pub request: Request,
+    pub steering: Steering,
+    /// Whether to run the whole prompt, even if it was seen before.
+    pub fresh: bool,
+    /// A context no longer than the plan's, and no shorter than the prompt.
+    pub context: Option<usize>,
+    /// Control tokens that count as text.
+    pub spelled: Vec<u32>,
+}
+
+pub struct Task {
+    chooser: Chooser,
+    transcript: Transcript,
+    drafter: Drafter,
+    started: Instant,
+    prefill_time: Option<Duration>,
+    pub reused_tokens: usize,
+    pub paused: bool,
+    ending: Option<Result<StopReason>>,
+}
+
+impl Task {
+    /// The context has `room` for so many tokens.
+    pub fn new(job: Job, room: usize, vocabulary_len: usize) -> Self {
+        Self {
+            started: Instant::now(),
+            chooser: Chooser::new(&job.request, job.steering, vocabulary_len),
+            transcript: Transcript::new(&job.request, job.spelled, room),
+            drafter: Drafter::new(),
+            prefill_time: None,
+            reused_tokens: 0,
+            paused: false,
+            ending: None,
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.prefill_time.is_some()
+    }
+
+    /// Appends up to `most` guesses to `tokens`.
+    pub fn guess(&self, tokens: &mut Vec<u32>, most: usize) {
+        self.drafter.propose(tokens, most.min(self.transcript.room() - 1));
+    }
+
+    /// Chooses a token from each row of `logits`. Every row but the first follows a guess at the
+    /// end of `tokens`. Returns how many of `tokens` stand, and the next one unless the answer is over.
+    pub fn choose(
+        &mut self,
+        tokenizer: &Tokenizer,
+        tokens: &[u32],
+        logits: &mut [f32],
+        listener: &mut Listener<'_>,
+    ) -> (usize, Option<u32>) {
+        self.prefill_time.get_or_insert_with(|| self.started.elapsed());
+        let rows = logits.chunks_mut(tokenizer.vocabulary_len());
+        let guesses = rows.len() - 1;
+        let (mut len, mut next) = (tokens.len() - guesses, None);
+        for row in rows {
+            let choice = self.chooser.choose(tokenizer, &tokens[..len], row);
+            next = choice.as_ref().ok().map(|choice| choice.0);
+            self.ending =
+                choice.map(|choice| self.transcript.push(tokenizer, choice, listener)).transpose();
+            // A guess stands if it is the very token that sampling chooses.
+            if self.is_over() || tokens.get(len) != next.as_ref() {
+                break;
+            }
+            len += 1;
+        }
+        self.drafter.learn(guesses, guesses - (tokens.len() - len));
+        (len, next.filter(|_| !self.is_over()))
+    }
+
+    /// The answer so far. One that is not over counts as broken off.
+    pub fn finish(self) -> Result<Answer> {
+        let time = self.started.elapsed();
+        let prefill_time = self.prefill_time.unwrap_or(time);
+        Ok(Answer {
+            stop_reason: self.ending.unwrap_or(Ok(StopReason::Stop))?,
+            stop_string: self.transcript.stop_string().map(Into::into),
+            text: self.transcript.text,
+            tokens: self.transcript.tokens,
+            reused_tokens: self.reused_tokens,
+            prefill_time,
+            decode_time: time - prefill_time,
+        })
+    }
+}

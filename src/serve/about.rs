@@ -1,0 +1,193 @@
+//! The routes that describe the model.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use chrono::{DateTime, SecondsFormat, Utc};
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::failure::{Failure, Result, refuse};
+use super::fields::Fields;
+use super::routes::Handled;
+use super::{Server, chat, llama};
+use crate::error::Error;
+use crate::generate::{Penalties, Request};
+use crate::gguf::{self, Gguf};
+use crate::text::calls::CallFormat;
+
+pub const BUILD: &str = concat!("nibmul-", env!("CARGO_PKG_VERSION"));
+const LONGEST_NAME: usize = 512;
+/// How much of the metadata is kept for `/api/show`.
+const METADATA_BYTES: usize = 64 << 10;
+
+pub struct About {
+    pub name: String,
+    path: String,
+    pub modified: SystemTime,
+    bytes: u64,
+    /// Of the tensors' names, types and sizes and the file's date. Hashing the weights takes too long.
+    digest: String,
+    details: Value,
+    metadata: Map<String, Value>,
+}
+
+impl About {
+    pub fn new(name: String, path: &Path, gguf: &Gguf) -> crate::Result<Self> {
+        let modified = modified(path)?;
+        let (mut by_type, mut parameters) = (BTreeMap::<_, u64>::new(), 0);
+        let mut digest = Sha256::new_with_prefix(timestamp(modified));
+        for tensor in &gguf.tensors {
+            *by_type.entry(tensor.kind).or_default() += tensor.bytes;
+            parameters += tensor.shape.iter().product::<u64>();
+            digest.update(format!("{} {} {}", tensor.name, tensor.kind, tensor.bytes));
+        }
+        let family = gguf.metadata.get::<&str>("general.architecture")?;
+        let size = match parameters as f64 {
+            count @ 1e9.. => format!("{:.1}B", count / 1e9),
+            count => format!("{:.1}M", count / 1e6),
+        };
+        let commonest =
+            by_type.iter().max_by_key(|(_, bytes)| **bytes).map(|(kind, _)| kind.to_string());
+        let mut metadata = short_metadata(&gguf.metadata);
+        metadata.insert("general.parameter_count".into(), parameters.into());
+        Ok(Self {
+            name,
+            path: path.to_string_lossy().into(),
+            modified,
+            bytes: by_type.values().sum(),
+            digest: format!("{:x}", digest.finalize()),
+            details: json!({
+                "parent_model": "",
+                "format": "gguf",
+                "family": family,
+                "families": [family],
+                "parameter_size": size,
+                "quantization_level": commonest,
+            }),
+            metadata,
+        })
+    }
+
+    /// Takes `model`. There is one model, and it answers to any name.
+    pub fn take_name(&self, fields: &mut Fields) -> Result<Option<String>> {
+        let name = fields.text("model")?;
+        if name.as_ref().is_some_and(|name| name.len() > LONGEST_NAME) {
+            refuse!("model is over {LONGEST_NAME} bytes long");
+        }
+        Ok(name)
+    }
+
+    /// What `/api/tags` and `/api/ps` both say.
+    fn listing(&self, name: &str) -> Value {
+        let name = if name.contains(':') { name.into() } else { format!("{name}:latest") };
+        json!({"name": name, "model": name, "size": self.bytes, "digest": self.digest, "details": self.details})
+    }
+}
+
+pub fn modified(path: &Path) -> crate::Result<SystemTime> {
+    path.metadata().and_then(|file| file.modified()).map_err(Error::io("read", path))
+}
+
+/// Arrays are left empty, as Ollama leaves the long ones.
+fn short_metadata(metadata: &gguf::Metadata) -> Map<String, Value> {
+    let (mut kept, mut room) = (Map::new(), METADATA_BYTES);
+    for (key, value) in metadata.iter().filter(|(key, _)| !key.contains("chat_template")) {
+        let text_len = if let gguf::Value::String(text) = value { text.len() } else { 0 };
+        let Some(left) = room.checked_sub(key.len() + text_len + 256) else { continue };
+        let value = match value {
+            gguf::Value::String(text) => json!(text),
+            gguf::Value::Number(number) => match (number.integer(), number.float()) {
+                (Some(integer), _) => json!(integer),
+                (None, Some(float)) => json!(float),
+                (None, None) => json!(metadata.get::<bool>(key).ok()),
+            },
+            _ => json!([]),
+        };
+        kept.insert(key.into(), value);
+        room = left;
+    }
+    kept
+}
+
+pub fn timestamp(time: SystemTime) -> String {
+    DateTime::<Utc>::from(time).to_rfc3339_opts(SecondsFormat::Micros, true)
+}
+
+pub fn props(server: &Server) -> Value {
+    let request = Request { sampling: server.defaults.clone(), ..Request::default() };
+    let [bos, eos] = server.vocabulary.tokenizer.bos_and_eos_text();
+    let source = server.vocabulary.template_source();
+    let tools = CallFormat::of_template(source).is_some();
+    json!({
+        "default_generation_settings": {
+            "params": llama::settings(&request, &Penalties::default()),
+            "n_ctx": server.plan.context,
+        },
+        "total_slots": server.plan.sequences,
+        "model_alias": server.about.name,
+        "model_path": server.about.path,
+        "modalities": {"vision": false, "audio": false},
+        "chat_template": source,
+        "chat_template_caps": {"supports_tools": tools, "supports_tool_calls": tools},
+        "bos_token": bos,
+        "eos_token": eos,
+        "build_info": BUILD,
+        "is_sleeping": !server.status().loaded,
+        "max_body_bytes": server.limits.body,
+    })
+}
+
+pub fn model(Server { about, .. }: &Server) -> Value {
+    let created = DateTime::<Utc>::from(about.modified).timestamp();
+    json!({"id": about.name, "object": "model", "created": created, "owned_by": "nibmul"})
+}
+
+pub fn models(server: &Server) -> Value {
+    json!({"object": "list", "data": [model(server)]})
+}
+
+pub fn tags(Server { about, .. }: &Server) -> Value {
+    let mut model = about.listing(&about.name);
+    model["modified_at"] = timestamp(about.modified).into();
+    json!({"models": [model]})
+}
+
+pub fn running(server: &Server) -> Value {
+    // Ollama, too, writes "never" as a date centuries away.
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+    let (status, never) = (server.status().clone(), SystemTime::now() + CENTURY);
+    let mut model = server.about.listing(status.called.as_ref().unwrap_or(&server.about.name));
+    model["size"] = server.planned_bytes.into();
+    model["size_vram"] = 0.into();
+    model["expires_at"] =
+        timestamp(status.expires.map_or(never, |expires| expires.min(never))).into();
+    model["context_length"] = server.plan.context.into();
+    json!({"models": Vec::from_iter(status.loaded.then_some(model))})
+}
+
+pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
+    fields
+        .text("model")?
+        .or(fields.text("name")?)
+        .ok_or_else(|| Failure::invalid("model is required"))?;
+    fields.unsupported(&["verbose"])?;
+    let (about, source, sampling) =
+        (&server.about, server.vocabulary.template_source(), &server.defaults);
+    let tools = CallFormat::of_template(source).map(|_| "tools");
+    let capabilities = [Some("completion"), tools, chat::reasons(source).then_some("thinking")];
+    Ok(Handled::Json(json!({
+        "modelfile": format!("FROM {}\n", about.path),
+        "parameters": format!(
+            "num_ctx {}\ntemperature {}\ntop_k {}\ntop_p {}\nmin_p {}",
+            server.plan.context, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+        ),
+        "template": source,
+        "license": about.metadata.get("general.license").and_then(Value::as_str).unwrap_or_default(),
+        "details": about.details,
+        "model_info": about.metadata,
+        "capabilities": Vec::from_iter(capabilities.into_iter().flatten()),
+        "modified_at": timestamp(about.modified),
+    })))
+}

@@ -1,0 +1,271 @@
+//! The one request that every generating route makes of its body, and its way to the scheduler.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::Server;
+use super::chat::Chat;
+use super::failure::{Failure, Result, refuse};
+use super::fields::{Fields, read};
+use super::reply::{Dialect, Pending};
+use super::routes::Handled;
+use super::scheduler::{self, Order, Work};
+use super::shape::Shape;
+use crate::error::Error;
+use crate::generate::{Job, Penalties, Request, Sampling, Steering};
+use crate::text::{MARKUP, ReplyParser};
+
+const MOST_ODDS: usize = 20;
+const MOST_STOPS: usize = 64;
+const LONGEST_STOP: usize = 1024;
+/// Large enough to force a token, and small enough that no sum overflows.
+const LARGEST_BIAS: f32 = 1e6;
+/// How llama-server writes a seed of -1.
+pub const RANDOM_SEED: u64 = u32::MAX as u64;
+
+pub enum Prompt {
+    Tokens(Vec<u32>),
+    /// After some tokens of an earlier exchange.
+    Chat(Vec<u32>, Chat),
+}
+
+pub struct Ask {
+    pub job: Job,
+    /// Of the content.
+    pub schema: Option<Value>,
+    pub streams: bool,
+    pub keep_alive: Option<Duration>,
+}
+
+impl Ask {
+    /// Takes the fields that all three protocols name alike.
+    pub fn take(server: &Server, fields: &mut Fields) -> Result<Self> {
+        refuse_unsupported(fields)?;
+        let (default, no_penalties) = (&server.defaults, Penalties::default());
+        let sampling = Sampling {
+            temperature: fields.take("temperature")?.unwrap_or(default.temperature),
+            top_k: fields
+                .signed("top_k")?
+                .map_or(default.top_k, |top_k| top_k.unwrap_or(0) as usize),
+            top_p: fields.take("top_p")?.unwrap_or(default.top_p),
+            min_p: fields.take("min_p")?.unwrap_or(default.min_p),
+            seed: fields
+                .signed("seed")?
+                .unwrap_or(default.seed)
+                .filter(|&seed| seed != RANDOM_SEED),
+        };
+        let mut max_tokens = None;
+        for name in ["max_tokens", "max_completion_tokens", "n_predict", "num_predict"] {
+            max_tokens = fields.count(name)?.or(max_tokens);
+        }
+        let (stop, ignore_eos) = (stops(fields)?, fields.or_default("ignore_eos")?);
+        let request = Request { sampling, max_tokens, stop, ignore_eos };
+        request.check()?;
+
+        let last = fields.signed("repeat_last_n")?.map(|last| last.unwrap_or(u64::MAX) as usize);
+        let penalties = Penalties {
+            last: last.unwrap_or(no_penalties.last),
+            repeat: fields.within("repeat_penalty", 0.01, 100.0)?.unwrap_or(no_penalties.repeat),
+            presence: fields.within("presence_penalty", -100.0, 100.0)?.unwrap_or(0.0),
+            frequency: fields.within("frequency_penalty", -100.0, 100.0)?.unwrap_or(0.0),
+        };
+        let steering = Steering { penalties, bias: bias(server, fields)?, ..Steering::default() };
+        let fresh = fields.take("cache_prompt")? == Some(false);
+        Ok(Self {
+            job: Job { request, steering, fresh, ..Job::default() },
+            schema: schema(fields)?,
+            streams: fields.or_default("stream")?,
+            keep_alive: None,
+        })
+    }
+
+    /// Asks for log-probabilities with `count` alternatives, which the field `name` gave.
+    pub fn want_odds(&mut self, name: &str, count: Option<usize>) -> Result<()> {
+        if let Some(count) = count.filter(|&count| count > MOST_ODDS) {
+            refuse!("{name} must be from 0 to {MOST_ODDS}, not {count}");
+        }
+        self.job.steering.odds = count;
+        Ok(())
+    }
+
+    /// Takes `logprobs` and `top_logprobs`.
+    pub fn take_logprobs(&mut self, fields: &mut Fields) -> Result<()> {
+        let (wanted, count) =
+            (fields.or_default::<bool>("logprobs")?, fields.or_default::<usize>("top_logprobs")?);
+        if count > 0 && !wanted {
+            refuse!("top_logprobs needs logprobs to be true");
+        }
+        self.want_odds("top_logprobs", wanted.then_some(count))
+    }
+
+    /// Turns the prompt into tokens, and queues it. Without one, the model is only (un)loaded.
+    pub fn submit(
+        self,
+        server: &Server,
+        prompt: Option<Prompt>,
+        dialect: impl Dialect + 'static,
+    ) -> Result<Handled> {
+        let (streams, keep_alive) = (self.streams, self.keep_alive);
+        let prepared = prompt.map(|prompt| self.prepare(server, prompt)).transpose()?;
+        let (work, parser) = prepared.unzip();
+        let lease = server.memory.lease(work.as_ref().map_or(0, held_bytes))?;
+        let (sender, events) = tokio::sync::mpsc::channel(scheduler::EVENTS);
+        let order = Order { work, keep_alive, events: sender, place: server.places.lease(1)? };
+        server.orders.send(order).map_err(Failure::internal)?;
+        let (dialect, vocabulary) = (Box::new(dialect), server.vocabulary.clone());
+        let parser = parser.unwrap_or_else(ReplyParser::plain);
+        Ok(Handled::Pending(Pending { events, parser, dialect, streams, vocabulary, lease }.into()))
+    }
+
+    fn prepare(self, server: &Server, prompt: Prompt) -> Result<(Work, ReplyParser)> {
+        let (Self { mut job, schema, .. }, vocabulary) = (self, &server.vocabulary);
+        let mut shape = Shape { schema: schema.as_ref(), ..Shape::default() };
+        let (mut chat, mut markup) = (None, &[][..]);
+        let (prompt, parser) = match prompt {
+            Prompt::Tokens(tokens) => (tokens, ReplyParser::plain()),
+            Prompt::Chat(mut tokens, given) => {
+                let (chat, source) = (chat.insert(given), vocabulary.template_source());
+                let text = chat.render(server)?;
+                shape.reasoning = chat.reasoning(source, &text);
+                shape.calls = chat.calls(source, schema.is_some())?;
+                markup = &MARKUP;
+                vocabulary.append(&mut tokens, &text)?;
+                (tokens, chat.parser(&text))
+            }
+        };
+        if let Some(context) = job.context.filter(|&context| prompt.len() > context) {
+            return Err(Error::ContextExceeded { tokens: prompt.len(), context }.into());
+        }
+        server.plan.check_prompt(&prompt, vocabulary.tokenizer.vocabulary_len())?;
+        let grammar = shape.grammar(server.limits.frugal)?;
+        if grammar.is_some() {
+            if job.request.ignore_eos {
+                refuse!("ignore_eos cannot go with a schema or a required call, which must end");
+            }
+            markup = &MARKUP;
+        }
+        let spelled = job.request.stop.iter().map(String::as_str).chain(markup.iter().copied());
+        job.spelled = spelled.filter_map(|text| vocabulary.tokenizer.id(text)).collect();
+        Ok((Work { prompt, job, grammar }, parser))
+    }
+}
+
+/// What a request holds from now until its last event is sent. That event may repeat the prompt.
+fn held_bytes(Work { prompt, job, grammar }: &Work) -> usize {
+    let stops: usize = job.request.stop.iter().map(|stop| 4 * stop.len() + 128).sum();
+    let events = scheduler::EVENTS * (256 + 8 * job.steering.odds.unwrap_or(0));
+    let grammar = grammar.as_ref().map_or(0, String::capacity);
+    24 * prompt.len() + size_of_val(&job.steering.bias[..]) + stops + events + grammar
+}
+
+fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
+    fields.unsupported(&[
+        "grammar",
+        "lora",
+        "mirostat",
+        "dry_multiplier",
+        "xtc_probability",
+        "dynatemp_range",
+        "post_sampling_probs",
+        "response_fields",
+        "n_indent",
+        "echo",
+        "suffix",
+        "image_data",
+        "audio",
+        "web_search_options",
+    ])?;
+    for name in ["n", "n_cmpl", "best_of", "typical_p", "typ_p", "tfs_z"] {
+        fields.only(name, &[json!(1)])?;
+    }
+    for name in ["top_n_sigma", "t_max_predict_ms"] {
+        fields.only(name, &[json!(-1)])?;
+    }
+    fields.only("modalities", &[json!(["text"])])?;
+
+    // The others that llama-server lists are off, so only the order of these can matter.
+    const OURS: [&str; 4] = ["top_k", "top_p", "min_p", "temperature"];
+    let Some(samplers) = fields.take::<Vec<String>>("samplers")? else { return Ok(()) };
+    if !samplers.iter().filter(|name| OURS.contains(&name.as_str())).eq(OURS.iter()) {
+        refuse!("nibmul does not support samplers in another order than {}", OURS.join(", "));
+    }
+    Ok(())
+}
+
+fn stops(fields: &mut Fields) -> Result<Vec<String>> {
+    let mut stops: Vec<String> = match fields.value("stop") {
+        Some(Value::String(stop)) => vec![stop],
+        Some(stops) => read("stop", stops)?,
+        None => vec![],
+    };
+    stops.retain(|stop| !stop.is_empty());
+    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
+        refuse!("stop may have {MOST_STOPS} strings of up to {LONGEST_STOP} bytes");
+    }
+    stops.shrink_to_fit();
+    Ok(stops)
+}
+
+/// `{"id or text": bias}` or `[[id or text, bias]]`, where a bias of `false` bans.
+fn bias(server: &Server, fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
+    let pairs: Vec<(Value, Value)> = match fields.value("logit_bias") {
+        Some(Value::Object(pairs)) => {
+            let key = |key: String| key.parse::<i64>().map_or_else(|_| key.into(), Value::from);
+            pairs.into_iter().map(|(text, bias)| (key(text), bias)).collect()
+        }
+        Some(pairs) => read("logit_bias", pairs)?,
+        None => vec![],
+    };
+    let mut all = Vec::new();
+    for (key, bias) in pairs {
+        let bias = match bias {
+            Value::Bool(false) => f32::NEG_INFINITY,
+            bias => read::<f32>("logit_bias", bias)?.clamp(-LARGEST_BIAS, LARGEST_BIAS),
+        };
+        let tokens = match key {
+            Value::String(text) => server.vocabulary.encode(&text, true)?,
+            id => vec![read("logit_bias", id)?],
+        };
+        server.vocabulary.check_ids(&tokens)?;
+        all.extend(tokens.into_iter().map(|token| (token, bias)));
+    }
+    all.shrink_to_fit();
+    Ok(all)
+}
+
+fn schema(fields: &mut Fields) -> Result<Option<Value>> {
+    let mut format: Fields = fields.or_default("response_format")?;
+    match format.text("type")?.as_deref() {
+        None | Some("text") => Ok(fields.value("json_schema")),
+        Some("json_object") => Ok(format.value("schema").or(Some(json!({"type": "object"})))),
+        Some("json_schema") => match format.value("schema") {
+            Some(schema) => Ok(Some(schema)),
+            None => format.require::<Fields>("json_schema")?.require("schema").map(Some),
+        },
+        Some(other) => refuse!("nibmul does not support a response_format of type {other:?}"),
+    }
+}
+
+/// A string, token ids, or a mix. A list that holds just one such prompt is the same.
+pub fn raw_prompt(server: &Server, fields: &mut Fields) -> Result<Vec<u32>> {
+    let mut parts = match fields.require("prompt")? {
+        Value::Array(parts) => parts,
+        text @ Value::String(_) => vec![text],
+        other => refuse!("prompt must be a string or a list of tokens, not {other}"),
+    };
+    if let [Value::Array(only)] = &mut parts[..] {
+        parts = std::mem::take(only);
+    }
+    if parts.len() > 1 && !parts.iter().any(Value::is_number) {
+        refuse!("nibmul does not support several prompts in one request: send them in parallel");
+    }
+    let mut tokens = Vec::new();
+    for part in parts {
+        match part {
+            Value::String(text) => server.vocabulary.append(&mut tokens, &text)?,
+            id => tokens.push(read("prompt", id)?),
+        }
+    }
+    Ok(tokens)
+}

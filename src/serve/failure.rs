@@ -1,0 +1,111 @@
+//! Why a request gets no answer, in each protocol's own shape.
+
+use std::fmt::Display;
+
+use hyper::StatusCode;
+use serde_json::{Value, json};
+
+use crate::error::Error;
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Llama,
+    OpenAi,
+    Ollama,
+}
+
+impl Protocol {
+    pub fn of_path(path: &str) -> Self {
+        match path.split('/').nth(1) {
+            Some("api") => Self::Ollama,
+            Some("v1" | "chat") => Self::OpenAi,
+            _ => Self::Llama,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    message: String,
+    /// The tokens of a prompt that is too long, and of the context.
+    exceeded: Option<(usize, usize)>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        // A message may quote the request, at any length.
+        let message = format!("{message:.1000}", message = message.to_string());
+        Self { status, message, exceeded: None }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn busy(cause: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}: try again later"))
+    }
+
+    pub fn too_large(what: impl Display) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{what}: shorten it or raise --max-body"))
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn json(&self, protocol: Protocol) -> Value {
+        let kind = match self.status.as_u16() {
+            _ if self.exceeded.is_some() && protocol == Protocol::Llama => {
+                "exceed_context_size_error"
+            }
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            500 => "server_error",
+            503 => "unavailable_error",
+            _ => "invalid_request_error",
+        };
+        let mut error = json!({"message": self.message, "type": kind});
+        if let Some((tokens, context)) = self.exceeded {
+            (error["n_prompt_tokens"], error["n_ctx"]) = (tokens.into(), context.into());
+        }
+        match protocol {
+            Protocol::Llama => error["code"] = self.status.as_u16().into(),
+            Protocol::OpenAi => {
+                error["param"] = Value::Null;
+                error["code"] = self.exceeded.map(|_| "context_length_exceeded").into();
+            }
+            Protocol::Ollama => error = error["message"].take(),
+        }
+        json!({ "error": error })
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::ContextExceeded { tokens, context } => {
+                Self { exceeded: Some((tokens, context)), ..Self::invalid(error) }
+            }
+            Error::BudgetTooSmall { task, .. } => {
+                Self::too_large(format!("the server has too little memory to {task}"))
+            }
+            Error::InvalidInput(_) | Error::Unsupported(_) | Error::Template(_) => {
+                Self::invalid(error)
+            }
+            _ => Self::internal(error),
+        }
+    }
+}
+
+/// Returns a 400, with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::serve::failure::Failure::invalid(format!($($message)*)))
+    };
+}
+pub(super) use refuse;

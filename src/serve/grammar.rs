@@ -1,0 +1,124 @@
+//! Holding an answer to a grammar, with llguidance, in bounded memory.
+
+use std::sync::{Arc, OnceLock};
+
+use llguidance::api::{ParserLimits, TopLevelGrammar};
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::error::{Error, Result, fail};
+use crate::generate::{Constraint, Vocabulary};
+use crate::text::{MARKUP, Tokenizer};
+
+/// Under a budget: the longest grammar, and what one takes at most with the limits below.
+pub const FRUGAL_SOURCE_BYTES: usize = 32 << 10;
+pub const COMPILING_BYTES: usize = 8 << 20;
+pub const RUNNING_BYTES: usize = 4 << 20;
+/// llguidance's trie cannot hold a longer token.
+const LONGEST_TOKEN: usize = 1000;
+
+fn limits(frugal: bool) -> ParserLimits {
+    let usual = ParserLimits { verbose_errors: false, ..ParserLimits::default() };
+    if !frugal {
+        return usual;
+    }
+    ParserLimits {
+        initial_lexer_fuel: 100_000,
+        max_lexer_states: 4_000,
+        max_grammar_size: 10_000,
+        ..usual
+    }
+}
+
+pub struct Grammars {
+    vocabulary: Arc<Vocabulary>,
+    frugal: bool,
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+impl Grammars {
+    pub fn new(vocabulary: Arc<Vocabulary>, frugal: bool) -> Self {
+        let grammars = Self { vocabulary, frugal, factory: OnceLock::new() };
+        if frugal {
+            // Building takes memory that is free only now. An error waits for whom it concerns.
+            let _ = grammars.factory();
+        }
+        grammars
+    }
+
+    fn factory(&self) -> Result<&ParserFactory> {
+        let build = || {
+            let tokenizer = &self.vocabulary.tokenizer;
+            let ends = tokenizer.end_tokens();
+            let &end = ends.first().ok_or("the model has no token that ends an answer")?;
+            let words: Vec<_> = spellings(tokenizer).map(<[u8]>::to_vec).collect();
+            let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words);
+            drop(words);
+            let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(ends)));
+            // No slices: each is another trie.
+            let factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &[]);
+            let mut factory = factory.map_err(|error| error.to_string())?;
+            *factory.quiet().limits_mut() = limits(self.frugal);
+            Ok(factory)
+        };
+        self.factory.get_or_init(build).as_ref().map_err(cannot_enforce)
+    }
+
+    pub fn compile(&self, lark: String) -> Result<Box<dyn Constraint>> {
+        let parser = self.factory()?.create_parser(TopLevelGrammar::from_lark(lark));
+        let mut matcher = Matcher::new(Ok(parser.map_err(cannot_enforce)?));
+        // A warning means that part of the schema would be ignored.
+        if let Some(warning) = matcher.grammar_warnings().first() {
+            fail!(InvalidInput, "cannot enforce the schema: {warning}");
+        }
+        Ok(Box::new(Grammar(matcher)))
+    }
+}
+
+fn cannot_enforce(cause: impl ToString) -> Error {
+    // Further lines quote the grammar that we wrote, which the client has never seen.
+    let cause = cause.to_string();
+    let cause = cause.lines().next().unwrap_or_default();
+    Error::InvalidInput(format!("cannot enforce the schema: {cause}"))
+}
+
+/// Each token as a grammar sees it. One with no bytes is never allowed.
+fn spellings(tokenizer: &Tokenizer) -> impl Iterator<Item = &[u8]> {
+    (0..tokenizer.vocabulary_len() as u32).map(|id| match tokenizer.piece(id) {
+        _ if tokenizer.is_end(id) => b"\xff<end>",
+        piece if MARKUP.iter().any(|tag| tag.as_bytes() == piece) => piece,
+        piece if tokenizer.is_control(id) || piece.len() > LONGEST_TOKEN => &[],
+        // llguidance marks its special tokens so. The byte is never valid UTF-8.
+        [TokTrie::SPECIAL_TOKEN_MARKER, ..] => &[],
+        piece => piece,
+    })
+}
+
+/// What the trie of all tokens takes, and what building it takes besides.
+pub fn trie_bytes(tokenizer: &Tokenizer) -> (usize, usize) {
+    let mut words: Vec<_> = spellings(tokenizer).collect();
+    words.sort_unstable();
+    let shared = |pair: &[&[u8]]| pair[0].iter().zip(pair[1]).take_while(|(a, b)| a == b).count();
+    let bytes: usize = words.iter().map(|word| word.len()).sum();
+    let nodes = bytes - words.windows(2).map(shared).sum::<usize>();
+    let trie = 12 * words.len() + bytes + 8 * nodes;
+    (trie, trie + 72 * words.len() + bytes + 40 * nodes)
+}
+
+struct Grammar(Matcher);
+
+impl Constraint for Grammar {
+    fn forbid(&mut self, logits: &mut [f32]) -> Result<()> {
+        let allowed = self.0.compute_mask_or_eos().map_err(cannot_enforce)?;
+        for (token, logit) in (0..).zip(logits) {
+            if !allowed.is_allowed(token) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, token: u32) -> Result<()> {
+        self.0.consume_token(token).map_err(cannot_enforce)
+    }
+}

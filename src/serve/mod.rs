@@ -1,0 +1,188 @@
+//! The HTTP server: llama-server's, OpenAI's and Ollama's routes, over one engine.
+//!
+//! One thread does all the networking. A second parses, renders and tokenizes, one request at a
+//! time. A third, the scheduler's, owns the model.
+
+mod about;
+mod ask;
+mod chat;
+mod connection;
+mod failure;
+mod fields;
+mod grammar;
+mod guard;
+mod llama;
+mod memory;
+mod metrics;
+mod ollama;
+mod openai;
+mod reply;
+mod routes;
+mod scheduler;
+mod shape;
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use self::about::About;
+use self::grammar::Grammars;
+use self::guard::Guard;
+use self::memory::{Limits, Pool};
+use self::metrics::Status;
+use self::scheduler::{Order, Scheduler};
+use crate::error::{Error, Result, fail};
+use crate::generate::{Blueprint, Engine, Options, Plan, Runner, Sampling, Sharing, Vocabulary};
+use crate::gguf::Gguf;
+use crate::sys;
+
+/// Enough for the deepest schema. Only the pages in use are resident.
+const STACK_BYTES: usize = 64 << 20;
+
+pub struct Settings {
+    /// What the model is listed as.
+    pub name: String,
+    pub parallel: usize,
+    /// The requests that may wait for a slot.
+    pub queue: usize,
+    pub max_body: Option<usize>,
+    /// How long a client may take to send a request, or go without reading.
+    pub timeout: Duration,
+    pub api_key: Option<String>,
+    pub origins: Vec<String>,
+    pub hosts: Vec<String>,
+}
+
+/// A model that is planned for serving, and not yet loaded.
+pub struct Planned {
+    pub blueprint: Blueprint,
+    pub plan: Plan,
+    about: About,
+}
+
+impl Planned {
+    /// `plan` gets the options with the server's share added.
+    pub fn new(
+        path: &Path,
+        mut options: Options,
+        settings: &Settings,
+        plan: impl FnOnce(&Blueprint, &Options) -> Result<Plan>,
+    ) -> Result<Self> {
+        let gguf = Gguf::open(path)?;
+        let about = About::new(settings.name.clone(), path, &gguf)?;
+        let blueprint = Blueprint::new(gguf)?;
+        let limits = Limits::new(settings, options.context_for(&blueprint.model), true);
+        let bytes = limits.plan_bytes(settings.parallel, &blueprint.vocabulary.tokenizer);
+        options.sharing = Sharing::server(settings.parallel, bytes);
+        Ok(Self { plan: plan(&blueprint, &options)?, blueprint, about })
+    }
+}
+
+/// What all the threads share.
+struct Server {
+    about: About,
+    plan: Plan,
+    planned_bytes: u64,
+    vocabulary: Arc<Vocabulary>,
+    defaults: Sampling,
+    grammars: Grammars,
+    guard: Guard,
+    limits: Limits,
+    timeout: Duration,
+    memory: Pool,
+    /// In a slot or in the queue.
+    places: Pool,
+    orders: mpsc::Sender<Order>,
+    status: Mutex<Status>,
+}
+
+impl Server {
+    fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Each thread's allocator would otherwise keep the most that it ever held.
+    fn release_freed_memory(&self) {
+        if self.limits.frugal {
+            sys::release_freed_memory();
+        }
+    }
+}
+
+fn random_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(0))
+}
+
+/// Loads the model, tells `on_ready` the address and the body limit, and serves for ever.
+pub fn serve(
+    listener: TcpListener,
+    path: &Path,
+    Planned { blueprint, plan, about }: Planned,
+    settings: Settings,
+    on_ready: impl FnOnce(SocketAddr, usize) + Send,
+) -> Result<()> {
+    let network = |cause| Error::Io { action: "listen".into(), cause };
+    let address = listener.local_addr().map_err(network)?;
+    let planned_bytes = plan.parts(&blueprint).iter().map(|part| part.1).sum();
+    let limits = Limits::new(&settings, plan.context, plan.budget.is_some());
+    let Blueprint { model, catalog, mut vocabulary, sampling, .. } = blueprint;
+    vocabulary.room = plan.room();
+    vocabulary.room.iter_mut().for_each(|room| room.bytes += limits.text_bytes() as u64);
+    let (model, vocabulary, (orders, inbox)) =
+        (Arc::new(model), Arc::new(vocabulary), mpsc::channel());
+    let Settings { api_key, origins, hosts, .. } = settings;
+    let checks_host = address.ip().is_loopback() || !hosts.is_empty();
+    let server = Arc::new(Server {
+        about,
+        plan,
+        planned_bytes,
+        grammars: Grammars::new(vocabulary.clone(), limits.frugal),
+        vocabulary,
+        defaults: sampling,
+        guard: Guard { api_key, origins, hosts: checks_host.then_some(hosts) },
+        limits,
+        timeout: settings.timeout,
+        memory: Pool::new(limits.leased_bytes(), "the memory for requests is full"),
+        places: Pool::new(settings.parallel + settings.queue, "the queue is full"),
+        orders,
+        status: Mutex::default(),
+    });
+
+    let load = || {
+        // The header was read once, and would not describe another file.
+        if about::modified(path)? != server.about.modified {
+            fail!(InvalidModel, "the model's file has changed: restart the server");
+        }
+        let runner = Runner::load(model.clone(), &catalog, server.plan.clone())?;
+        Ok(Engine::new(runner, server.vocabulary.clone()))
+    };
+    let work = || {
+        let scheduler = Scheduler::new(server.clone(), load)?;
+        listen(listener, server.clone()).map_err(network)?;
+        on_ready(address, limits.body);
+        scheduler.run(inbox);
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let worker = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        worker
+            .map_err(Error::thread)?
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Starts the thread that does the networking.
+fn listen(listener: TcpListener, server: Arc<Server>) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .build()?;
+    listener.set_nonblocking(true)?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    thread::Builder::new().spawn(move || runtime.block_on(connection::accept(listener, server)))?;
+    Ok(())
+}

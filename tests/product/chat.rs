@@ -1,0 +1,40 @@
+//! `chat`, with its input piped.
+
+use crate::gguf::text;
+use crate::models::model;
+use crate::program::Fixture;
+
+const FLAGS: &str = "-n 6 --temp 0 --system S";
+
+fn chat(fixture: &Fixture, flags: &str, input: &str) -> (String, String) {
+    let output = fixture.pipe(&format!("chat {FLAGS} {flags}"), input.as_bytes());
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{stderr}");
+    (stdout, stderr)
+}
+
+#[test]
+fn each_answer_follows_the_whole_conversation() {
+    let fixture = Fixture::new(&model("qwen35"));
+    let run = |prompt: &str| {
+        let output = fixture.pipe("run --raw -n 6 --temp 0 --json", prompt.as_bytes());
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        report["text"].as_str().unwrap().to_owned()
+    };
+    let first = run("s:S<end>u:one<end>");
+    let second = run(&format!("s:S<end>u:one<end>a:{first}<end>u:two\nlines<end>"));
+    let input = format!("one\n\n{}\ntwo\\\nlines\n/clear\none\n/exit\nnever\n", "x".repeat(600));
+    let (stdout, stderr) = chat(&fixture, "", &input);
+    assert_eq!(stdout, format!("{first}\n{second}\n{first}\n"));
+    assert!(stderr.contains("the context holds 512"), "{stderr}");
+}
+
+#[test]
+fn a_pipe_does_not_get_the_reasoning() {
+    let mut file = model("llama");
+    file.set("tokenizer.chat_template", text("hi{{ '<think>' if enable_thinking }}"));
+    let fixture = Fixture::new(&file);
+    assert_eq!(chat(&fixture, "--think on", "one").0, "\n");
+    assert_ne!(chat(&fixture, "--think off", "one").0, "\n");
+}
