@@ -24,14 +24,13 @@ macro_rules! with_size {
 
 pub fn load(d: &mut Decoder) -> Result<Action> {
     let (space, element, count) = form(d, &["ca", "cg", "cs", "lu", "cv"], "acquire")?;
-    if space == Space::Global {
-        d.flag("nc");
-    }
+    let non_coherent = space == Space::Global && (d.opcode == "ldu" || d.flag("nc"));
+    let access = if non_coherent { Access::ReadNonCoherent } else { Access::Read };
     prefetch_size(d)?;
     let destinations = d.destinations(count, element)?;
     let address = d.address(space)?;
     cache_policy(d)?;
-    with_size!(element.bytes() * count, gather(space, address, element, destinations))
+    with_size!(element.bytes() * count, gather(space, access, address, element, destinations))
 }
 
 pub fn store(d: &mut Decoder) -> Result<Action> {
@@ -82,6 +81,7 @@ pub fn cache_policy(d: &mut Decoder) -> Result {
 
 fn gather<const SIZE: usize>(
     space: Space,
+    access: Access,
     address: Address,
     element: Type,
     destinations: Vec<Place>,
@@ -90,7 +90,7 @@ fn gather<const SIZE: usize>(
     effect(move |registers, spaces, lanes| {
         let mut words: Words = [[0; LANES]; 4];
         let addresses = address.read(registers);
-        spaces.access::<SIZE>(space, Access::Read, &addresses, lanes, |lane, bytes| {
+        spaces.access::<SIZE>(space, access, &addresses, lanes, |lane, bytes| {
             for (row, bytes) in words.iter_mut().zip(bytes.chunks(4)) {
                 let mut word = [0; 4];
                 word[..bytes.len()].copy_from_slice(bytes);

@@ -8,12 +8,15 @@
 //! B is transposed, and its registers go along k. In C and D a lane holds columns `2 * word` and
 //! `2 * word + 1`, first of the upper 8 rows and then of the lower.
 
+use std::array::from_fn;
+use std::ops::{AddAssign, Mul};
+
 use super::decoder::{Decoder, compute, effect, unknown_form};
 use super::integer::element;
 use super::narrow_float::format_of;
 use super::rounding::{BRAIN, Format, HALF, Rounding};
 use crate::Result;
-use crate::machine::{Access, Action, LANES, Lane, Registers, Row};
+use crate::machine::{ALL_LANES, Access, Action, LANES, Lane, Registers, Row};
 use crate::ptx::{Space, Type};
 
 const WORD: Type = Type::Bits(32);
@@ -45,46 +48,66 @@ impl Fragments {
         b_element: impl Fn(u32, u32) -> T,
     ) -> [[T; LANES]; 4]
     where
-        T: Copy + Default + std::ops::AddAssign + std::ops::Mul<Output = T>,
+        T: Copy + Default + AddAssign + Mul<Output = T>,
     {
         let height = self.a.len() / self.b.len();
         let mut sums = [[[T::default(); 8]; 8]; 2];
         for (a_tiles, &b_tile) in self.a.chunks(height).zip(&self.b) {
-            let b_words = registers.row(b_tile);
-            // By word, element and column.
-            let mut b = [[[T::default(); 8]; N]; 4];
-            for (word, b) in b.iter_mut().enumerate() {
-                for (index, b) in (0..).zip(b) {
-                    *b = std::array::from_fn(|column| b_element(b_words[4 * column + word], index));
+            // By element, word and column.
+            let mut b = [[[T::default(); 8]; 4]; N];
+            for (b, by_lane) in b.iter_mut().zip(&unpack::<T, N>(registers.row(b_tile), &b_element))
+            {
+                for (lane, &element) in by_lane.iter().enumerate() {
+                    b[lane % 4][lane / 4] = element;
                 }
             }
             for (sums, &a_tile) in sums.iter_mut().zip(a_tiles) {
-                for (sums, a_words) in sums.iter_mut().zip(registers.row(a_tile).chunks_exact(4)) {
-                    for (&a_word, b) in a_words.iter().zip(&b) {
-                        for (index, b) in (0..).zip(b) {
-                            let a = a_element(a_word, index);
-                            sums.iter_mut().zip(b).for_each(|(sum, &b)| *sum += a * b);
+                let a = unpack::<T, N>(registers.row(a_tile), &a_element);
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let mut running = *sums;
+                    for (a, b) in a.iter().zip(&b) {
+                        for (&a, b) in a[4 * row..][..4].iter().zip(b) {
+                            running.iter_mut().zip(b).for_each(|(sum, &b)| *sum += a * b);
                         }
                     }
+                    *sums = running;
                 }
             }
         }
-        std::array::from_fn(|register| {
-            std::array::from_fn(|lane| sums[register / 2][lane / 4][2 * (lane % 4) + register % 2])
-        })
+        let mut product = [[T::default(); LANES]; 4];
+        for ([even, odd], sums) in product.as_chunks_mut().0.iter_mut().zip(&sums) {
+            for (lane, pair) in sums.as_flattened().as_chunks().0.iter().enumerate() {
+                [even[lane], odd[lane]] = *pair;
+            }
+        }
+        product
     }
 
     /// Sets each register of D from its number, a lane and that lane's C.
     fn accumulate(&self, registers: &mut Registers, sum: impl Fn(usize, usize, u32) -> u32) {
         let mut results: [Row; 4] = [[0; LANES]; 4];
         for (register, (result, &c)) in results.iter_mut().zip(&self.c).enumerate() {
-            let c = registers.row(c);
-            *result = std::array::from_fn(|lane| sum(register, lane, c[lane]));
+            for (lane, (result, &c)) in result.iter_mut().zip(registers.row(c)).enumerate() {
+                *result = sum(register, lane, c);
+            }
         }
         for (&d, result) in self.d.iter().zip(&results) {
-            registers.set_row(d, crate::machine::ALL_LANES, result);
+            registers.set_row(d, ALL_LANES, result);
         }
     }
+}
+
+/// A tile's elements, by their place in a word and then by lane.
+#[inline(always)]
+fn unpack<T: Copy + Default, const N: usize>(
+    words: &Row,
+    element: impl Fn(u32, u32) -> T,
+) -> [[T; LANES]; N] {
+    let mut elements = [[T::default(); LANES]; N];
+    for (index, elements) in (0..).zip(&mut elements) {
+        elements.iter_mut().zip(words).for_each(|(slot, &word)| *slot = element(word, index));
+    }
+    elements
 }
 
 pub fn multiply(d: &mut Decoder) -> Result<Action> {
@@ -138,11 +161,13 @@ fn multiply_floats(fragments: Fragments, format: Format, result: Type) -> Result
     compute(move |registers, _| {
         let widen = |word: u32, index: u32| f64::from(format.widen(word >> (16 * index) & 0xffff));
         let product = fragments.product::<f64, 2>(registers, widen, widen);
-        fragments.accumulate(registers, |register, lane, c| {
-            if result == Type::F32 {
+        if result == Type::F32 {
+            return fragments.accumulate(registers, |register, lane, c| {
                 let sum = product[register][lane] + f64::from(f32::from_bits(c));
-                return (sum as f32).to_register() as u32;
-            }
+                (sum as f32).to_register() as u32
+            });
+        }
+        fragments.accumulate(registers, |register, lane, c| {
             let sum = |index: u32| product[2 * register + index as usize][lane] + widen(c, index);
             HALF.round(sum(0), Rounding::Nearest) | HALF.round(sum(1), Rounding::Nearest) << 16
         });
@@ -182,8 +207,7 @@ pub fn load(d: &mut Decoder) -> Result<Action> {
             &addresses,
             used,
             |lane, bytes| {
-                rows[lane] =
-                    std::array::from_fn(|i| u16::from_le_bytes([bytes[2 * i], bytes[2 * i + 1]]));
+                rows[lane] = from_fn(|i| u16::from_le_bytes([bytes[2 * i], bytes[2 * i + 1]]));
             },
         )?;
         if checks_all && used != lanes {

@@ -1,6 +1,6 @@
 //! Arithmetic on `f16` and `bf16`, alone and in pairs.
 
-use super::decoder::{Decoder, Shareable, unknown_form};
+use super::decoder::{Decoder, Shareable, compute, unknown_form};
 use super::float::{maximum, minimum};
 use super::rounding::{BRAIN, Format, HALF, Rounding, saturate, sticky_sum};
 use crate::Result;
@@ -70,7 +70,7 @@ impl Elements {
             *source = d.source(held)?;
         }
         let flush = move |bits| if self.flushes { self.format.flush(bits) } else { bits };
-        super::decoder::compute(move |registers, lanes| {
+        compute(move |registers, lanes| {
             let mut results = [0; 32];
             for shift in (0..held.bits()).step_by(16) {
                 let widen = |word: u32| f64::from(self.format.widen(flush(word >> shift & 0xffff)));

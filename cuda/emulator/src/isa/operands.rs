@@ -20,7 +20,7 @@ impl Place {
     pub fn read(self, registers: &Registers) -> [u64; LANES] {
         match self.wide {
             true => registers.read(self.row),
-            false => registers.row(self.row).map(u64::from),
+            false => std::array::from_fn(|lane| registers.row(self.row)[lane].into()),
         }
     }
 

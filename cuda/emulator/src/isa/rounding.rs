@@ -69,11 +69,12 @@ impl Format {
         if self != HALF {
             return f32::from_bits(bits << (23 - self.fraction_bits));
         }
-        let magnitude = match bits & 0x7fff {
-            subnormal @ ..0x400 => (subnormal as f32 / (1 << 24) as f32).to_bits(),
-            normal @ ..0x7c00 => (normal << 13) + ((127 - 15) << 23),
-            special => special << 13 | 0x7f80_0000,
-        };
+        // Both cases are computed, so that a loop over lanes has no branch.
+        let unsigned = bits & 0x7fff;
+        let subnormal = (unsigned as i32 as f32 / (1 << 24) as f32).to_bits();
+        let rebias = if unsigned < 0x7c00 { 127 - 15 } else { 255 - 31 };
+        let magnitude =
+            if unsigned < 0x400 { subnormal } else { (unsigned << 13) + (rebias << 23) };
         f32::from_bits(magnitude | (bits & 0x8000) << 16)
     }
 

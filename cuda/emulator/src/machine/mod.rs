@@ -8,6 +8,7 @@ mod races;
 mod registers;
 mod segments;
 mod spaces;
+mod stores;
 mod warp;
 
 pub use grid::{Shape, run};

@@ -15,6 +15,8 @@ pub enum Access {
     Read,
     /// A read whose bytes go to other lanes too, as in `ldmatrix`.
     ReadForWarp,
+    /// `ld.global.nc`.
+    ReadNonCoherent,
     Write,
     Atomic,
     /// The address must be valid, but nothing is read.
@@ -54,7 +56,9 @@ impl Races {
         let (chunk, first) = (position / CHUNK, position % CHUNK);
         let bytes = ((1 << size) - 1) << first;
         let (mark, rivals) = match access {
-            Access::Read | Access::ReadForWarp => (READ, WRITTEN | UPDATED),
+            Access::Read | Access::ReadForWarp | Access::ReadNonCoherent => {
+                (READ, WRITTEN | UPDATED)
+            }
             Access::Write => (WRITTEN, READ | WRITTEN | UPDATED),
             Access::Atomic => (UPDATED, READ | WRITTEN),
             Access::Probe => return Ok(()),

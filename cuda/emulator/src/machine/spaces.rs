@@ -1,6 +1,7 @@
 //! Every state space that a block can address, behind one checked way in.
 
 use super::races::Races;
+use super::stores::Stores;
 use super::{Access, Kernel, LANES, Memory, POISON_BYTE, Segments, Shape, each_lane};
 use crate::Result;
 use crate::error::{bail, ensure, error};
@@ -29,6 +30,7 @@ pub struct AsyncCopy {
 pub struct Spaces<'a> {
     kernel: &'a Kernel,
     global: &'a mut Memory,
+    stores: Stores,
     parameters: Vec<u8>,
     shared_layout: Segments,
     shared: Vec<u8>,
@@ -51,6 +53,7 @@ impl<'a> Spaces<'a> {
         Self {
             kernel,
             global,
+            stores: Stores::default(),
             parameters: parameters.to_vec(),
             shared: vec![0; shared_layout.storage_size],
             local: vec![0; kernel.local.storage_size * shape.threads()],
@@ -96,6 +99,13 @@ impl<'a> Spaces<'a> {
             if actual != Space::Shared {
                 if let Ok(bytes) = self.bytes(actual, access, 0, start, length) {
                     visit_all(bytes);
+                    let may_be_stale =
+                        access == Access::ReadNonCoherent && self.stores.may_touch(lowest, highest);
+                    if may_be_stale || access == Access::Write {
+                        for lane in each_lane(lanes) {
+                            self.track_global(access, lane, addresses[lane], SIZE)?;
+                        }
+                    }
                     return Ok(());
                 }
             } else if let Ok(span) = self.shared_layout.locate(start, length) {
@@ -132,8 +142,25 @@ impl<'a> Spaces<'a> {
             "lane {lane}: {address:#x} is misaligned for an access of {alignment} bytes"
         );
         let (space, address) = resolve(space, address);
+        if space == Space::Global {
+            self.track_global(access, lane, address, size)?;
+        }
         self.bytes(space, access, lane, address, size)
             .map_err(|error| error.at(format!("lane {lane}")))
+    }
+
+    fn track_global(&mut self, access: Access, lane: usize, address: u64, size: usize) -> Result {
+        match access {
+            Access::Write | Access::Atomic => self.stores.record(address, size),
+            Access::ReadNonCoherent if self.stores.touch(address, size) => {
+                bail!(
+                    LaunchFailed,
+                    "lane {lane}: this launch wrote {address:#x}, so it may be stale"
+                );
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     fn bytes(

@@ -94,6 +94,15 @@ fn races_in_shared_memory_are_found() {
 }
 
 #[test]
+fn a_launch_does_not_read_its_own_stores_through_the_read_only_cache() {
+    let load_after = |store| run(2, "", &format!("{store} ld.global.nc.u8 x, [data+5];"));
+    assert!(load_after("st.global.u8 [own], x;").is_ok());
+    for store in ["st.global.u16 [own], x;", "red.add.u32 [own], 1;"] {
+        assert_fails(load_after(store), LaunchFailed, &["ld.global.nc.u8", "stale"]);
+    }
+}
+
+#[test]
 fn an_endless_loop_is_stopped() {
     assert_fails(run(1, "", "again: bra again;"), LaunchTimeout, &["line 12"]);
 }
