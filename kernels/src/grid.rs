@@ -46,6 +46,11 @@ impl<'a> Grid<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(index * self.stride), self.width) }
     }
 
+    /// The same values, for a shorter time.
+    pub fn reborrow(&mut self) -> Grid<'_> {
+        Grid { ..*self }
+    }
+
     /// Cuts off and returns the first `count` values of every token.
     pub fn take_columns(&mut self, count: usize) -> Self {
         assert!(count <= self.width, "the grid is too narrow");

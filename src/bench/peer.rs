@@ -53,15 +53,15 @@ impl Peer {
     pub fn run(&self, model: &Path, settings: &Settings) -> Result<[Option<f64>; 2]> {
         let &Settings { prompt_tokens: prompt, decode_tokens: steps, depth, threads, .. } =
             settings;
-        let by_difference = depth > 0 && !self.knows_depth;
+        let estimated = depth > 0 && !self.knows_depth;
         let mut flags = format!("-t {threads} -r 1 -o json ");
-        flags += &match (by_difference, depth) {
+        flags += &match (estimated, depth) {
             (false, 0) => format!("-p {prompt} -n {steps}"),
             (false, _) => format!("-p {prompt} -n {steps} -d {depth}"),
             (true, _) if prompt == 0 => "-p 0 -n 0".into(),
-            (true, _) => format!("-p {depth},{} -n 0", depth + prompt),
+            (true, _) => format!("-p {prompt},{} -n 0", depth + prompt),
         };
-        if by_difference && steps > 0 {
+        if estimated && steps > 0 {
             flags += &format!(" -gp {depth},{steps}");
         }
         if let Some(batch) = settings.batch {
@@ -80,14 +80,21 @@ impl Peer {
                 Error::InvalidInput(format!("{name} gave no result for -p {prompt} -n {steps}"))
             })
         };
-        let seconds = |tokens: usize| rate(tokens, 0).map(|rate| tokens as f64 / rate);
-        let prefill = || match by_difference {
-            true => Ok(prompt as f64 / (seconds(depth + prompt)? - seconds(depth)?)),
+        let prefill = || match estimated {
+            true => Ok(rate_at_depth(rate(prompt, 0)?, rate(depth + prompt, 0)?)),
             false => rate(prompt, 0),
         };
-        let decode = || rate(if by_difference { depth } else { 0 }, steps);
+        let decode = || rate(if estimated { depth } else { 0 }, steps);
         Ok([(prompt > 0).then(prefill).transpose()?, (steps > 0).then(decode).transpose()?])
     }
+}
+
+/// The rate of a long prompt's last tokens, from that of as many first tokens and that of the whole.
+///
+/// A token's time grows in a line with its position, so the whole's mean lies halfway between the
+/// two ends. Subtracting the times of two long prompts would mostly measure their noise.
+fn rate_at_depth(first: f64, whole: f64) -> f64 {
+    1.0 / (2.0 / whole - 1.0 / first).max(1.0 / whole)
 }
 
 /// The first JSON array of rows: some builds print a banner before it.
@@ -95,4 +102,18 @@ fn rows(stdout: &[u8]) -> Option<Vec<Row>> {
     let mut starts = (0..stdout.len()).filter(|&at| stdout[at] == b'[');
     starts
         .find_map(|at| serde_json::Deserializer::from_slice(&stdout[at..]).into_iter().next()?.ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_at_depth_follows_the_line_and_is_never_above_the_mean() {
+        let rate = |tokens: std::ops::Range<u32>| {
+            tokens.len() as f64 / tokens.map(|at| 0.004 + 3e-6 * f64::from(at)).sum::<f64>()
+        };
+        assert!((rate_at_depth(rate(0..512), rate(0..4608)) - rate(4096..4608)).abs() < 1e-6);
+        assert_eq!(rate_at_depth(50.0, 128.0), 128.0);
+    }
 }

@@ -65,8 +65,7 @@ fn advise(file: &File, offset: u64, len: u64, advice: libc::c_int) {
 #[cfg(unix)]
 pub fn cached_bytes(file: &File) -> Option<u64> {
     let mapping = super::map_file(file).ok()?;
-    // SAFETY: the call takes no pointers.
-    let page = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).ok()?;
+    let page = super::page_bytes();
     let mut flags = vec![0u8; mapping.len().div_ceil(page)];
     // SAFETY: the range is mapped, and `flags` has a byte for each of its pages.
     let status =

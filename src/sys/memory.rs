@@ -69,11 +69,14 @@ impl Arena {
         let bytes = Self::measure(&build);
         let mut mapping = MmapMut::map_anon(bytes.max(1) as usize)
             .map_err(|cause| Error::Io { action: format!("allocate {}", Size(bytes)), cause })?;
-        if pages == Pages::Huge {
-            // Only advice: without huge pages everything still works.
-            #[cfg(target_os = "linux")]
-            let _ = mapping.advise(memmap2::Advice::HugePage);
-        }
+        // This fails only where there are no huge pages.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(match pages {
+            Pages::Huge => memmap2::Advice::HugePage,
+            Pages::Small => memmap2::Advice::NoHugePage,
+        });
+        #[cfg(not(target_os = "linux"))]
+        let _ = pages;
         let start = NonNull::from(&mut mapping[..]).cast();
         Ok(build(&mut Self { mapping: Some((Arc::new(mapping), start)), used: 0 }))
     }
@@ -94,6 +97,16 @@ impl Arena {
         let start = unsafe { start.add(offset) }.cast();
         Buffer { start, len, _mapping: Some(mapping.clone()) }
     }
+}
+
+/// The size of a small page.
+pub fn page_bytes() -> usize {
+    #[cfg(unix)]
+    // SAFETY: `sysconf` has no preconditions.
+    if let Ok(bytes) = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }) {
+        return bytes;
+    }
+    4096
 }
 
 /// Maps a whole file for reading.

@@ -4,15 +4,14 @@
 //! every expert has been handed over. A cache with fewer slots than a layer needs takes more waves.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::disk::{self, Disk};
+use super::disk::Disk;
 use super::policy::Policy;
 use super::readers::{Read, Readers};
+use super::slots::{SizeClass, Slot, Slots};
 use super::{Bank, Wave};
 use crate::error::Result;
-use crate::sys::{Arena, Buffer};
 
 pub const THREADS: usize = 8;
 /// The most misses that are loading or waiting for their turn. It bounds how much of the cache a
@@ -40,53 +39,10 @@ impl CacheStats {
     }
 }
 
-/// Slots of one size. Experts differ in size between layers.
-#[derive(Clone, Debug)]
-pub struct SizeClass {
-    /// The gate, up and down buffers.
-    pub buffer_bytes: [usize; 3],
-    pub slots: usize,
-}
-
-impl SizeClass {
-    pub fn buffers_for(bank: &Bank) -> [usize; 3] {
-        bank.first.map(|extent| disk::buffer_bytes(extent.bytes()))
-    }
-}
-
-pub struct Slot {
-    /// `None` while its read is in flight.
-    buffers: [Option<Buffer<u8>>; 3],
-    /// The layer and the expert.
-    owner: Option<(usize, usize)>,
-    /// Whether the current layer still needs it, or the next is expected to.
-    pinned: bool,
-    /// Whether it was read on a guess and not yet requested. Its first use counts as a miss.
-    guessed: bool,
-}
-
-impl Slot {
-    pub fn allocate(arena: &mut Arena, classes: &[SizeClass]) -> Vec<Self> {
-        let sizes =
-            classes.iter().flat_map(|class| std::iter::repeat_n(class.buffer_bytes, class.slots));
-        let slot = |sizes: [usize; 3]| Self {
-            buffers: sizes.map(|bytes| Some(arena.take(bytes))),
-            owner: None,
-            pinned: false,
-            guessed: false,
-        };
-        sizes.map(slot).collect()
-    }
-
-    fn has(&self, parts: Range<usize>) -> bool {
-        self.buffers[parts].iter().all(Option::is_some)
-    }
-}
-
 struct Layer {
     bank: Bank,
-    /// The slots of its size.
-    slots: Range<usize>,
+    /// The index of its experts' size.
+    class: usize,
     slot_of: Vec<Option<usize>>,
 }
 
@@ -100,9 +56,9 @@ struct Wanted {
 
 pub struct Cache {
     layers: Vec<Layer>,
-    slots: Vec<Slot>,
+    slots: Slots,
     policy: Policy,
-    readers: Readers,
+    pub readers: Readers,
     current: usize,
     wanted: Vec<Wanted>,
     /// Slots that the last wave used for the last time.
@@ -126,17 +82,12 @@ impl Cache {
             let class =
                 classes.iter().position(|class| class.buffer_bytes == SizeClass::buffers_for(bank));
             let class = class.expect("every layer has a size class");
-            let start = classes[..class].iter().map(|class| class.slots).sum();
-            Layer {
-                bank: *bank,
-                slots: start..start + classes[class].slots,
-                slot_of: vec![None; bank.count],
-            }
+            Layer { bank: *bank, class, slot_of: vec![None; bank.count] }
         };
         let experts = banks.iter().map(|bank| bank.count).max().unwrap_or(0);
         Ok(Self {
             layers: banks.iter().map(layer).collect(),
-            slots,
+            slots: Slots::new(slots, classes),
             policy: Policy::new(banks.len(), experts),
             readers: Readers::new(disks, THREADS, 3 * 3 * WINDOW)?,
             current: 0,
@@ -154,19 +105,36 @@ impl Cache {
         CacheStats { bytes_read: self.readers.bytes_read, ..self.stats }
     }
 
+    pub fn borrow(&mut self, bytes: u64) -> Result<()> {
+        self.slots.borrow(bytes)
+    }
+
+    /// Between passes, gives back what is on loan beyond `bytes`.
+    pub fn repay(&mut self, bytes: u64) {
+        let overdue = self.slots.overdue(bytes);
+        if !overdue.is_empty() {
+            self.settle();
+            for slot in overdue.clone() {
+                self.stats.evictions += u64::from(self.slots.list[slot].owner.is_some());
+                self.vacate(slot);
+            }
+            self.slots.repay(overdue.start);
+        }
+    }
+
     /// Tells the policy one token's choice.
     pub fn observe(&mut self, layer: usize, chosen: &[u32]) {
         self.policy.observe(layer, chosen);
     }
 
-    /// Pins those of the distinct `experts` that are here, and starts to read the others.
+    /// Pins those of the distinct `experts` that are here, and queues reads of the others.
     pub fn request(&mut self, layer: usize, experts: &[usize]) {
         assert!(self.wanted.is_empty(), "the last request was neither finished nor settled");
         self.release_spent();
         self.drop_guesses();
         self.current = layer;
         for &expert in experts {
-            let slot = self.layers[layer].slot_of[expert].map(|slot| &mut self.slots[slot]);
+            let slot = self.layers[layer].slot_of[expert].map(|slot| &mut self.slots.list[slot]);
             let missed = slot.is_none_or(|slot| {
                 slot.pinned = true;
                 std::mem::take(&mut slot.guessed)
@@ -192,7 +160,7 @@ impl Cache {
 
     fn drop_guesses(&mut self) {
         self.guesses.clear();
-        self.guess_slots.drain(..).for_each(|slot| self.slots[slot].pinned = false);
+        self.guess_slots.drain(..).for_each(|slot| self.slots.list[slot].pinned = false);
     }
 
     /// Waits until there is something to compute. The wave is empty when the request is done.
@@ -206,11 +174,11 @@ impl Cache {
             let slot_of = &self.layers[self.current].slot_of;
             self.wanted.retain_mut(|wanted| {
                 let Some(slot) = slot_of[wanted.expert] else { return true };
-                if !wanted.started && self.slots[slot].has(0..2) {
+                if !wanted.started && self.slots.list[slot].has(0..2) {
                     wanted.started = true;
                     wave.starting.push(wanted.expert);
                 }
-                let finishing = self.slots[slot].has(0..3);
+                let finishing = self.slots.list[slot].has(0..3);
                 if finishing {
                     wave.finishing.push(wanted.expert);
                     self.spent.push(slot);
@@ -224,11 +192,11 @@ impl Cache {
     /// The buffer of one of the three matrices of an expert in the current wave.
     pub fn buffer(&self, expert: usize, part: usize) -> &[u8] {
         let slot = self.layers[self.current].slot_of[expert].expect("the expert is in the wave");
-        self.slots[slot].buffers[part].as_ref().expect("the wave waited for this matrix")
+        self.slots.list[slot].buffers[part].as_ref().expect("the wave waited for this matrix")
     }
 
     fn release_spent(&mut self) {
-        self.spent.drain(..).for_each(|slot| self.slots[slot].pinned = false);
+        self.spent.drain(..).for_each(|slot| self.slots.list[slot].pinned = false);
     }
 
     fn start_reads(&mut self) {
@@ -250,14 +218,14 @@ impl Cache {
         {
             self.guesses.pop_front();
             self.load(self.guess_layer, expert, slot);
-            self.slots[slot].guessed = true;
+            self.slots.list[slot].guessed = true;
             self.guess_slots.push(slot);
         }
     }
 
     /// In a very small cache, misses leave half of the slots to experts worth keeping.
     fn window(&self, layer: usize) -> usize {
-        (self.layers[layer].slots.len() / 2).clamp(2, WINDOW)
+        (self.slots.classes[self.layers[layer].class].slots / 2).clamp(2, WINDOW)
     }
 
     /// An empty slot of this layer's size, or else the one that will be missed least.
@@ -266,27 +234,28 @@ impl Cache {
             slot.owner
                 .map_or(f32::INFINITY, |(layer, expert)| self.policy.expected_wait(layer, expert))
         };
-        let idle = |&slot: &usize| !self.slots[slot].pinned && self.slots[slot].has(0..3);
-        let candidates = self.layers[layer].slots.clone().filter(idle);
-        let waits = candidates.map(|slot| (slot, wait(&self.slots[slot])));
+        let class = self.layers[layer].class;
+        let usable = |slot: &Slot| slot.class == class && !slot.pinned && slot.has(0..3);
+        let candidates = self.slots.list.iter().enumerate().filter(|(_, slot)| usable(slot));
+        let waits = candidates.map(|(index, slot)| (index, wait(slot)));
         waits.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(slot, _)| slot)
     }
 
     fn load(&mut self, layer: usize, expert: usize, slot: usize) {
-        self.stats.evictions += u64::from(self.slots[slot].owner.is_some());
+        self.stats.evictions += u64::from(self.slots.list[slot].owner.is_some());
         self.vacate(slot);
-        (self.slots[slot].owner, self.slots[slot].pinned) = (Some((layer, expert)), true);
+        (self.slots.list[slot].owner, self.slots.list[slot].pinned) = (Some((layer, expert)), true);
         let layer = &mut self.layers[layer];
         layer.slot_of[expert] = Some(slot);
         for (part, extent) in layer.bank.expert(expert).into_iter().enumerate() {
-            let buffer = self.slots[slot].buffers[part].take().expect("a victim is idle");
-            self.readers.submit(Read { tag: 3 * slot + part, extent, buffer });
+            let buffer = self.slots.list[slot].buffers[part].take().expect("a victim is idle");
+            self.readers.queue(Read { tag: 3 * slot + part, extent, buffer });
         }
     }
 
     fn vacate(&mut self, slot: usize) {
-        (self.slots[slot].pinned, self.slots[slot].guessed) = (false, false);
-        if let Some((layer, expert)) = self.slots[slot].owner.take() {
+        (self.slots.list[slot].pinned, self.slots.list[slot].guessed) = (false, false);
+        if let Some((layer, expert)) = self.slots.list[slot].owner.take() {
             self.layers[layer].slot_of[expert] = None;
         }
     }
@@ -296,7 +265,7 @@ impl Cache {
     fn collect(&mut self, mut wait: bool) -> Result<()> {
         while let Some((read, outcome)) = self.readers.collect(wait) {
             let index = read.tag / 3;
-            let slot = &mut self.slots[index];
+            let slot = &mut self.slots.list[index];
             slot.buffers[read.tag % 3] = Some(read.buffer);
             if outcome.is_err() {
                 let needed = slot.owner.is_some() && !slot.guessed;
@@ -317,6 +286,8 @@ impl Cache {
             let _ = self.collect(true);
         }
         self.wanted.clear();
-        self.slots.iter_mut().for_each(|slot| slot.pinned = false);
+        self.release_spent();
+        self.drop_guesses();
+        self.slots.list.iter_mut().for_each(|slot| slot.pinned = false);
     }
 }

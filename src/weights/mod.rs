@@ -7,6 +7,7 @@ mod placement;
 pub mod policy;
 mod readers;
 mod resident;
+mod slots;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -15,12 +16,13 @@ use std::sync::Arc;
 
 use nibmul_kernels::Matrix;
 
+use cache::Cache;
 pub use cache::CacheStats;
-use cache::{Cache, Slot};
 pub use catalog::{Bank, Catalog, Dense, Extent, Table, Vector};
 use disk::Disk;
 pub use placement::Placement;
 use resident::{Kept, Resident};
+use slots::Slot;
 use stream::Stream;
 
 use crate::error::Result;
@@ -194,6 +196,21 @@ impl Weights {
             self.resident_hits += distinct.len() as u64;
             distinct.clone_into(&mut self.requested);
         }
+    }
+
+    /// Starts the queued reads of experts. Waiting for a wave does so too.
+    pub fn start_reads(&self) {
+        self.cache.iter().for_each(|cache| cache.readers.start());
+    }
+
+    /// Lets the expert cache use `bytes` that the plan set aside for something else.
+    pub fn lend(&mut self, bytes: u64) -> Result<()> {
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.borrow(bytes))
+    }
+
+    /// Takes back all of that but `bytes`.
+    pub fn reclaim(&mut self, bytes: u64) {
+        self.cache.iter_mut().for_each(|cache| cache.repay(bytes));
     }
 
     /// Guesses pay when the disk would otherwise idle, which it does not while dense weights stream.

@@ -3,16 +3,14 @@
 //! A byte of a dense matrix saves a read on every token, and a byte of the expert cache only on
 //! some, so the dense matrices come first.
 
-use super::cache::{self, SizeClass};
 use super::disk::buffer_bytes;
-use super::{Bank, Catalog, Extent, readers, stream};
+use super::slots::SizeClass;
+use super::{Bank, Catalog, Extent, cache, readers, stream};
 
 /// Streamed rows are read in chunks of about this size.
 const CHUNK_BYTES: usize = 1 << 20;
 /// The fewest and the most chunks in the ring.
 const RING: (usize, usize) = (2, 16);
-/// With two slots of a size, one expert loads while another computes.
-const FEWEST_SLOTS: usize = 2;
 
 /// Where every weight goes under a budget.
 #[derive(Clone, Debug)]
@@ -30,7 +28,7 @@ pub struct Placement {
 impl Placement {
     /// The placement that takes the least memory.
     pub fn smallest(catalog: &Catalog) -> Self {
-        Self::streaming(catalog, 1.0, RING.0, classes(&catalog.banks, 0))
+        Self::streaming(catalog, 1.0, RING.0, SizeClass::all(&catalog.banks, 0))
     }
 
     pub fn all_resident(catalog: &Catalog) -> Self {
@@ -50,7 +48,7 @@ impl Placement {
         let ring =
             (RING.0 + (landing / buffer_bytes(largest_chunk(catalog)) as u64) as usize).min(RING.1);
         let with_share =
-            |share| Self::streaming(catalog, share, ring, classes(&catalog.banks, landing));
+            |share| Self::streaming(catalog, share, ring, SizeClass::all(&catalog.banks, landing));
         let (mut too_little, mut enough) = (0.0, if fits(&with_share(0.0)) { 0.0 } else { 1.0 });
         while enough - too_little > 1e-5 {
             let middle = (too_little + enough) / 2.0;
@@ -59,7 +57,7 @@ impl Placement {
         let placement = with_share(enough);
         let left = bytes.saturating_sub(placement.bytes());
         let extra = placement.cache_bytes() - Self::smallest(catalog).cache_bytes() + left;
-        Self { classes: classes(&catalog.banks, extra), ..placement }
+        Self { classes: SizeClass::all(&catalog.banks, extra), ..placement }
     }
 
     /// Streams `share` of the dense bytes, spread evenly so that the disk works all through a pass.
@@ -113,7 +111,7 @@ impl Placement {
     pub fn cache_bytes(&self) -> u64 {
         let stacks =
             if self.classes.is_empty() { 0 } else { cache::THREADS * readers::STACK_BYTES };
-        self.classes.iter().map(|class| class.slots as u64 * slot_bytes(class)).sum::<u64>()
+        self.classes.iter().map(|class| class.slots as u64 * class.slot_bytes()).sum::<u64>()
             + stacks as u64
     }
 
@@ -144,30 +142,4 @@ fn chunk_rows(matrix: &Extent) -> usize {
 fn largest_chunk(catalog: &Catalog) -> usize {
     let bytes = |matrix: &Extent| chunk_rows(matrix).min(matrix.rows) * matrix.row_bytes();
     catalog.dense.iter().map(bytes).max().unwrap_or(0)
-}
-
-fn slot_bytes(class: &SizeClass) -> u64 {
-    (class.buffer_bytes.iter().sum::<usize>() + size_of::<cache::Slot>()) as u64
-}
-
-/// The fewest slots, and as many more as `extra` bytes hold. Each size gets the same share of its
-/// experts.
-fn classes(banks: &[Bank], mut extra: u64) -> Vec<SizeClass> {
-    let mut classes: Vec<(SizeClass, usize)> = Vec::new();
-    for bank in banks {
-        let buffer_bytes = SizeClass::buffers_for(bank);
-        match classes.iter_mut().find(|(class, _)| class.buffer_bytes == buffer_bytes) {
-            Some((_, experts)) => *experts += bank.count,
-            None => classes.push((SizeClass { buffer_bytes, slots: FEWEST_SLOTS }, bank.count)),
-        }
-    }
-    while let Some((class, _)) = classes
-        .iter_mut()
-        .filter(|(class, experts)| class.slots < *experts && slot_bytes(class) <= extra)
-        .min_by(|(a, a_experts), (b, b_experts)| (a.slots * b_experts).cmp(&(b.slots * a_experts)))
-    {
-        class.slots += 1;
-        extra -= slot_bytes(class);
-    }
-    classes.into_iter().map(|(class, _)| class).collect()
 }

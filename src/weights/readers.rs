@@ -2,6 +2,7 @@
 //! it, so nothing can look at bytes that have not arrived.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
@@ -57,6 +58,7 @@ pub struct Readers {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     in_flight: usize,
+    unstarted: AtomicUsize,
     /// The bytes of every read that has come back.
     pub bytes_read: u64,
 }
@@ -69,7 +71,8 @@ impl Readers {
         let queues = Mutex::new(Queues { waiting, finished, closing: false });
         let shared =
             Arc::new(Shared { queues, submitted: Condvar::new(), finished: Condvar::new() });
-        let mut readers = Self { shared, threads: Vec::new(), in_flight: 0, bytes_read: 0 };
+        let mut readers =
+            Self { shared, threads: Vec::new(), in_flight: 0, unstarted: 0.into(), bytes_read: 0 };
         for _ in 0..threads {
             let (shared, disks) = (readers.shared.clone(), disks.clone());
             let builder =
@@ -82,9 +85,22 @@ impl Readers {
     }
 
     pub fn submit(&mut self, read: Read) {
+        self.queue(read);
+        self.start();
+    }
+
+    /// Adds a read that waits for `start`. A reader that wakes often takes its waker's core for
+    /// tens of microseconds, so that is best done by a thread for which no other is waiting.
+    pub fn queue(&mut self, read: Read) {
         self.in_flight += 1;
+        *self.unstarted.get_mut() += 1;
         self.shared.lock().waiting.push_back(read);
-        self.shared.submitted.notify_one();
+    }
+
+    pub fn start(&self) {
+        for _ in 0..self.unstarted.swap(0, Relaxed).min(self.threads.len()) {
+            self.shared.submitted.notify_one();
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -95,6 +111,9 @@ impl Readers {
     pub fn collect(&mut self, wait: bool) -> Option<(Read, Result<()>)> {
         if self.in_flight == 0 {
             return None;
+        }
+        if wait {
+            self.start();
         }
         let pending = |queues: &mut Queues| wait && queues.finished.is_empty();
         let queues = self.shared.finished.wait_while(self.shared.lock(), pending);

@@ -208,6 +208,7 @@ proptest! {
     fn any_requests_at_any_capacity_get_the_file_s_bytes(
         share in prop_oneof![Just(0.0), 0.0..1.1],
         requests in prop::collection::vec((0..LAYERS, some_experts(), some_experts()), 1..16),
+        (lent, repaid_at) in (0..600_000u64, 0..16usize),
         fault in prop::sample::select(vec![
             Fault::None, Fault::RefusedAtOpen, Fault::RefusedAtFirstRead, Fault::RefusedLater,
             Fault::Garbled, Fault::Short, Fault::Interrupted,
@@ -220,7 +221,9 @@ proptest! {
         prop_assert!(placement.bytes() <= capacity);
         prop_assert!(Arena::measure(|arena| buffers(arena, &placement)) <= placement.bytes());
         let (mut weights, counters) = model.load(&placement, fault);
-        for (layer, experts, guesses) in &requests {
+        weights.lend(lent).unwrap();
+        for (index, (layer, experts, guesses)) in requests.iter().enumerate() {
+            weights.reclaim(if index < repaid_at { lent } else { 0 });
             model.visit(&mut weights, *layer, experts, guesses).unwrap();
         }
         let stats = weights.traffic().experts;
@@ -293,6 +296,23 @@ fn a_cache_of_half_a_token_still_hits() {
             .unwrap();
     }
     assert!(weights.traffic().experts.hits > 0);
+}
+
+#[test]
+fn lent_memory_gives_hits_until_it_is_reclaimed() {
+    let model = Model::new();
+    let (mut weights, _) = model.load(&with_slots(&model, 2), Fault::None);
+    let misses_of_a_token = |weights: &mut Weights| {
+        let before = weights.traffic().experts.misses;
+        (0..LAYERS).for_each(|layer| model.visit(weights, layer, &[0, 1, 2, 3], &[]).unwrap());
+        weights.traffic().experts.misses - before
+    };
+    weights.lend(1 << 20).unwrap();
+    assert_eq!([(); 2].map(|()| misses_of_a_token(&mut weights)), [16, 0]);
+    weights.reclaim(1 << 20);
+    assert_eq!(misses_of_a_token(&mut weights), 0);
+    weights.reclaim(1000);
+    assert!(misses_of_a_token(&mut weights) >= 12);
 }
 
 #[test]

@@ -46,6 +46,18 @@ fn the_process_stays_within_the_budget_and_more_memory_reads_less() {
 }
 
 #[test]
+fn a_context_that_is_not_yet_used_holds_experts() {
+    let fixture = Fixture::new(&with_experts("granitemoe-quantized", 32));
+    let [short, long] = ["--ctx 256", "--ctx 65536"].map(|context| {
+        let budget = fixture.minimum(context);
+        fixture.json(&format!("run hi -n 60 --temp 0 --ignore-eos {context} --memory {budget}"))
+    });
+    assert_eq!(short["tokens"], long["tokens"]);
+    let misses = |run: &serde_json::Value| run["experts"]["misses"].as_u64().unwrap();
+    assert!(3 * misses(&long) < misses(&short), "{short} {long}");
+}
+
+#[test]
 fn a_plan_fills_its_budget_and_never_exceeds_it() {
     for preset in ["granitemoe-quantized", "llama-quantized"] {
         let fixture = Fixture::new(&model(preset));

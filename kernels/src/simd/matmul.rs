@@ -26,6 +26,11 @@ pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out:
 fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, mut out: Grid<'_>) {
     let tiled_rows =
         if input.tokens() > 1 { out.width() - out.width() % (R * S::LANES) } else { 0 };
+    // Later rows are fetched while earlier ones are multiplied, but nothing precedes the first.
+    let first_rows = if tiled_rows > 0 { R * S::LANES } else { S::LANES };
+    let first_bytes = (first_rows * row_len * size_of::<B>() + LEAD).min(size_of_val(blocks));
+    Prefetcher { next: blocks.as_ptr().cast(), step: CACHE_LINE }
+        .advance(s, first_bytes.div_ceil(CACHE_LINE));
     let (tiled, rest) = blocks.split_at(tiled_rows * row_len);
     let tiled_out = out.take_columns(tiled_rows);
     if !tiled.is_empty() {

@@ -1,6 +1,6 @@
 //! Kernels on a thread pool. How the work is shared out never changes a bit of it.
 
-use nibmul_kernels::{Activation, Kernels, Rope};
+use nibmul_kernels::{Kernels, Rope};
 
 use super::experts::Routing;
 use super::project::Encoded;
@@ -108,13 +108,6 @@ impl Cores {
         });
     }
 
-    /// `values *= activation(gates)`.
-    pub fn gate(&mut self, activation: Activation, gates: &Activations, values: &mut Activations) {
-        self.update(values, gates, |kernels, values, gates| {
-            kernels.gate(activation, gates, values)
-        });
-    }
-
     /// Multiplies each token by the sigmoid of its one gate.
     pub fn gate_tokens(&mut self, gates: &Activations, values: &mut Activations) {
         let width = values.view().width;
@@ -124,7 +117,7 @@ impl Cores {
         }
     }
 
-    fn update(
+    pub fn update(
         &mut self,
         out: &mut Activations,
         input: &Activations,

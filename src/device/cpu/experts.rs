@@ -6,16 +6,16 @@
 use nibmul_kernels::{Grid, Input, Kernels, sigmoid};
 
 use super::cores::run_tokens;
-use super::project::{Product, multiply};
+use super::project::{Gated, Product, Rows, claims};
 use super::{Activations, Cores, View};
-use crate::device::{Demands, Gating, Mixture};
+use crate::device::{Demands, Gating, Mixture, Pool};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
-use crate::weights::Wave;
+use crate::weights::{Wave, Weights};
 
 /// Where one expert's tokens are.
 #[derive(Clone, Copy, Default)]
-struct Rows {
+struct Places {
     count: usize,
     /// The first of them in `picks`, `hidden` and `outputs`.
     pick: usize,
@@ -32,7 +32,7 @@ pub(super) struct Routing {
     places: Buffer<u32>,
     /// The tokens of each expert in turn.
     picks: Buffer<u32>,
-    rows: Vec<Rows>,
+    rows: Vec<Places>,
     distinct: Vec<usize>,
     wave: Wave,
     /// One token's choice, and the distinct experts of all, in a guess at the next layer.
@@ -56,7 +56,7 @@ impl Routing {
             weights: arena.take(rows),
             places: arena.take(rows),
             picks: arena.take(rows),
-            rows: vec![Rows::default(); demands.experts],
+            rows: vec![Places::default(); demands.experts],
             distinct: Vec::with_capacity(demands.experts),
             wave: Wave::new(demands.experts),
             guess: (vec![0; demands.experts_used], vec![0.0; demands.experts_used]),
@@ -70,7 +70,7 @@ impl Routing {
 
     /// Sorts the first `len` choices by expert.
     fn group(&mut self, len: usize, used: usize) {
-        self.rows.fill(Rows::default());
+        self.rows.fill(Places::default());
         for (&expert, place) in self.chosen[..len].iter().zip(&mut self.places[..]) {
             *place = self.rows[expert as usize].count as u32;
             self.rows[expert as usize].count += 1;
@@ -124,8 +124,23 @@ fn choose(
     }
 }
 
+/// Computes products with one barrier. One thread first starts the queued reads.
+fn multiply<R: Rows>(
+    pool: &mut Pool,
+    kernels: Kernels,
+    weights: &Weights,
+    outputs: usize,
+    products: impl Iterator<Item = R> + Send,
+) {
+    let claims = claims(pool.threads(), outputs, products).map(Some);
+    pool.for_each(std::iter::once(None).chain(claims), |claim| match claim {
+        Some(claim) => claim.compute(kernels),
+        None => weights.start_reads(),
+    });
+}
+
 impl Cores {
-    /// Chooses each token's experts from the router's logits, and starts reading those not cached.
+    /// Chooses each token's experts from the router's logits, and asks for them.
     pub fn route(&mut self, mixture: &Mixture, logits: View<'_>) {
         let (routing, used) = (&mut self.scratch.routing, mixture.used);
         routing.tokens = logits.tokens();
@@ -224,27 +239,24 @@ impl Cores {
         let (gates, ups) = (&mut gates[..total * width], &mut ups[..total * width]);
 
         let mut outs = [Grid::new(gates, width), Grid::new(ups, width)];
-        let parts =
-            wave.starting[first..][..count].iter().flat_map(|&expert| [(expert, 0), (expert, 1)]);
-        let products = parts.map(|(expert, part)| {
-            let (matrix, Rows { pick, count, .. }) =
-                (weights.expert(&mixture.bank, expert, part), rows[expert]);
-            let input =
-                scratch.encoded.input(x, matrix.format().encoding()).pick(&picks[pick..][..count]);
-            Product { matrix, input, out: outs[part].take_tokens(count) }
+        let products = wave.starting[first..][..count].iter().map(|&expert| {
+            let Places { pick, count, .. } = rows[expert];
+            let [gate, up] = [0, 1].map(|part| {
+                let matrix = weights.expert(&mixture.bank, expert, part);
+                let input = scratch.encoded.input(x, matrix.format().encoding());
+                let input = input.pick(&picks[pick..][..count]);
+                Product { matrix, input, out: outs[part].take_tokens(count) }
+            });
+            Gated { gate, up, activation: mixture.activation }
         });
-        multiply(pool, *kernels, 2 * total * width, products);
+        multiply(pool, *kernels, weights, total * width, products);
 
         let (encoding, run) = (down.format.encoding(), run_tokens(width));
         let stride = encoding.words(width);
         let hidden = hidden[*hidden_rows * stride..][..total * stride].chunks_mut(run * stride);
-        pool.for_each(
-            gates.chunks(run * width).zip(ups.chunks_mut(run * width)).zip(hidden),
-            |((gates, ups), words)| {
-                kernels.gate(mixture.activation, gates, ups);
-                kernels.encode(encoding, ups, words);
-            },
-        );
+        pool.for_each(ups.chunks(run * width).zip(hidden), |(values, words)| {
+            kernels.encode(encoding, values, words);
+        });
         *hidden_rows += total;
         count
     }
@@ -268,7 +280,7 @@ impl Cores {
                 out: out.take_tokens(rows[expert].count),
             }
         });
-        multiply(&mut self.pool, self.kernels, len, products);
+        multiply(&mut self.pool, self.kernels, &self.weights, len, products);
     }
 }
 

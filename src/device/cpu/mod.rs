@@ -66,14 +66,16 @@ impl Cpu {
     pub fn new(
         kernels: Kernels,
         pool: Pool,
-        weights: Weights,
+        mut weights: Weights,
         demands: &Demands,
         capacity: &Capacity,
     ) -> Result<Self> {
+        let state = Arena::allocate(Pages::Small, |arena| State::new(arena, demands, capacity))?;
+        weights.lend(state.untouched_bytes())?;
         Ok(Self {
             cores: Cores::new(kernels, pool, weights, demands, capacity.batch)?,
             work: Arena::allocate(Pages::Huge, |arena| Workspace::new(arena, demands, capacity))?,
-            state: Arena::allocate(Pages::Small, |arena| State::new(arena, demands, capacity))?,
+            state,
             spans: Vec::with_capacity(capacity.sequences),
         })
     }
@@ -95,6 +97,9 @@ impl Cpu {
 impl Device for Cpu {
     fn embed(&mut self, table: &Table, scale: f32, batch: Batch<'_>) -> Result<()> {
         batch.spans.clone_into(&mut self.spans);
+        if self.state.reach(batch.spans) {
+            self.cores.weights.reclaim(self.state.untouched_bytes());
+        }
         self.cores.embed(table, scale, batch, &mut self.work.stream)
     }
 
@@ -133,9 +138,7 @@ impl Device for Cpu {
 
     fn gate(&mut self, glu: &Glu) -> Result<()> {
         let Workspace { normed, projected: [gates, ..], mixed, .. } = &mut self.work;
-        self.cores.project(normed.view(), [(&glu.gate, &mut *gates), (&glu.up, &mut *mixed)])?;
-        self.cores.gate(glu.activation, gates, mixed);
-        Ok(())
+        self.cores.gate(glu, normed.view(), gates, mixed)
     }
 
     fn add_projection(&mut self, matrix: &Dense, scale: f32) -> Result<()> {
@@ -157,6 +160,9 @@ impl Device for Cpu {
             false => self.project(&[&router.matrix])?,
         }
         self.cores.route(mixture, self.work.projected[0].view());
+        if router.early {
+            self.cores.weights.start_reads();
+        }
         Ok(())
     }
 

@@ -1,10 +1,10 @@
 //! Matrix products, shared between threads by rows.
 
-use nibmul_kernels::{Encoding, Grid, Input, Kernels, Matrix};
+use nibmul_kernels::{Activation, Encoding, Grid, Input, Kernels, Matrix};
 
 use super::cores::run_tokens;
 use super::{Activations, Cores, View};
-use crate::device::Pool;
+use crate::device::{Glu, Pool};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
 use crate::weights::Dense;
@@ -51,34 +51,123 @@ pub(super) struct Product<'a> {
     pub out: Grid<'a>,
 }
 
-/// Computes products of `outputs` values in all, with one barrier.
+/// Work that can be cut between its rows.
+pub(super) trait Rows: Send {
+    /// The tokens, and the rows that are left.
+    fn shape(&self) -> (usize, usize);
+    fn take(&mut self, rows: usize) -> Self;
+    fn compute(self, kernels: Kernels);
+}
+
+impl Rows for Product<'_> {
+    fn shape(&self) -> (usize, usize) {
+        (self.out.tokens(), self.out.width())
+    }
+
+    fn take(&mut self, rows: usize) -> Self {
+        let matrix = self.matrix.slice(0..rows);
+        self.matrix = self.matrix.slice(rows..self.out.width());
+        Self { matrix, input: self.input, out: self.out.take_columns(rows) }
+    }
+
+    fn compute(self, kernels: Kernels) {
+        kernels.matmul(self.matrix, self.input, self.out);
+    }
+}
+
+/// `up *= activation(gate)`, while both products are still in the cache of the core that made them.
+pub(super) struct Gated<'a> {
+    pub gate: Product<'a>,
+    pub up: Product<'a>,
+    pub activation: Activation,
+}
+
+impl Rows for Gated<'_> {
+    fn shape(&self) -> (usize, usize) {
+        self.up.shape()
+    }
+
+    fn take(&mut self, rows: usize) -> Self {
+        Self { gate: self.gate.take(rows), up: self.up.take(rows), activation: self.activation }
+    }
+
+    fn compute(self, kernels: Kernels) {
+        let [mut gates, mut ups] =
+            [self.gate, self.up].map(|Product { matrix, input, mut out }| {
+                kernels.matmul(matrix, input, out.reborrow());
+                out
+            });
+        for token in 0..ups.tokens() {
+            kernels.gate(self.activation, gates.token(token), ups.token(token));
+        }
+    }
+}
+
+/// Cuts products of `outputs` values in all into claims for `threads`.
 ///
 /// Each claim takes a share of what is left. Long runs of rows keep the prefetcher ahead, and the
 /// short ones at the end let the threads finish together.
-pub(super) fn multiply<'a>(
+pub(super) fn claims<R: Rows>(
+    threads: usize,
+    mut outputs: usize,
+    mut products: impl Iterator<Item = R> + Send,
+) -> impl Iterator<Item = R> + Send {
+    let shares = if threads == 1 { 1 } else { 2 * threads };
+    let mut current: Option<R> = None;
+    std::iter::from_fn(move || {
+        let has_rows = |product: &R| product.shape().1 > 0;
+        let product = current.take().filter(has_rows).or_else(|| products.find(has_rows))?;
+        let (tokens, left) = product.shape();
+        // One token needs only one register of rows.
+        let tile = if tokens == 1 { Kernels::ROW_TILE / 2 } else { Kernels::ROW_TILE };
+        let rows = (outputs / shares / tokens).max(1).next_multiple_of(tile).min(left);
+        outputs -= rows * tokens;
+        Some(current.insert(product).take(rows))
+    })
+}
+
+/// Computes such products with one barrier.
+fn multiply<R: Rows>(
     pool: &mut Pool,
     kernels: Kernels,
-    mut outputs: usize,
-    mut products: impl Iterator<Item = Product<'a>> + Send,
+    outputs: usize,
+    products: impl Iterator<Item = R> + Send,
 ) {
-    let shares = if pool.threads() == 1 { 1 } else { 2 * pool.threads() };
-    let mut current: Option<Product<'a>> = None;
-    let claims = std::iter::from_fn(move || {
-        let unfinished = current.take().filter(|product| product.out.width() > 0);
-        let product = unfinished.or_else(|| products.find(|product| product.out.width() > 0))?;
-        let Product { matrix, input, out } = current.insert(product);
-        let share = (outputs / shares / out.tokens()).max(1).next_multiple_of(Kernels::ROW_TILE);
-        let (rows, left) = (share.min(out.width()), out.width());
-        outputs -= rows * out.tokens();
-        let claim =
-            Product { matrix: matrix.slice(0..rows), input: *input, out: out.take_columns(rows) };
-        *matrix = matrix.slice(rows..left);
-        Some(claim)
-    });
-    pool.for_each(claims, |Product { matrix, input, out }| kernels.matmul(matrix, input, out));
+    pool.for_each(claims(pool.threads(), outputs, products), |claim| claim.compute(kernels));
 }
 
 impl Cores {
+    /// `out = activation(gate x) * up x`.
+    pub fn gate(
+        &mut self,
+        glu: &Glu,
+        x: View<'_>,
+        gates: &mut Activations,
+        out: &mut Activations,
+    ) -> Result<()> {
+        let (rows, parts) = (glu.up.extent.rows, [(&glu.gate, gates), (&glu.up, out)]);
+        // Streamed rows of the two matrices do not arrive together.
+        if x.tokens() == 0
+            || parts.iter().any(|(dense, _)| self.weights.resident_rows(dense).rows() < rows)
+        {
+            let [(_, gates), (_, out)] = parts;
+            self.project(x, [(&glu.gate, &mut *gates), (&glu.up, &mut *out)])?;
+            self.update(out, gates, |kernels, ups, gates| kernels.gate(glu.activation, gates, ups));
+            return Ok(());
+        }
+        let Self { kernels, weights, pool, scratch, .. } = self;
+        let needed = [&glu.gate, &glu.up].map(encoding);
+        scratch.encoded.fill(pool, *kernels, x, |kind| needed.contains(&kind));
+        let [gate, up] = parts.map(|(dense, out)| Product {
+            matrix: weights.resident_rows(dense),
+            input: scratch.encoded.input(x, encoding(dense)),
+            out: out.grid(x.tokens(), rows),
+        });
+        let gated = Gated { gate, up, activation: glu.activation };
+        multiply(pool, *kernels, rows * x.tokens(), std::iter::once(gated));
+        Ok(())
+    }
+
     /// Multiplies `x` by each of up to four matrices, into the activations beside it.
     pub fn project<'a>(
         &mut self,
@@ -93,7 +182,6 @@ impl Cores {
         if x.tokens() == 0 {
             return Ok(());
         }
-        let encoding = |dense: &Dense| dense.extent.format.encoding();
         let needed = |kind| targets.iter().flatten().any(|(dense, _)| encoding(dense) == kind);
         scratch.encoded.fill(pool, *kernels, x, needed);
         let input = |dense: &Dense| scratch.encoded.input(x, encoding(dense));
@@ -119,4 +207,8 @@ impl Cores {
         }
         Ok(())
     }
+}
+
+fn encoding(dense: &Dense) -> Encoding {
+    dense.extent.format.encoding()
 }
