@@ -36,6 +36,9 @@ pub enum Error {
     /// A model could not be found or downloaded.
     #[error("{0}")]
     Hub(String),
+    /// The GPU is missing, is too small, or failed.
+    #[error("{0}")]
+    Gpu(String),
     /// The work cannot be done within the memory budget.
     #[error(
         "a memory budget of {} is too small to {task}: the minimum is --memory {}M",

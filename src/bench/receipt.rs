@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::generate::Card;
 use crate::weights::CacheStats;
 
 #[derive(Serialize)]
@@ -35,6 +36,7 @@ pub struct Environment {
     pub cores: usize,
     pub memory_bytes: Option<u64>,
     pub kernels: &'static str,
+    pub gpu: Option<Card>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +49,9 @@ pub struct Settings {
     pub context: usize,
     pub batch: Option<usize>,
     pub kernels: String,
+    /// What `auto` came to, if that was asked for.
+    pub device: String,
+    pub gpu_memory_bytes: Option<u64>,
     pub cold: bool,
     pub prompt_file: Option<String>,
     pub against: Vec<String>,
@@ -72,6 +77,8 @@ pub struct Outcome {
     pub ttft_seconds: Option<Spread>,
     pub load_seconds: f64,
     pub peak_rss_bytes: Option<u64>,
+    /// The most of the GPU that was in use after any run, by this process or any other.
+    pub peak_gpu_bytes: Option<u64>,
     pub swap_bytes: Option<u64>,
     pub rss_timeline: Vec<(f64, u64)>,
     /// The model's bytes in the page cache, before the process started and after it ended.
@@ -82,7 +89,7 @@ pub struct Outcome {
     pub bytes_read: u64,
     pub kernel_bytes_read: Option<u64>,
     pub decode_disk_bytes_per_token: Option<f64>,
-    /// Decode's reading of weights, as a share of the memory's ceiling.
+    /// Decode's reading of weights, as a share of the memory's ceiling: the GPU's, if one is used.
     pub bandwidth_share: Option<f64>,
     /// The larger of the resident time per token, and the disk's time for what a token needs.
     pub bound_seconds: Option<f64>,

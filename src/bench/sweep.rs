@@ -30,11 +30,17 @@ struct Sweep<'a> {
 /// `text` is the tokens to use in place of random ones.
 pub fn sweep(
     blueprint: &Blueprint,
-    settings: Settings,
+    mut settings: Settings,
     budgets: &[Option<u64>],
     text: Option<&[u32]>,
     note: &dyn Fn(&str),
 ) -> Result<Receipt> {
+    // Outputs are compared between budgets, so the tightest chooses one device for all.
+    let budget = budgets.iter().flatten().copied().min();
+    let tightest = Job { settings: settings.clone(), budget }.plan(blueprint)?;
+    tightest.note.as_deref().inspect(|text| note(text));
+    settings.device = tightest.device_name();
+    let gpu = tightest.gpu.and_then(|gpu| gpu.card);
     // Everything that can be refused is refused before the first long run.
     let jobs = budgets.iter().map(|&budget| Job { settings: settings.clone(), budget });
     let jobs: Vec<_> = jobs.map(|job| Ok((job.plan(blueprint)?, job))).collect::<Result<_>>()?;
@@ -57,7 +63,8 @@ pub fn sweep(
     }
 
     note("hashing the model");
-    judge(&mut results, &limits, blueprint.token_bytes());
+    let bandwidth = gpu.as_ref().map_or(limits.memory_bytes_per_second, |gpu| gpu.bytes_per_second);
+    judge(&mut results, &limits, blueprint.token_bytes() as f64 / bandwidth);
     Ok(Receipt {
         schema: 1,
         model: model_file(blueprint)?,
@@ -69,6 +76,7 @@ pub fn sweep(
             cores: sys::cores(),
             memory_bytes: sys::total_memory(),
             kernels: jobs[0].0.kernels.name(),
+            gpu,
         },
         settings,
         limits,
@@ -162,6 +170,7 @@ impl Sweep<'_> {
             ttft_seconds: spread(|run| run.ttft_seconds),
             load_seconds: last.load_seconds,
             peak_rss_bytes: last.peak_rss_bytes,
+            peak_gpu_bytes: reports.iter().filter_map(|report| report.gpu_bytes).max(),
             swap_bytes: reports.iter().filter_map(|report| report.swap_bytes).max(),
             rss_timeline,
             page_cache_bytes: [cached_before, self.page_cache_bytes(false)],
@@ -180,8 +189,9 @@ impl Sweep<'_> {
     }
 }
 
-/// Fills in what depends on the ceilings or on the other budgets.
-fn judge(results: &mut [Outcome], limits: &Limits, token_bytes: u64) {
+/// Fills in what depends on the ceilings or on the other budgets. A token's weights take
+/// `memory_seconds` to read.
+fn judge(results: &mut [Outcome], limits: &Limits, memory_seconds: f64) {
     let hashes = |outcome: &Outcome| -> Vec<_> {
         outcome.runs.iter().map(|run| run.logits_hash.clone()).collect()
     };
@@ -190,8 +200,7 @@ fn judge(results: &mut [Outcome], limits: &Limits, token_bytes: u64) {
     else {
         return;
     };
-    let (expected, memory_seconds) =
-        (hashes(reference), token_bytes as f64 / limits.memory_bytes_per_second);
+    let expected = hashes(reference);
     let resident_rate = reference.decode_rate.filter(|_| reference.bytes_read == 0);
     let resident_seconds = resident_rate.map_or(memory_seconds, |rate| 1.0 / rate.median);
     let reference_budget = reference.budget_bytes;
@@ -289,7 +298,7 @@ mod tests {
             direct_io: true,
             memory_test_bytes: 0,
         };
-        judge(&mut results, &limits, 100);
+        judge(&mut results, &limits, 0.125);
         let verdicts =
             results.each_ref().map(|o| (o.within_budget, o.output_matches, o.bound_seconds));
         assert_eq!(

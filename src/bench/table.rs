@@ -48,6 +48,7 @@ const MEASURES: &[Measure] = &[
     ("page cache after", |o| size(o.page_cache_bytes[1])),
     ("swap", |o| size(o.swap_bytes)),
     ("peak memory", |o| size(o.peak_rss_bytes)),
+    ("peak GPU memory", |o| size(o.peak_gpu_bytes)),
     ("within budget", |o| {
         shown(o.peak_rss_bytes.and(o.budget_bytes), |_| verdict(o.within_budget))
     }),
@@ -65,10 +66,18 @@ impl Receipt {
             .unwrap_or_default()
             .to_string_lossy();
         let cpu = self.environment.cpu.as_deref().unwrap_or(&self.environment.system);
-        let title = format!(
-            "{name} on {cpu}, {}, {} threads",
-            self.environment.kernels, self.settings.threads
-        );
+        let title = match &self.environment.gpu {
+            Some(gpu) => format!(
+                "{name} on {} ({:.0} GB/s), CUDA {}",
+                gpu.name,
+                gpu.bytes_per_second / 1e9,
+                gpu.driver
+            ),
+            None => format!(
+                "{name} on {cpu}, {}, {} threads",
+                self.environment.kernels, self.settings.threads
+            ),
+        };
         title.replace(char::is_control, "?")
     }
 }

@@ -25,8 +25,16 @@ impl Job {
     pub fn plan(&self, blueprint: &Blueprint) -> Result<Plan> {
         let Settings { threads, context, batch, ref kernels, .. } = self.settings;
         let (threads, context, kernels) = (Some(threads), Some(context), Some(kernels.clone()));
-        let options =
-            Options { memory: self.budget, threads, context, batch, kernels, ..Options::default() };
+        let options = Options {
+            memory: self.budget,
+            device: Some(self.settings.device.clone()),
+            gpu_memory: self.settings.gpu_memory_bytes,
+            threads,
+            context,
+            batch,
+            kernels,
+            ..Options::default()
+        };
         Plan::new(blueprint, &options, Some(self.settings.prompt_tokens.max(self.settings.depth)))
     }
 }
@@ -40,6 +48,7 @@ pub(super) struct Report {
     pub streamed_bytes: u64,
     pub kernel_bytes_read: Option<u64>,
     pub peak_rss_bytes: Option<u64>,
+    pub gpu_bytes: Option<u64>,
     pub swap_bytes: Option<u64>,
 }
 
@@ -69,6 +78,7 @@ pub fn serve(model: &Path) -> Result<()> {
             streamed_bytes: traffic.streamed_bytes,
             kernel_bytes_read: sys::bytes_read_from_disk(),
             peak_rss_bytes: sys::peak_resident_bytes(),
+            gpu_bytes: runner.device.gpu_bytes_in_use(),
             swap_bytes: sys::swapped_bytes(),
         };
         writeln!(std::io::stdout(), "{}", serde_json::json!(report)).map_err(pipe_error)?;

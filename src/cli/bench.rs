@@ -108,6 +108,8 @@ impl Bench {
             context,
             batch: options.batch,
             kernels: self.settings.kernels,
+            device: self.settings.device,
+            gpu_memory_bytes: options.gpu_memory,
             cold: self.cold,
             prompt_file: self.prompt_file.map(|path| path.to_string_lossy().into()),
             against: self.against,

@@ -23,6 +23,18 @@ pub struct Inspect {
     json: bool,
 }
 
+fn by_name(parts: &[(&str, u64)]) -> Map<String, serde_json::Value> {
+    parts.iter().map(|&(part, bytes)| (part.into(), bytes.into())).collect()
+}
+
+fn table(parts: &[(&str, u64)]) -> String {
+    let total = ("total", parts.iter().map(|part| part.1).sum());
+    let line = |(part, bytes): (&str, u64)| {
+        format!("  {:<16}{:>14}\n", part.replace('_', " "), Size(bytes))
+    };
+    parts.iter().copied().filter(|part| part.1 > 0).chain([total]).map(line).collect()
+}
+
 impl Inspect {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
@@ -37,8 +49,7 @@ impl Inspect {
         }
         let blueprint = Blueprint::new(gguf)?;
         let plan = load::plan(&blueprint, &options, None)?;
-        let (model, parts, slots) =
-            (&blueprint.model, plan.parts(&blueprint), plan.placement.cache_slots());
+        let (model, parts, slots) = (&blueprint.model, plan.parts(&blueprint), plan.cache_slots());
         let experts: usize = model.mixtures().map(|mixture| mixture.bank.count).sum();
         let worst = plan.placement.streamed_bytes() + slots.map_or(0, |_| blueprint.expert_bytes());
 
@@ -52,7 +63,13 @@ impl Inspect {
                 "batch": plan.batch,
                 "budget_bytes": plan.budget,
                 "minimum_memory_bytes": plan.minimum,
-                "plan": parts.iter().map(|&(part, bytes)| (part.into(), bytes.into())).collect::<Map<_, _>>(),
+                "plan": by_name(&parts),
+                "device": plan.device_name(),
+                "gpu": plan.gpu.as_ref().map(|gpu| json!({
+                    "budget_bytes": gpu.budget,
+                    "minimum_memory_bytes": gpu.minimum,
+                    "plan": by_name(&gpu.parts),
+                })),
                 "experts": experts,
                 "experts_in_memory": slots.unwrap_or(experts),
                 "token_bytes": blueprint.token_bytes(),
@@ -76,9 +93,10 @@ impl Inspect {
             "\nmemory, with {budget}, context {} and batch {}\n",
             plan.context, plan.batch
         );
-        let total = ("total", parts.iter().map(|part| part.1).sum());
-        for (part, bytes) in parts.into_iter().filter(|part| part.1 > 0).chain([total]) {
-            text += &format!("  {:<16}{:>14}\n", part.replace('_', " "), Size(bytes));
+        text += &table(&parts);
+        if let Some(gpu) = &plan.gpu {
+            text += &format!("\nGPU memory, with a budget of {}\n", Size(gpu.budget));
+            text += &table(&gpu.parts);
         }
         if let Some(slots) = slots {
             text += &format!("\nThe cache holds {slots} of {experts} experts.");
@@ -88,6 +106,10 @@ impl Inspect {
             Size(blueprint.token_bytes()),
             Size(worst)
         );
-        print(text + &format!("\nThe minimum is --memory {}M.\n", plan.minimum.div_ceil(MIB)))
+        text += &format!("\nThe minimum is --memory {}M", plan.minimum.div_ceil(MIB));
+        if let Some(gpu) = &plan.gpu {
+            text += &format!(" and --gpu-memory {}M", gpu.minimum.div_ceil(MIB));
+        }
+        print(text + ".\n")
     }
 }

@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use super::output::note;
 use super::progress::Bar;
 use crate::convert::Limits;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Options, Plan};
 use crate::size::Size;
 use crate::{hub, sys};
@@ -83,22 +83,23 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", default_value = "auto")]
     #[arg(value_parser = ["auto", "scalar", "avx2", "avx512", "neon", "neon-dotprod", "neon-i8mm"])]
     pub kernels: String,
-    /// auto or cpu
+    /// auto, cpu, cuda or cuda:N
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = device)]
     pub device: String,
+    /// The most memory to take on the GPU; experts that do not fit are paged [default: what is free]
+    #[arg(long, value_name = "SIZE")]
+    pub gpu_memory: Option<Size>,
 }
 
 fn device(name: &str) -> Result<String, &'static str> {
-    let numbered = name.strip_prefix("cuda:").is_some_and(|index| index.parse::<u32>().is_ok());
-    let known = numbered || ["auto", "cpu", "cuda"].contains(&name);
-    known.then(|| name.into()).ok_or("expected auto, cpu, cuda or cuda:N")
+    match (Options { device: Some(name.into()), ..Options::default() }).device_choice() {
+        Err(Error::InvalidInput(_)) => Err("expected auto, cpu, cuda or cuda:N"),
+        _ => Ok(name.into()),
+    }
 }
 
 impl Settings {
     pub fn options(&self, memory: Option<u64>) -> Result<Options> {
-        if self.device.starts_with("cuda") {
-            fail!(Unsupported, "this version of nibmul has no CUDA kernels: use --device cpu");
-        }
         let (threads, kernels) = (self.threads.threads, Some(self.kernels.clone()));
         let options = Options {
             memory,
@@ -106,10 +107,13 @@ impl Settings {
             context: self.ctx,
             batch: self.batch,
             kernels,
+            device: Some(self.device.clone()),
+            gpu_memory: self.gpu_memory.map(|size| size.0),
             ..Options::default()
         };
         // Better said before a download than after it.
         options.kernel_set()?;
+        options.device_choice()?;
         Ok(options)
     }
 }
@@ -134,14 +138,16 @@ impl Load {
     }
 }
 
-/// Plans the memory, and says so if the model will page although no budget was asked for.
+/// Plans the memory, and says so if a GPU is passed over, or if the model will page although no
+/// budget was asked for.
 pub fn plan(
     blueprint: &Blueprint,
     options: &Options,
     longest_prompt: Option<usize>,
 ) -> Result<Plan> {
     let plan = Plan::new(blueprint, options, longest_prompt)?;
-    if let (None, Some(budget)) = (options.memory, plan.budget) {
+    plan.note.as_deref().inspect(|text| note(text));
+    if let (None, Some(budget), None) = (options.memory, plan.budget, &plan.gpu) {
         note(&format!(
             "the model is larger than the available memory, so it will be paged within {}",
             Size(budget)

@@ -151,7 +151,7 @@ impl Report<'_> {
             "tokens": self.answer.tokens,
             "stop_reason": self.answer.stop_reason,
             "kernels": plan.kernels.name(),
-            "device": "cpu",
+            "device": plan.device_name(),
             "load_seconds": self.load_time.as_secs_f64(),
             "prefill_rate": self.prefill_rate(),
             "decode_rate": self.decode_rate(),
@@ -165,7 +165,7 @@ impl Report<'_> {
         let (plan, rate) = (&self.session.engine.runner.plan, self.decode_rate());
         let mut line = format!(
             "{}: prefill {:.1} t/s, decode {rate:.1} t/s ({:.1} GB/s)",
-            plan.kernels.name(),
+            if plan.gpu.is_some() { plan.device_name() } else { plan.kernels.name().into() },
             self.prefill_rate(),
             rate * self.token_bytes as f64 / 1e9
         );

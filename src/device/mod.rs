@@ -1,6 +1,8 @@
 //! What the forward pass calls: operations coarse enough for a device to fuse.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod parts;
 mod pool;
 mod sizes;
@@ -8,6 +10,8 @@ mod sizes;
 use std::ops::Range;
 
 pub use cpu::Cpu;
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, Needs};
 pub use parts::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
 pub use pool::Pool;
 pub use sizes::{Capacity, Demands, Memory};
@@ -86,6 +90,18 @@ pub trait Device: Send + Sync {
         outputs: Range<usize>,
     ) -> Result<&mut [f32]>;
 
+    /// From a device whose logits are costly to fetch, the first largest of each row instead, or
+    /// `u32::MAX` for a row that is not finite.
+    fn likeliest(
+        &mut self,
+        _norm: Vector,
+        _head: &Dense,
+        _divisor: f32,
+        _outputs: Range<usize>,
+    ) -> Result<Option<&[u32]>> {
+        Ok(None)
+    }
+
     /// Zeroes one recurrent state. Each sequence has one, and the snapshots follow them.
     fn clear_state(&mut self, state: usize) -> Result<()>;
 
@@ -95,6 +111,11 @@ pub trait Device: Send + Sync {
     fn settle(&mut self);
 
     fn traffic(&self) -> Traffic;
+
+    /// The bytes of its GPU that are in use, by this process or any other.
+    fn gpu_bytes_in_use(&self) -> Option<u64> {
+        None
+    }
 
     /// Each layer of experts that has a list here records its choices in it.
     fn trace(&mut self) -> Option<&mut Vec<Vec<u32>>> {

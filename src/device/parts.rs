@@ -1,6 +1,6 @@
 //! The parts of a layer, as plain data.
 
-use nibmul_kernels::{Activation, KvHead, Pairing};
+use nibmul_kernels::{Activation, KvHead, Pairing, Rope};
 
 use crate::weights::{Bank, Dense, Vector};
 
@@ -15,6 +15,18 @@ pub struct Rotary {
     pub stretch: f32,
     /// Divides each frequency.
     pub divisors: Option<Vector>,
+}
+
+impl Rotary {
+    /// One for each pair of dimensions, given the values of any `divisors`.
+    pub fn frequencies(&self, divisors: Option<&[f32]>) -> Vec<f64> {
+        let pairs = self.dimensions / 2;
+        let frequency = |pair| {
+            let divisor = divisors.map_or(1.0, |divisors| divisors[pair]);
+            Rope::frequency(self.base, pair, pairs) / f64::from(self.stretch) / f64::from(divisor)
+        };
+        (0..pairs).map(frequency).collect()
+    }
 }
 
 /// Grouped-query attention, between its projections.
@@ -34,10 +46,14 @@ pub struct Heads {
 }
 
 impl Heads {
-    /// The halves in one layer's cache. A window also keeps what a batch's first token still sees.
+    /// A window also keeps what a batch's first token still sees.
+    pub fn cached_positions(&self, context: usize, batch: usize) -> usize {
+        self.window.map_or(context, |window| context.min(window + batch))
+    }
+
+    /// The halves in one layer's cache.
     pub fn cache_len(&self, context: usize, batch: usize) -> usize {
-        let positions = self.window.map_or(context, |window| context.min(window + batch));
-        self.keys * KvHead::buffer_len(self.size, positions)
+        self.keys * KvHead::buffer_len(self.size, self.cached_positions(context, batch))
     }
 }
 

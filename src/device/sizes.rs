@@ -1,6 +1,7 @@
 //! All that a device must know to set its memory aside.
 
 use super::{Heads, Recurrence, Rotary};
+use crate::weights::Extent;
 
 /// What the user asks room for.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +24,7 @@ pub struct Demands {
     pub projected: [usize; 4],
     pub mixed: usize,
     pub vocabulary: usize,
+    pub embeddings: Extent,
     pub experts: usize,
     pub experts_used: usize,
     pub expert_hidden: usize,

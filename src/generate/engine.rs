@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use super::rows::Rows;
 use super::sequence::Sequence;
 use super::task::Task;
 use super::{Answer, Job, Piece, Runner, Vocabulary};
@@ -164,14 +165,23 @@ impl Engine {
         }
 
         let outputs = spans.iter().map(|span| span.outputs).sum();
-        let mut logits = if outputs > 0 { runner.logits(0..outputs)? } else { &mut [] };
+        let is_greedy =
+            |span: &Span| slots[span.sequence].task.as_ref().is_none_or(Task::is_greedy);
+        let mut rows = if outputs == 0 {
+            Rows::default()
+        } else if spans.iter().all(is_greedy)
+            && let Some(likeliest) = runner.likeliest(0..outputs)?
+        {
+            Rows { likeliest, ..Rows::default() }
+        } else {
+            Rows { logits: runner.logits(0..outputs)?, ..Rows::default() }
+        };
         let tokenizer = &vocabulary.tokenizer;
         for &Span { sequence: index, outputs, .. } in spans.iter().filter(|span| span.outputs > 0) {
             let Slot { sequence, task: Some(task), .. } = &mut slots[index] else { continue };
-            let rows;
-            (rows, logits) = logits.split_at_mut(outputs * tokenizer.vocabulary_len());
             let listener = &mut |piece: Piece<'_>| listener(index, piece);
-            let (standing, next) = task.choose(tokenizer, &sequence.tokens, rows, listener);
+            let (standing, next) =
+                task.choose(tokenizer, &sequence.tokens, (&mut rows, outputs), listener);
             sequence.branch(standing, next);
         }
         // The logits lie in the device, so only now can it take back the guesses that failed.

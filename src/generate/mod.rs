@@ -3,8 +3,12 @@
 mod blueprint;
 mod draft;
 mod engine;
+mod fit;
+#[cfg(feature = "cuda")]
+mod gpu_plan;
 mod options;
 mod plan;
+mod rows;
 mod runner;
 mod sample;
 mod sequence;
@@ -18,7 +22,7 @@ pub use blueprint::Blueprint;
 pub use draft::MAX_BATCH as MAX_GUESSED;
 pub use engine::Engine;
 pub use options::{Options, Sharing};
-pub use plan::Plan;
+pub use plan::{Card, Plan};
 pub use runner::Runner;
 pub use sample::Sampling;
 pub use session::{Answer, Request, Session, StopReason};

@@ -9,7 +9,7 @@ use crate::model::Model;
 const MAX_THREADS: usize = 1024;
 const DEFAULT_CONTEXT: usize = 4096;
 
-/// How to load a model. None of these settings changes a bit of its output.
+/// How to load a model. Of these settings, only the device changes any bit of its output.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -29,7 +29,20 @@ pub struct Options {
     pub kernels: Option<String>,
     /// Whether to guess tokens from the context, and check several in one pass.
     pub draft: bool,
+    /// `cpu`, which is the default; `cuda` or `cuda:N`; or `auto`, which takes a GPU if one suits.
+    pub device: Option<String>,
+    /// The most bytes to take on a GPU. By default, what is free.
+    pub gpu_memory: Option<u64>,
     pub(crate) sharing: Sharing,
+}
+
+/// The device that was asked for.
+pub enum Choice {
+    Cpu,
+    #[cfg(feature = "cuda")]
+    Auto,
+    #[cfg(feature = "cuda")]
+    Cuda(usize),
 }
 
 /// What a plan needs in order to answer more than one prompt.
@@ -77,6 +90,21 @@ impl Options {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn device_choice(&self) -> Result<Choice> {
+        let name = self.device.as_deref().unwrap_or("cpu");
+        let number = if name == "cuda" { Some("0") } else { name.strip_prefix("cuda:") };
+        match (name, number.and_then(|number| number.parse::<usize>().ok())) {
+            #[cfg(feature = "cuda")]
+            ("auto", _) => Ok(Choice::Auto),
+            #[cfg(feature = "cuda")]
+            (_, Some(index)) => Ok(Choice::Cuda(index)),
+            (name, None) if ["cpu", "auto"].contains(&name) => Ok(Choice::Cpu),
+            #[cfg(not(feature = "cuda"))]
+            (_, Some(_)) => fail!(Unsupported, "nibmul was built without CUDA: use --device cpu"),
+            _ => fail!(InvalidInput, "the device must be auto, cpu, cuda or cuda:N, not {name:?}"),
+        }
     }
 
     pub(crate) fn kernel_set(&self) -> Result<Kernels> {

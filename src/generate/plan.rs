@@ -2,13 +2,15 @@
 
 use nibmul_kernels::Kernels;
 
+use super::fit::Weighing;
+use super::options::Choice;
 use super::vocabulary::{BYTES_TO_ENCODE, Room, check_ids};
 use super::{Blueprint, Options, Sharing, draft, sample};
 use crate::device::{Capacity, Cpu};
 use crate::error::{Error, Result, fail};
 use crate::size::MIB;
 use crate::sys;
-use crate::weights::{Placement, Weights};
+use crate::weights::{Placement, SizeClass, Weights};
 
 const DEFAULT_BATCH: usize = 512;
 /// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
@@ -21,10 +23,6 @@ const TEXT_ROOM: u64 = 3 * MIB;
 const BYTES_PER_POSITION: u64 = 64;
 /// Tokenizing a prompt of ordinary text.
 const TEXT_ROOM_PER_POSITION: u64 = 6 * BYTES_TO_ENCODE;
-/// Under a budget, the default batch takes at most this share of what could hold weights.
-const BATCH_SHARE: u64 = 6;
-/// The same, for snapshots beyond the fewest.
-const SNAPSHOT_SHARE: u64 = 8;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -40,9 +38,49 @@ pub struct Plan {
     pub budget: Option<u64>,
     /// The smallest budget that works with this context and these threads.
     pub minimum: u64,
+    /// Of the weights on the host. With a GPU it is not used.
     pub placement: Placement,
-    reserved: u64,
-    server_bytes: u64,
+    pub gpu: Option<GpuPlan>,
+    /// Why a GPU that the user may have expected is not used.
+    pub note: Option<String>,
+    pub(super) reserved: u64,
+    pub(super) server_bytes: u64,
+    /// For NVIDIA's driver, if it is loaded.
+    pub(super) driver_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuPlan {
+    pub index: usize,
+    /// `None` if it was planned without a driver.
+    pub card: Option<Card>,
+    /// What was asked for or what is free, whichever is less.
+    pub budget: u64,
+    pub minimum: u64,
+    /// Empty if every expert is resident.
+    pub classes: Vec<SizeClass>,
+    /// Whether the host holds the embeddings.
+    pub keeps_table: bool,
+    pub parts: Vec<(&'static str, u64)>,
+    pub host_parts: Vec<(&'static str, u64)>,
+}
+
+/// A GPU, as a benchmark's receipt describes it.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Card {
+    pub name: String,
+    /// The newest CUDA version that the driver supports.
+    pub driver: String,
+    pub capability: String,
+    pub memory_bytes: u64,
+    /// From the memory's clock and width.
+    pub bytes_per_second: f64,
+}
+
+impl GpuPlan {
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.1).sum()
+    }
 }
 
 impl Plan {
@@ -63,7 +101,7 @@ impl Plan {
     ) -> Result<Self> {
         options.check()?;
         let context = options.context_for(&blueprint.model);
-        let Sharing { sequences, snapshots, least_batch, server_bytes } = options.sharing;
+        let Sharing { sequences, snapshots, server_bytes, .. } = options.sharing;
         if let Some(window) = blueprint.model.ignored_window.filter(|&window| context > window) {
             fail!(
                 Unsupported,
@@ -73,62 +111,61 @@ impl Plan {
         }
         let useful =
             longest_prompt.map_or(context, |tokens| tokens.max(draft::MAX_BATCH).min(context));
-        let mut plan = Self {
+        let plan = Self {
             kernels: options.kernel_set()?,
             threads: options.threads.unwrap_or_else(sys::cores),
             context,
             batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful).max(sequences),
             draft: options.draft,
             sequences,
-            snapshots: snapshots.0,
+            snapshots: snapshots.1,
             budget: options.memory,
             minimum: 0,
             placement: Placement::all_resident(&blueprint.catalog),
+            gpu: None,
+            note: None,
             reserved: options.reserved,
             server_bytes,
+            driver_bytes: 0,
         };
-        let fixed = |plan: &Self, batch| {
-            plan.fixed_parts(blueprint, batch).iter().map(|part| part.1).sum::<u64>()
-        };
-        let resident = plan.placement.bytes();
-        let least_weights = Placement::smallest(&blueprint.catalog).bytes().min(resident);
-        let least_batch = least_batch.clamp(sequences, plan.batch);
-        let least_fixed = fixed(&plan, least_batch);
-        plan.minimum = least_fixed + least_weights;
-        plan.snapshots = snapshots.1;
-
-        // A machine that is filled to the last byte swaps, or ends the process.
-        let usable = available.map(|bytes| bytes - bytes / 10);
-        let too_large = |&usable: &u64| fixed(&plan, plan.batch) + resident > usable;
-        plan.budget = plan.budget.or(usable.filter(too_large));
-        let Some(budget) = plan.budget else { return Ok(plan) };
-        let Some(spare) = budget.checked_sub(plan.minimum) else {
-            let whence = if options.memory.is_none() {
-                " (the budget is what this machine has free)"
-            } else {
-                ""
-            };
-            let task = format!("run this model with --ctx {context}{whence}");
-            return Err(Error::BudgetTooSmall { task, budget, minimum: plan.minimum });
-        };
-
-        let beside_weights = budget.saturating_sub(resident);
-        let allowed = (least_fixed + spare / SNAPSHOT_SHARE).max(beside_weights);
-        while fixed(&plan, least_batch) > allowed {
-            plan.snapshots -= 1;
+        match options.device_choice()? {
+            #[cfg(feature = "cuda")]
+            Choice::Cuda(index) => plan.on_gpu(blueprint, options, available, index),
+            #[cfg(feature = "cuda")]
+            Choice::Auto => plan.on_best_device(blueprint, options, available),
+            Choice::Cpu => plan.on_cpu(blueprint, options, available),
         }
-        let with_snapshots = fixed(&plan, least_batch);
-        let spare = spare - (with_snapshots - least_fixed);
-        let for_batch = if options.batch.is_some() { spare } else { spare / BATCH_SHARE };
-        let allowed = (with_snapshots + for_batch).max(beside_weights);
-        let (mut fits, mut too_many) = (least_batch, plan.batch + 1);
-        while too_many - fits > 1 {
-            let middle = fits.midpoint(too_many);
-            *if fixed(&plan, middle) <= allowed { &mut fits } else { &mut too_many } = middle;
+    }
+
+    pub(super) fn on_cpu(
+        mut self,
+        blueprint: &Blueprint,
+        options: &Options,
+        available: Option<u64>,
+    ) -> Result<Self> {
+        let resident = self.placement.bytes();
+        let weighing = Weighing {
+            fixed: &|plan, batch| {
+                plan.fixed_parts(blueprint, batch).iter().map(|part| part.1).sum()
+            },
+            least: Placement::smallest(&blueprint.catalog).bytes().min(resident),
+            resident,
+        };
+        if let Some(bytes) = self.fit_host(options, available, &weighing, "")? {
+            self.placement = Placement::within(&blueprint.catalog, bytes);
         }
-        plan.batch = fits;
-        plan.placement = Placement::within(&blueprint.catalog, budget - fixed(&plan, fits));
-        Ok(plan)
+        Ok(self)
+    }
+
+    /// `cpu`, or `cuda:N`.
+    pub fn device_name(&self) -> String {
+        self.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index))
+    }
+
+    /// The experts that the device's cache holds, or `None` if none is paged.
+    pub fn cache_slots(&self) -> Option<usize> {
+        let Some(GpuPlan { classes, .. }) = &self.gpu else { return self.placement.cache_slots() };
+        (!classes.is_empty()).then(|| classes.iter().map(|class| class.slots).sum())
     }
 
     /// The outputs whose logits are computed in one pass over the head.
@@ -153,23 +190,35 @@ impl Plan {
         self.snapshots + usize::from(self.draft)
     }
 
-    fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> [(&'static str, u64); 4] {
-        let Blueprint { model, catalog, header_bytes, .. } = blueprint;
+    /// What the host holds whichever device computes.
+    pub(super) fn common_parts(&self, blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
+        let Blueprint { model, header_bytes, .. } = blueprint;
         let sequence = BYTES_PER_POSITION * self.context as u64
             + (sample::BYTES_PER_TOKEN * model.vocabulary_len()) as u64;
         let text = TEXT_ROOM_PER_POSITION * self.context as u64 + self.sequences as u64 * sequence;
-        let (demands, capacity) = (model.demands(), self.capacity(batch));
-        let scratch = Cpu::scratch_bytes(&demands, &capacity, self.threads);
-        [
+        let mut parts = vec![
             ("program", PROGRAM_BYTES + self.server_bytes + self.reserved.min(1 << 60)),
             ("text", header_bytes + text),
-            ("kv_cache", Cpu::state_bytes(&demands, &capacity)),
-            ("scratch", scratch + Weights::fixed_bytes(catalog)),
-        ]
+        ];
+        parts.extend((self.driver_bytes > 0).then_some(("gpu_driver", self.driver_bytes)));
+        parts
     }
 
-    /// The bytes of each part. Under a budget their sum is within it.
+    fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> Vec<(&'static str, u64)> {
+        let (demands, capacity) = (blueprint.model.demands(), self.capacity(batch));
+        let scratch = Cpu::scratch_bytes(&demands, &capacity, self.threads);
+        let own = [
+            ("kv_cache", Cpu::state_bytes(&demands, &capacity)),
+            ("scratch", scratch + Weights::fixed_bytes(&blueprint.catalog)),
+        ];
+        [&self.common_parts(blueprint)[..], &own].concat()
+    }
+
+    /// The bytes of each part on the host. Under a budget their sum is within it.
     pub fn parts(&self, blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
+        if let Some(gpu) = &self.gpu {
+            return gpu.host_parts.clone();
+        }
         let weights = [
             ("resident_weights", self.placement.resident_bytes()),
             ("stream_buffers", self.placement.ring_bytes()),
@@ -186,7 +235,7 @@ impl Plan {
 
     /// The room for text before then, when nearly all of the budget is free.
     pub fn room_before_loading(&self, blueprint: &Blueprint) -> Option<Room> {
-        let taken = blueprint.idle_bytes() - TEXT_ROOM;
+        let taken = blueprint.idle_bytes() + self.driver_bytes - TEXT_ROOM;
         self.budget.map(|budget| Room { budget, bytes: budget - taken })
     }
 

@@ -20,19 +20,32 @@ pub struct Runner {
     position: usize,
 }
 
+fn load_device(model: &Model, catalog: &Catalog, plan: &Plan) -> Result<Box<dyn Device>> {
+    let demands = model.demands();
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = &plan.gpu {
+        return Ok(Box::new(plan.load_gpu(gpu, catalog, &demands)?));
+    }
+    let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
+    let (pool, capacity) = (Pool::new(plan.threads)?, plan.capacity(plan.batch));
+    Ok(Box::new(Cpu::new(plan.kernels, pool, weights, &demands, &capacity)?))
+}
+
+fn check_finite(finite: bool) -> Result<()> {
+    if !finite {
+        fail!(
+            InvalidModel,
+            "the model computed NaN or infinity, so its weights are damaged: download it again"
+        );
+    }
+    Ok(())
+}
+
 impl Runner {
     pub fn load(model: impl Into<Arc<Model>>, catalog: &Catalog, plan: Plan) -> Result<Self> {
         sys::release_freed_memory();
         let model = model.into();
-        let Plan { kernels, threads, batch, .. } = plan;
-        let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
-        let (pool, capacity) = (Pool::new(threads)?, plan.capacity(batch));
-        Ok(Self {
-            device: Box::new(Cpu::new(kernels, pool, weights, &model.demands(), &capacity)?),
-            position: 0,
-            model,
-            plan,
-        })
+        Ok(Self { device: load_device(&model, catalog, &plan)?, position: 0, model, plan })
     }
 
     /// Starts a new sequence. This also recovers from an error.
@@ -64,13 +77,15 @@ impl Runner {
     /// The logits of at most `Plan::logit_rows` of those outputs, one token after another.
     pub fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
         let logits = self.model.logits(&mut *self.device, outputs)?;
-        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            fail!(
-                InvalidModel,
-                "the model computed NaN or infinity, so its weights are damaged: download it again"
-            );
-        }
+        check_finite(logits.iter().fold(true, |finite, logit| finite & logit.is_finite()))?;
         Ok(logits)
+    }
+
+    /// The likeliest token of each of those, if the device would rather send that.
+    pub fn likeliest(&mut self, outputs: Range<usize>) -> Result<Option<&[u32]>> {
+        let tokens = self.model.likeliest(&mut *self.device, outputs)?;
+        check_finite(!tokens.is_some_and(|tokens| tokens.contains(&u32::MAX)))?;
+        Ok(tokens)
     }
 
     /// Runs a new sequence, and shows `visit` the logits after each token from number `first` on.

@@ -32,8 +32,12 @@ impl Default for Penalties {
 }
 
 impl Penalties {
+    fn are_off(&self) -> bool {
+        (self.repeat, self.presence, self.frequency) == (1.0, 0.0, 0.0)
+    }
+
     fn apply(&self, history: &[u32], logits: &mut [f32]) {
-        if (self.repeat, self.presence, self.frequency) == (1.0, 0.0, 0.0) {
+        if self.are_off() {
             return;
         }
         let mut recent = history[history.len().saturating_sub(self.last)..].to_vec();
@@ -67,12 +71,17 @@ pub struct Chooser {
     sampler: Sampler,
     steering: Steering,
     ignore_eos: bool,
+    pub is_greedy: bool,
 }
 
 impl Chooser {
     pub fn new(request: &Request, steering: Steering, vocabulary_len: usize) -> Self {
         let sampler = Sampler::new(&request.sampling, vocabulary_len);
-        Self { sampler, steering, ignore_eos: request.ignore_eos }
+        let Steering { penalties, bias, constraint, odds } = &steering;
+        let unsteered =
+            penalties.are_off() && bias.is_empty() && constraint.is_none() && odds.is_none();
+        let is_greedy = unsteered && !request.ignore_eos && request.sampling.temperature == 0.0;
+        Self { sampler, steering, ignore_eos: request.ignore_eos, is_greedy }
     }
 
     /// The token after `history`.

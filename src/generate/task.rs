@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::draft::Drafter;
+use super::rows::{Row, Rows};
 use super::steer::Chooser;
 use super::transcript::{Listener, Transcript};
 use super::{Answer, Request, Steering, StopReason};
@@ -52,6 +53,11 @@ impl Task {
         self.ending.is_some()
     }
 
+    /// Whether the likeliest token is all that it needs of a row.
+    pub fn is_greedy(&self) -> bool {
+        self.chooser.is_greedy
+    }
+
     pub fn is_decoding(&self) -> bool {
         self.prefill_time.is_some()
     }
@@ -61,21 +67,23 @@ impl Task {
         self.drafter.propose(tokens, most.min(self.transcript.room() - 1));
     }
 
-    /// Chooses a token from each row of `logits`. Every row but the first follows a guess at the
+    /// Chooses a token from each of `count` rows. Every row but the first follows a guess at the
     /// end of `tokens`. Returns how many of `tokens` stand, and the next one unless the answer is over.
     pub fn choose(
         &mut self,
         tokenizer: &Tokenizer,
         tokens: &[u32],
-        logits: &mut [f32],
+        (rows, count): (&mut Rows<'_>, usize),
         listener: &mut Listener<'_>,
     ) -> (usize, Option<u32>) {
         self.prefill_time.get_or_insert_with(|| self.started.elapsed());
-        let rows = logits.chunks_mut(tokenizer.vocabulary_len());
-        let guesses = rows.len() - 1;
+        let guesses = count - 1;
         let (mut len, mut next) = (tokens.len() - guesses, None);
-        for row in rows {
-            let choice = self.chooser.choose(tokenizer, &tokens[..len], row);
+        for row in rows.take(count, tokenizer.vocabulary_len()) {
+            let choice = match row {
+                Row::Logits(logits) => self.chooser.choose(tokenizer, &tokens[..len], logits),
+                Row::Likeliest(token) => Ok((token, None)),
+            };
             next = choice.as_ref().ok().map(|choice| choice.0);
             self.ending =
                 choice.map(|choice| self.transcript.push(tokenizer, choice, listener)).transpose();

@@ -17,6 +17,7 @@ impl Model {
             projected,
             mixed,
             vocabulary: self.vocabulary_len(),
+            embeddings: self.embeddings.extent,
             experts: most(|mixture| mixture.bank.count),
             experts_used: most(|mixture| mixture.used),
             expert_hidden: most(|mixture| mixture.bank.first[2].columns),

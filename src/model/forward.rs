@@ -66,4 +66,13 @@ impl Model {
     ) -> Result<&'a mut [f32]> {
         device.logits(self.output_norm, &self.head, self.scales.logit, outputs)
     }
+
+    /// See [`Device::likeliest`].
+    pub fn likeliest<'a>(
+        &self,
+        device: &'a mut dyn Device,
+        outputs: Range<usize>,
+    ) -> Result<Option<&'a [u32]>> {
+        device.likeliest(self.output_norm, &self.head, self.scales.logit, outputs)
+    }
 }

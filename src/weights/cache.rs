@@ -230,15 +230,10 @@ impl Cache {
 
     /// An empty slot of this layer's size, or else the one that will be missed least.
     fn victim(&self, layer: usize) -> Option<usize> {
-        let wait = |slot: &Slot| {
-            slot.owner
-                .map_or(f32::INFINITY, |(layer, expert)| self.policy.expected_wait(layer, expert))
-        };
         let class = self.layers[layer].class;
         let usable = |slot: &Slot| slot.class == class && !slot.pinned && slot.has(0..3);
         let candidates = self.slots.list.iter().enumerate().filter(|(_, slot)| usable(slot));
-        let waits = candidates.map(|(index, slot)| (index, wait(slot)));
-        waits.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(slot, _)| slot)
+        self.policy.victim(candidates.map(|(index, slot)| (index, slot.owner)))
     }
 
     fn load(&mut self, layer: usize, expert: usize, slot: usize) {

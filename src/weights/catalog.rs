@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use nibmul_kernels::Format;
 
+use super::disk::Disk;
 use crate::error::{Result, fail};
 use crate::gguf::TensorInfo;
 
@@ -35,13 +36,13 @@ impl Extent {
 /// A matrix that every token is multiplied by.
 #[derive(Clone, Copy, Debug)]
 pub struct Dense {
-    pub(super) id: usize,
+    pub(crate) id: usize,
     pub extent: Extent,
 }
 
 /// A few floats that always stay in memory.
 #[derive(Clone, Copy, Debug)]
-pub struct Vector(pub(super) usize);
+pub struct Vector(pub(crate) usize);
 
 /// The embeddings, of which a token reads one row.
 #[derive(Clone, Copy, Debug)]
@@ -123,6 +124,12 @@ impl Catalog {
 
     pub fn contains(&self, name: &str) -> bool {
         self.unused.contains_key(name)
+    }
+
+    /// Drops the header from the page cache. `disk` is the first shard.
+    pub fn forget_header(&self, disk: &Disk) {
+        let tensors = self.dense.iter().chain(&self.vectors).filter(|extent| extent.shard == 0);
+        disk.forget_start(tensors.map(|extent| extent.offset).min().unwrap_or(0));
     }
 
     /// The names that nothing has asked for.

@@ -77,6 +77,18 @@ impl Disk {
         self.buffered.drop_cached(0, len);
     }
 
+    /// Reads a few rows through `buffer`, as floats.
+    pub fn read_values(
+        &self,
+        buffer: &mut [u8],
+        extent: &Extent,
+        values: &mut [f32],
+    ) -> Result<()> {
+        self.read(buffer, extent.offset, extent.bytes())?;
+        extent.format.dequantize(contents(buffer, extent), values);
+        Ok(())
+    }
+
     /// Reads the blocks that enclose `len` bytes at `offset` into an aligned buffer.
     pub fn read(&self, buffer: &mut [u8], offset: u64, len: usize) -> Result<()> {
         let start = offset - offset % BLOCK as u64;

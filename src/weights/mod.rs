@@ -5,7 +5,7 @@ mod catalog;
 pub mod disk;
 mod placement;
 pub mod policy;
-mod readers;
+pub mod readers;
 mod resident;
 mod slots;
 mod stream;
@@ -21,7 +21,9 @@ pub use cache::CacheStats;
 pub use catalog::{Bank, Catalog, Dense, Extent, Table, Vector};
 use disk::Disk;
 pub use placement::Placement;
-use resident::{Kept, Resident};
+use resident::Kept;
+pub use resident::Resident;
+pub use slots::SizeClass;
 use slots::Slot;
 use stream::Stream;
 
@@ -126,9 +128,7 @@ impl Weights {
 
     fn place(&mut self, catalog: &Catalog, placement: &Placement) -> Result<()> {
         let (kept, ring, slots) = Arena::allocate(Pages::Huge, |arena| buffers(arena, placement))?;
-        let in_first_shard =
-            catalog.dense.iter().chain(&catalog.vectors).filter(|extent| extent.shard == 0);
-        self.disks[0].forget_start(in_first_shard.map(|extent| extent.offset).min().unwrap_or(0));
+        catalog.forget_header(&self.disks[0]);
         self.resident = Resident::read(&self.disks, kept)?;
         let mut chunk = 0;
         for (entry, resident) in self.dense.iter_mut().zip(&placement.resident) {
@@ -149,14 +149,11 @@ impl Weights {
     }
 
     fn read_singly(&mut self, extent: &Extent, values: &mut [f32]) -> Result<()> {
-        let bytes = if let Resident::Mapped(_) = self.resident {
-            self.resident.bytes(0, extent)
-        } else {
-            self.disks[extent.shard].read(&mut self.row_buffer, extent.offset, extent.bytes())?;
-            disk::contents(&self.row_buffer, extent)
-        };
-        extent.format.dequantize(bytes, values);
-        Ok(())
+        if let Resident::Mapped(_) = self.resident {
+            extent.format.dequantize(self.resident.bytes(0, extent), values);
+            return Ok(());
+        }
+        self.disks[extent.shard].read_values(&mut self.row_buffer, extent, values)
     }
 
     pub fn vector(&self, vector: Vector) -> &[f32] {

@@ -46,6 +46,16 @@ impl Policy {
         let turn = if layer > self.current_layer { layer } else { layer + self.layers };
         (turn - self.current_layer) as f32 / self.layers as f32 + 1.0 / chance - 1.0
     }
+
+    /// Of some slots, each with its layer and expert, an empty one or the one that is missed least.
+    pub fn victim(
+        &self,
+        slots: impl Iterator<Item = (usize, Option<(usize, usize)>)>,
+    ) -> Option<usize> {
+        let wait = |(layer, expert)| self.expected_wait(layer, expert);
+        let waits = slots.map(|(slot, owner)| (slot, owner.map_or(f32::INFINITY, wait)));
+        waits.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(slot, _)| slot)
+    }
 }
 
 #[cfg(test)]

@@ -27,9 +27,14 @@ impl SizeClass {
 
     /// The fewest slots, and as many more as `extra` bytes hold.
     pub fn all(banks: &[Bank], extra: u64) -> Vec<Self> {
+        Self::sized_by(Self::buffers_for, banks, extra)
+    }
+
+    /// The same, where an expert's matrices take other sizes.
+    pub fn sized_by(sizes: fn(&Bank) -> [usize; 3], banks: &[Bank], extra: u64) -> Vec<Self> {
         let mut classes: Vec<Self> = Vec::new();
         for bank in banks {
-            let (buffer_bytes, experts) = (Self::buffers_for(bank), bank.count);
+            let (buffer_bytes, experts) = (sizes(bank), bank.count);
             match classes.iter_mut().find(|class| class.buffer_bytes == buffer_bytes) {
                 Some(class) => class.experts += experts,
                 None => classes.push(Self { buffer_bytes, slots: FEWEST_SLOTS, experts }),

@@ -86,7 +86,7 @@ fn prompts_and_settings_that_cannot_work() {
         .refuses("run --raw 123456789 --ctx 8", "the prompt has 9 tokens but the context holds 8");
     fixture.refuses("run --raw", "empty");
     fixture.refuses("run -f absent.txt", "absent.txt");
-    fixture.refuses("run hi --device cuda", "CUDA");
+    fixture.refuses("run hi --device cuda:99", "CUDA");
     fixture.refuses(
         if cfg!(target_arch = "aarch64") {
             "run hi --kernels avx2"

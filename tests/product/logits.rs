@@ -3,21 +3,19 @@
 //! `recorded/PRESET.f32` holds the logits at `POSITIONS`, as little-endian floats. They come from
 //! a separate NumPy program that evaluates each architecture's equations in float64 on the
 //! weights as the `gguf` Python package dequantizes them. Its inputs are the files that
-//! `cargo test --test product -- --ignored` writes to `target/tmp/presets`.
-
-use std::path::Path;
+//! `cargo test --test product -- --ignored write_presets` writes to `target/tmp/presets`.
 
 use nibmul_kernels::Kernels;
 
 use crate::gguf::{File, Tensor, flag, int, ints, text};
 use crate::models::{PRESETS, Random, VOCABULARY, model};
-use crate::program::{Fixture, floats};
+use crate::program::{Fixture, floats, scratch_folder};
 
 /// They cross the edge of the sliding window, and that of attention's first piece.
 const POSITIONS: [usize; 9] = [0, 1, 2, 7, 8, 40, 255, 256, 279];
 const NPY_HEADER: usize = 128;
 
-fn tokens(len: usize) -> Vec<u32> {
+pub fn tokens(len: usize) -> Vec<u32> {
     let mut random = Random::new("tokens");
     (0..len).map(|_| random.bits() % VOCABULARY as u32).collect()
 }
@@ -25,7 +23,7 @@ fn tokens(len: usize) -> Vec<u32> {
 #[test]
 #[ignore = "writes the inputs for recording"]
 fn write_presets() {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("presets");
+    let folder = scratch_folder().join("presets");
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("tokens.json"), format!("{:?}", tokens(280))).unwrap();
     PRESETS.iter().for_each(|preset| model(preset).write(&folder.join(format!("{preset}.gguf"))));
@@ -33,31 +31,28 @@ fn write_presets() {
 
 #[test]
 fn every_architecture_matches_float64() {
-    for preset in PRESETS {
-        let recorded = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join(format!("tests/product/recorded/{preset}.f32"));
-        let expected = floats(&std::fs::read(recorded).unwrap());
-        let actual = floats(&Fixture::new(&model(preset)).logits(&tokens(280), "")[NPY_HEADER..]);
-        assert_eq!(
-            (actual.len(), expected.len()),
-            (280 * VOCABULARY, POSITIONS.len() * VOCABULARY)
-        );
-        let error = |(position, expected): (&usize, &[f32])| {
-            actual[position * VOCABULARY..]
-                .iter()
-                .zip(expected)
-                .map(|(a, e)| (a - e).abs())
-                .fold(0.0, f32::max)
-        };
-        let mut errors: Vec<_> =
-            POSITIONS.iter().zip(expected.chunks(VOCABULARY)).map(error).collect();
-        errors.sort_by(f32::total_cmp);
-        // The logits deviate by about 2. With floats, only the half-precision cache rounds much.
-        // Rounded activations do more, and now and then flip a router's choice.
-        let (error, limit) =
-            if preset.ends_with("quantized") { (errors[6], 0.25) } else { (errors[8], 0.01) };
-        assert!(error < limit, "{preset}: {errors:?}");
-    }
+    PRESETS.into_iter().for_each(|preset| assert_matches_float64(preset, ""));
+}
+
+pub fn assert_matches_float64(preset: &'static str, flags: &str) {
+    let recorded = format!("tests/product/recorded/{preset}.f32");
+    let expected = floats(&std::fs::read(recorded).unwrap());
+    let actual = floats(&Fixture::new(&model(preset)).logits(&tokens(280), flags)[NPY_HEADER..]);
+    assert_eq!((actual.len(), expected.len()), (280 * VOCABULARY, POSITIONS.len() * VOCABULARY));
+    let error = |(position, expected): (&usize, &[f32])| {
+        actual[position * VOCABULARY..]
+            .iter()
+            .zip(expected)
+            .map(|(a, e)| (a - e).abs())
+            .fold(0.0, f32::max)
+    };
+    let mut errors: Vec<_> = POSITIONS.iter().zip(expected.chunks(VOCABULARY)).map(error).collect();
+    errors.sort_by(f32::total_cmp);
+    // The logits deviate by about 2. With floats, only the half-precision cache rounds much.
+    // Rounded activations do more, and now and then flip a router's choice.
+    let (error, limit) =
+        if preset.ends_with("quantized") { (errors[6], 0.25) } else { (errors[8], 0.01) };
+    assert!(error < limit, "{preset}: {errors:?}");
 }
 
 #[test]

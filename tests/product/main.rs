@@ -6,6 +6,8 @@ mod budget;
 mod chat;
 mod generation;
 mod gguf;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod library;
 mod logits;
 mod models;

@@ -8,6 +8,15 @@ use serde_json::Value;
 
 use crate::gguf::File;
 
+/// `cuda/verify` runs these tests away from where they were built, from a folder that it names.
+fn moved(name: &str) -> Option<PathBuf> {
+    std::env::var_os("NIBMUL_TEST_FOLDER").map(|folder| PathBuf::from(folder).join(name))
+}
+
+pub fn scratch_folder() -> PathBuf {
+    moved("scratch").unwrap_or(env!("CARGO_TARGET_TMPDIR").into())
+}
+
 pub struct Fixture {
     folder: tempfile::TempDir,
     pub model: PathBuf,
@@ -16,7 +25,7 @@ pub struct Fixture {
 impl Fixture {
     /// The model's name has spaces, several scripts and no extension.
     pub fn new(file: &File) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let folder = tempfile::tempdir_in(scratch_folder()).unwrap();
         let model = folder.path().join("mon modèle 模型");
         file.write(&model);
         Self { folder, model }
@@ -29,7 +38,12 @@ impl Fixture {
     /// The first word of `line` is the subcommand, and the model's path goes after it.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_nibmul"));
+        let mut command =
+            Command::new(moved("nibmul").unwrap_or(env!("CARGO_BIN_EXE_nibmul").into()));
+        // A test that names no device is about the CPU, even on a machine with a GPU.
+        if !line.contains("--device") {
+            command.env("CUDA_VISIBLE_DEVICES", "");
+        }
         command
             .arg(words.next().unwrap())
             .arg(&self.model)

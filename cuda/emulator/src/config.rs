@@ -11,6 +11,8 @@ pub struct Config {
     pub capability: u32,
     /// Bytes of device memory.
     pub memory: usize,
+    /// Few by default, so that grids which are sized to fill the device stay quick.
+    pub multiprocessors: usize,
     /// Runs blocks and warps last to first, to expose results that depend on their order.
     pub reverse: bool,
     /// A file that gains a line for each launch.
@@ -19,7 +21,7 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { capability: 89, memory: 8 << 30, reverse: false, log: None }
+        Self { capability: 89, memory: 8 << 30, multiprocessors: 4, reverse: false, log: None }
     }
 }
 
@@ -27,7 +29,7 @@ impl Config {
     /// Reads the `NIBMUL_EMULATOR_` variables through `variable`.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut config = Self::default();
-        for setting in ["CAPABILITY", "MEMORY", "ORDER", "LOG"] {
+        for setting in ["CAPABILITY", "MEMORY", "MULTIPROCESSORS", "ORDER", "LOG"] {
             let name = format!("NIBMUL_EMULATOR_{setting}");
             let Some(value) = variable(&name).filter(|value| !value.is_empty()) else { continue };
             let expected = |what| error!(InvalidValue, "{name} is `{value}`, but must be {what}");
@@ -39,6 +41,10 @@ impl Config {
                 ("CAPABILITY", _) => return Err(expected("7.5, 8.0, 8.9 or 9.0")),
                 ("MEMORY", size) => {
                     config.memory = parse_size(size).ok_or_else(|| expected("a size like 512M"))?;
+                }
+                ("MULTIPROCESSORS", count) => {
+                    let count = count.parse().ok().filter(|count| (1..=1024).contains(count));
+                    config.multiprocessors = count.ok_or_else(|| expected("from 1 to 1024"))?;
                 }
                 ("ORDER", "forward" | "reverse") => config.reverse = value == "reverse",
                 ("ORDER", _) => return Err(expected("forward or reverse")),

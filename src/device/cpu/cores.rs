@@ -59,14 +59,7 @@ impl Cores {
         let scratch = Arena::allocate(Pages::Huge, |arena| {
             Scratch::new(arena, demands, batch, pool.threads())
         })?;
-        let pairs = rotary.dimensions / 2;
-        let frequency = |pair| {
-            let divisor = rotary.divisors.map_or(1.0, |divisors| weights.vector(divisors)[pair]);
-            Rope::frequency(rotary.base, pair, pairs)
-                / f64::from(rotary.stretch)
-                / f64::from(divisor)
-        };
-        let frequencies = (0..pairs).map(frequency).collect();
+        let frequencies = rotary.frequencies(rotary.divisors.map(|vector| weights.vector(vector)));
         Ok(Self { kernels, weights, pool, scratch, epsilon, rotary, frequencies })
     }
 

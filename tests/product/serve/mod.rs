@@ -1,7 +1,7 @@
 //! `serve`, through a socket on loopback.
 
 mod answers;
-mod client;
+pub mod client;
 mod guards;
 mod load;
 mod refusals;

@@ -13,9 +13,6 @@ pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 pub const SHARED_WITHOUT_OPT_IN: usize = 48 << 10;
 pub const MAX_CONSTANT_BYTES: usize = 64 << 10;
 
-/// Few, so that grids which are sized to fill the device stay quick.
-const MULTIPROCESSORS: usize = 4;
-
 pub fn device_name(config: &Config) -> String {
     format!("nibmul PTX emulator (sm_{})", config.capability)
 }
@@ -36,7 +33,7 @@ pub fn device_attribute(config: &Config, attribute: u32) -> Result<i32> {
         10 => 32,             // warp size
         12 | 82 => 65536,     // registers for a block and for a multiprocessor
         13 | 36 => 1_000_000, // core and memory clocks, in kHz
-        16 => MULTIPROCESSORS,
+        16 => config.multiprocessors,
         17 | 18 | 20 => 0, // a watchdog, integrated, compute mode
         // Mapped host memory, concurrent kernels, unified addresses, memory pools.
         19 | 31 | 41 | 115 => 1,

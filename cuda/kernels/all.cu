@@ -1,0 +1,10 @@
+// The one module that the driver loads.
+
+#include "argmax.cu"
+#include "arrange.cu"
+#include "attention.cu"
+#include "delta.cu"
+#include "encode.cu"
+#include "experts.cu"
+#include "matmul.cu"
+#include "matvec.cu"

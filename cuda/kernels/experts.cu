@@ -1,0 +1,54 @@
+// The steps around the experts' products: routing a batch, and adding up their outputs.
+
+#include "routing.cuh"
+
+// A block for each token.
+extern "C" __global__ void __launch_bounds__(128) route(const Route job) { choose_experts(job, blockIdx.x); }
+
+struct Group {
+    const int* chosen;
+    // For each expert, how many choices it has, and room for `tokens` of them.
+    int* counts;
+    int* picks;
+    int tokens, used;
+};
+
+// A warp for each expert lists its choices.
+extern "C" __global__ void __launch_bounds__(32) group(const Group job) {
+    int expert = blockIdx.x, choices = job.tokens * job.used, count = 0;
+#pragma unroll 4
+    for (int first = 0; first < choices; first += 32) {
+        int choice = first + lane();
+        bool mine = choice < choices && __ldg(job.chosen + choice) == expert;
+        unsigned lanes = __ballot_sync(ALL_LANES, mine);
+        if (mine) job.picks[(size_t)expert * job.tokens + count + __popc(lanes & ((1u << lane()) - 1))] = choice;
+        count += __popc(lanes);
+    }
+    if (lane() == 0) job.counts[expert] = count;
+}
+
+struct Combine {
+    // One row and one weight for each choice.
+    const float* outputs;
+    const float* weights;
+    // The shared expert's output and its gate's logit for each token, or null.
+    const float* shared;
+    const float* shared_gates;
+    float* total;
+    float scale;
+    int width, used, unused;
+};
+
+// A thread for each value adds the experts in the router's order.
+extern "C" __global__ void __launch_bounds__(128) combine(const Combine job) {
+    size_t token = blockIdx.x;
+    int column = blockIdx.y * 128 + threadIdx.x;
+    if (column >= job.width) return;
+    float sum = job.shared ? job.shared[token * job.width + column] * sigmoid(job.shared_gates[token]) : 0.0f;
+#pragma unroll 4
+    for (int rank = 0; rank < job.used; rank++) {
+        size_t choice = token * job.used + rank;
+        sum = fmaf(job.outputs[choice * job.width + column], job.weights[choice], sum);
+    }
+    apply(ADD, job.scale, sum, job.total + token * job.width + column);
+}

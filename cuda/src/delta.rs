@@ -1,0 +1,110 @@
+//! Launching `kernels/delta.cu`.
+
+use std::ffi::CStr;
+
+use bytemuck::{Pod, Zeroable};
+use nibmul_kernels::Kernels;
+
+use crate::attention::tokens_and_sequences;
+use crate::launch::Shape;
+use crate::{Gpu, Region, Span};
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub size: usize,
+}
+
+impl DeltaShape {
+    fn kernel(&self) -> Option<&'static CStr> {
+        match self.size {
+            32 => Some(c"recur_32"),
+            64 => Some(c"recur_64"),
+            128 => Some(c"recur_128"),
+            _ => None,
+        }
+    }
+
+    pub fn is_supported(&self) -> bool {
+        self.kernel().is_some()
+    }
+
+    /// The floats of one sequence's state, which starts as zeros.
+    pub fn state_words(&self) -> usize {
+        self.value_heads * self.size * (self.size + 3 * (Kernels::CONVOLUTION_TAPS - 1))
+    }
+}
+
+/// One layer's gated delta net, between its projections.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNet {
+    pub shape: DeltaShape,
+    /// Starts with the first sequence's state. Each next one is `stride` floats further on.
+    pub states: Region,
+    pub stride: usize,
+    /// Whether value head `h` uses key head `h % key_heads`, or neighbours share one.
+    pub tiled: bool,
+    pub taps: Region,
+    pub decay_rates: Region,
+    pub step_biases: Region,
+    pub norm: Region,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Recur {
+    channels: u64,
+    gates: u64,
+    steps: u64,
+    rates: u64,
+    out: u64,
+    taps: u64,
+    decay_rates: u64,
+    step_biases: u64,
+    norm: u64,
+    spans: u64,
+    states: u64,
+    sequence_len: u64,
+    epsilon: f32,
+    key_heads: i32,
+    value_heads: i32,
+    tiled: i32,
+}
+
+impl Gpu {
+    /// Advances each span's state. `spans` are also on the GPU.
+    pub fn recur(
+        &mut self,
+        net: &DeltaNet,
+        (spans, spans_on_gpu): (&[Span], Region),
+        [channels, gates, steps, rates]: [Region; 4],
+        out: Region,
+    ) {
+        let DeltaShape { key_heads, value_heads, size } = net.shape;
+        let (tokens, sequences) = tokens_and_sequences(spans);
+        let width = (2 * key_heads + value_heads) * size;
+        let state_words = sequences.saturating_sub(1) * net.stride + net.shape.state_words();
+        let job = Recur {
+            channels: channels.holding_words(tokens * width),
+            gates: gates.holding_words(tokens * value_heads * size),
+            steps: steps.holding_words(tokens * value_heads),
+            rates: rates.holding_words(tokens * value_heads),
+            out: out.holding_words(tokens * value_heads * size),
+            taps: net.taps.holding_words(Kernels::CONVOLUTION_TAPS * width),
+            decay_rates: net.decay_rates.holding_words(value_heads),
+            step_biases: net.step_biases.holding_words(value_heads),
+            norm: net.norm.holding_words(size),
+            spans: spans_on_gpu.holding(size_of_val(spans)),
+            states: net.states.holding_words(state_words),
+            sequence_len: net.stride as u64,
+            epsilon: net.epsilon,
+            key_heads: key_heads as i32,
+            value_heads: value_heads as i32,
+            tiled: net.tiled.into(),
+        };
+        let kernel = net.shape.kernel().expect("the size was checked with `is_supported`");
+        self.pending.push(Shape::new(kernel, [value_heads, spans.len(), 1], 4 * size), &job);
+    }
+}

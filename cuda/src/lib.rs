@@ -1,0 +1,30 @@
+//! nibmul's kernels for NVIDIA GPUs, and the host code that launches them.
+//!
+//! The kernels are the PTX in `ptx/`, built from `kernels/`. The driver is loaded when a [`Gpu`] is
+//! first opened, so building needs no toolkit. An operation checks its lengths, and panics if they
+//! disagree; it then only records its launches, which run when a result is next needed.
+//!
+//! This crate serves `nibmul` alone, and its interface may change in any release.
+
+mod attention;
+mod context;
+mod delta;
+mod error;
+mod experts;
+mod gpu;
+mod launch;
+mod matrix;
+mod multiply;
+mod region;
+mod scratch;
+
+pub use attention::{Attention, AttentionInputs, KvShape, Span};
+pub use context::{Info, probe};
+pub use delta::{DeltaNet, DeltaShape};
+pub use error::{Error, Result};
+pub use experts::{Bank, Routing};
+pub use gpu::Gpu;
+pub use matrix::Matrix;
+pub use multiply::{Effect, Product, Source};
+pub use region::{Carver, Region};
+pub use scratch::{Scratch, ScratchSizes};

@@ -1,0 +1,124 @@
+//! Weights on the GPU. `kernels/formats.cuh` describes their layout.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use nibmul_kernels::{Encoding, Format};
+
+use crate::launch::Shape;
+use crate::{Gpu, Region, Result};
+
+pub(crate) const CHUNK: usize = 256;
+
+/// In the order of the kernels' own `Format`, each with its kernel for a batch.
+const FORMATS: [(Format, &CStr); 13] = [
+    (Format::F32, c"matmul_floats"),
+    (Format::F16, c"matmul_floats"),
+    (Format::BF16, c"matmul_floats"),
+    (Format::Q4_0, c"matmul_Q4_0"),
+    (Format::Q4_1, c"matmul_Q4_1"),
+    (Format::Q5_0, c"matmul_Q5_0"),
+    (Format::Q5_1, c"matmul_Q5_1"),
+    (Format::Q8_0, c"matmul_Q8_0"),
+    (Format::IQ4_NL, c"matmul_IQ4_NL"),
+    (Format::Q4_K, c"matmul_Q4_K"),
+    (Format::Q5_K, c"matmul_Q5_K"),
+    (Format::Q6_K, c"matmul_Q6_K"),
+    (Format::IQ4_XS, c"matmul_IQ4_XS"),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub(crate) format: Format,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) address: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Arrange {
+    blocks: u64,
+    tiles: u64,
+    format: i32,
+    rows: i32,
+    columns: i32,
+    unused: i32,
+}
+
+impl Matrix {
+    /// A matrix can be cut only at multiples of this many rows.
+    pub const TILE_ROWS: usize = 8;
+    /// A row's length must be a multiple of this.
+    pub const COLUMN_STEP: usize = 8;
+
+    /// Whether the kernels can multiply by such a matrix.
+    pub fn is_supported(format: Format, rows: usize, columns: usize) -> bool {
+        // They count a tile's bytes in 32 bits, and 65,535 blocks of 32 rows are the tallest grid.
+        let small_enough = columns < 1 << 24 && rows <= 32 * 65_535;
+        let known = FORMATS.iter().any(|&(known, _)| known == format);
+        known && small_enough && columns.is_multiple_of(Self::COLUMN_STEP)
+    }
+
+    /// What it takes on the GPU: as much as in the file, but for the padding of its last tiles.
+    pub fn bytes(format: Format, rows: usize, columns: usize) -> usize {
+        match format.encoding() {
+            Encoding::F32 => rows * format.bytes(columns),
+            _ => {
+                rows.next_multiple_of(Self::TILE_ROWS)
+                    * format.bytes(columns.next_multiple_of(CHUNK))
+            }
+        }
+    }
+
+    pub fn new(format: Format, rows: usize, columns: usize, region: Region) -> Self {
+        assert!(Self::is_supported(format, rows, columns));
+        Self { format, rows, columns, address: region.holding(Self::bytes(format, rows, columns)) }
+    }
+
+    /// Some rows, of which the first starts a tile.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start.is_multiple_of(Self::TILE_ROWS) && rows.end <= self.rows);
+        let address = self.address + self.bytes_of(rows.start) as u64;
+        Self { rows: rows.len(), address, ..*self }
+    }
+
+    pub(crate) fn bytes_of(&self, rows: usize) -> usize {
+        Self::bytes(self.format, rows, self.columns)
+    }
+
+    pub(crate) fn is_float(&self) -> bool {
+        self.format.encoding() == Encoding::F32
+    }
+
+    pub(crate) fn format_code(&self) -> i32 {
+        FORMATS.iter().take_while(|&&(format, _)| format != self.format).count() as i32
+    }
+
+    pub(crate) fn batch_kernel(&self) -> &'static CStr {
+        FORMATS[self.format_code() as usize].1
+    }
+}
+
+impl Gpu {
+    /// Fills `matrix` from the file's `blocks`, which pass through `staging`.
+    pub fn upload_matrix(&mut self, matrix: &Matrix, blocks: &[u8], staging: Region) -> Result<()> {
+        assert_eq!(blocks.len(), matrix.rows * matrix.format.bytes(matrix.columns));
+        if matrix.is_float() {
+            return self.upload(Region { address: matrix.address, bytes: blocks.len() }, blocks);
+        }
+        self.upload(staging, blocks)?;
+        let chunks = matrix.rows.div_ceil(Matrix::TILE_ROWS) * matrix.columns.div_ceil(CHUNK);
+        let job = Arrange {
+            blocks: staging.address,
+            tiles: matrix.address,
+            format: matrix.format_code(),
+            rows: matrix.rows as i32,
+            columns: matrix.columns as i32,
+            unused: 0,
+        };
+        self.pending.push(Shape::new(c"arrange", [chunks.div_ceil(8), 1, 1], 256), &job);
+        self.start()
+    }
+}

@@ -1,0 +1,110 @@
+//! Launching `kernels/encode.cu` and `kernels/matmul.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use nibmul_kernels::Encoding;
+
+use super::{Effect, RawBank, RawSource, SOURCE_THREADS, Work};
+use crate::launch::Shape;
+use crate::scratch::encoded_bytes;
+use crate::{Gpu, Matrix};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Encode {
+    source: RawSource,
+    small: u64,
+    large: u64,
+    floats: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Matmul {
+    weights: u64,
+    input: u64,
+    out: u64,
+    counts: u64,
+    picks: u64,
+    bank: RawBank,
+    format: i32,
+    effect: i32,
+    scale: f32,
+    rows: i32,
+    columns: i32,
+    tokens: i32,
+}
+
+impl Gpu {
+    pub(super) fn matmul(&mut self, work: &Work<'_>) {
+        let inputs = self.encode(work);
+        for product in work.products {
+            let out = work.out(product);
+            if let Effect::Gate(gate, _) = &product.effect {
+                self.multiply_batch(work, &inputs, gate, Effect::Store(1.0), out);
+            }
+            self.multiply_batch(work, &inputs, &product.matrix, product.effect, out);
+        }
+    }
+
+    /// Returns where the source is in each form that is needed.
+    fn encode(&mut self, work: &Work<'_>) -> Encode {
+        let (scratch, rows, columns) = (work.scratch, work.source.rows, work.source.columns);
+        let mut job = Encode { source: work.source.raw(), small: 0, large: 0, floats: 0 };
+        if work.needs(Encoding::Q8x32) {
+            job.small = scratch.small.holding(encoded_bytes(rows, columns));
+        }
+        if work.needs(Encoding::Q8x256) {
+            job.large = scratch.large.holding(encoded_bytes(rows, columns));
+        }
+        if work.needs(Encoding::F32) && work.source.norm.is_some() {
+            job.floats = scratch.normed.holding_words(rows * columns);
+        }
+        if [job.small, job.large, job.floats] != [0; 3] {
+            self.pending.push(Shape::new(c"encode", [rows, 1, 1], SOURCE_THREADS), &job);
+        }
+        Encode { floats: if job.floats == 0 { job.source.values } else { job.floats }, ..job }
+    }
+
+    fn multiply_batch(
+        &mut self,
+        work: &Work<'_>,
+        inputs: &Encode,
+        matrix: &Matrix,
+        effect: Effect,
+        out: u64,
+    ) {
+        let (block_tokens, warp_rows) = if matrix.is_float() { (8, 4) } else { (64, 16) };
+        let experts = work.experts.map_or(1, |(_, routing)| routing.experts);
+        // Enough for an expert's usual share. The blocks of a busier one go round again.
+        let token_blocks = work.output_rows().div_ceil(experts * block_tokens);
+        let row_blocks = |warps: usize| matrix.rows.div_ceil(warps * warp_rows);
+        // Tall blocks read the tokens least often, but every multiprocessor must have one.
+        let fills = |&warps: &usize| {
+            token_blocks * row_blocks(warps) * experts >= self.info.multiprocessors
+        };
+        let fewest = if matrix.is_float() { 1 } else { 2 };
+        let warps = [8, 4, 2].into_iter().find(fills).unwrap_or(fewest);
+
+        let (effect, scale) = effect.raw();
+        let job = Matmul {
+            weights: matrix.address,
+            input: match matrix.format.encoding() {
+                Encoding::Q8x32 => inputs.small,
+                Encoding::Q8x256 => inputs.large,
+                _ => inputs.floats,
+            },
+            out,
+            counts: work.experts.map_or(0, |_| work.scratch.counts.address),
+            picks: work.scratch.picks.address,
+            bank: work.raw_bank(),
+            format: matrix.format_code(),
+            effect,
+            scale,
+            rows: matrix.rows as i32,
+            columns: matrix.columns as i32,
+            tokens: work.tokens() as i32,
+        };
+        let grid = [token_blocks, row_blocks(warps), experts];
+        self.pending.push(Shape::new(matrix.batch_kernel(), grid, 32 * warps), &job);
+    }
+}

@@ -1,0 +1,131 @@
+//! Launching `kernels/matvec.cu`.
+
+use std::ffi::CStr;
+
+use bytemuck::{Pod, Zeroable};
+use nibmul_kernels::Encoding;
+
+use super::{Product, RawBank, RawSource, SOURCE_THREADS, Work};
+use crate::experts::{RawRoute, Routing};
+use crate::launch::Shape;
+use crate::matrix::CHUNK;
+use crate::scratch::encoded_bytes;
+use crate::{Gpu, Matrix};
+
+pub(crate) const MATVEC: &CStr = c"matvec";
+const MOST_TOKENS: usize = 4;
+const MOST_PRODUCTS: usize = 4;
+/// More than the kernel's own shared variables take.
+const STATIC_SHARED_BYTES: usize = 5 << 10;
+/// The most that all warps together ask L2 to fetch ahead of them: enough for the fastest memory to
+/// stay busy while the tokens are encoded.
+const MOST_AHEAD_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Operand {
+    weights: u64,
+    format: i32,
+    unit_bytes: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RawProduct {
+    operands: [Operand; 2],
+    out: u64,
+    effect: i32,
+    scale: f32,
+    rows: i32,
+    unit_rows: i32,
+    units: i32,
+    unused: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Matvec {
+    source: RawSource,
+    products: [RawProduct; MOST_PRODUCTS],
+    chosen: u64,
+    bank: RawBank,
+    route: RawRoute,
+    arrivals: u64,
+    tokens: i32,
+    units: i32,
+    warps: i32,
+    ahead_bytes: i32,
+    small_at: i32,
+    large_at: i32,
+}
+
+fn raw_product(work: &Work<'_>, product: &Product) -> RawProduct {
+    let all_floats = product.matrices().all(|matrix| matrix.is_float());
+    let (rows, unit_rows) = (product.matrix.rows, if all_floats { 1 } else { Matrix::TILE_ROWS });
+    let mut operands = [Operand::zeroed(); 2];
+    for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
+        let unit_bytes = matrix.bytes_of(unit_rows) as i32;
+        *operand = Operand { weights: matrix.address, format: matrix.format_code(), unit_bytes };
+    }
+    let (effect, scale) = product.effect.raw();
+    RawProduct {
+        operands,
+        out: work.out(product),
+        effect,
+        scale,
+        rows: rows as i32,
+        unit_rows: unit_rows as i32,
+        units: rows.div_ceil(unit_rows) as i32,
+        unused: 0,
+    }
+}
+
+impl Gpu {
+    /// The shared memory that a block may fill with encoded tokens.
+    pub(crate) fn room_for_tokens(&self) -> usize {
+        self.info.shared_bytes - STATIC_SHARED_BYTES
+    }
+
+    /// Does the work in one launch, unless its tokens are too many or too long.
+    pub(super) fn try_matvec(&mut self, work: &Work<'_>, routing: Option<&Routing>) -> bool {
+        // Each choice has blocks of its own, with one token.
+        let (tokens, choices) = match work.experts {
+            Some((_, routing)) => (1, routing.choices()),
+            None => (work.source.rows, 1),
+        };
+        let [small, large] = [Encoding::Q8x32, Encoding::Q8x256].map(|kind| work.needs(kind));
+        let encodings = usize::from(small) + usize::from(large);
+        let shared_bytes = encoded_bytes(encodings * tokens, work.source.columns);
+        if work.tokens() > MOST_TOKENS || shared_bytes > self.room_for_tokens() {
+            return false;
+        }
+
+        let mut products = [RawProduct::zeroed(); MOST_PRODUCTS];
+        for (index, product) in work.products.iter().enumerate() {
+            products[index] = raw_product(work, product);
+        }
+        let units: usize = products.iter().map(|product| product.units as usize).sum();
+        let blocks = (self.info.multiprocessors / choices).clamp(1, units);
+        // Every warp that works gets as many units, so that they all finish together.
+        let warps = units.div_ceil(units.div_ceil(blocks * SOURCE_THREADS / 32));
+        let ahead_bytes = (self.info.l2_bytes / 4).min(MOST_AHEAD_BYTES) / (warps * choices);
+        let small_chunks = if small { tokens * work.source.columns.div_ceil(CHUNK) } else { 0 };
+        let job = Matvec {
+            source: work.source.raw(),
+            products,
+            chosen: work.experts.map_or(0, |(_, routing)| routing.raw().chosen),
+            bank: work.raw_bank(),
+            route: routing.map_or(RawRoute::zeroed(), Routing::raw),
+            arrivals: work.scratch.arrivals.holding_words(1),
+            tokens: tokens as i32,
+            units: units as i32,
+            warps: warps as i32,
+            ahead_bytes: (ahead_bytes & !31) as i32,
+            small_at: if small { 0 } else { -1 },
+            large_at: if large { small_chunks as i32 } else { -1 },
+        };
+        let shape = Shape::new(MATVEC, [blocks, choices, 1], SOURCE_THREADS);
+        self.pending.push(Shape { shared_bytes, ..shape }, &job);
+        true
+    }
+}

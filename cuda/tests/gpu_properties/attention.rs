@@ -1,0 +1,187 @@
+//! Attention, with its norms, RoPE and gate, is within 0.002 of the CPU's, since queries and
+//! softmax weights are rounded to halves. How the tokens are batched changes no bit.
+
+use fastrand::Rng;
+use nibmul_cuda::{Attention, AttentionInputs, KvShape, ScratchSizes};
+use nibmul_kernels::{Activation, KvHead, Pairing, Rope};
+
+use crate::passes::{batches, gather, rows, scatter};
+use crate::problems::{uniform, updated};
+use crate::rig::{Rig, SCALAR, assert_same_bits, assert_within};
+
+const LONGEST_SPAN: usize = 40;
+const EPSILON: f32 = 1e-5;
+
+#[derive(Clone, Copy)]
+struct Case {
+    /// Query heads, key heads, and their size.
+    heads: [usize; 3],
+    len: usize,
+    window: Option<usize>,
+    rotated: usize,
+    pairing: Pairing,
+    normed_and_gated: bool,
+}
+
+struct Problem {
+    case: Case,
+    projected: [Vec<f32>; 3],
+    rotations: Vec<f32>,
+    norms: [Vec<f32>; 2],
+}
+
+impl Problem {
+    fn new(rng: &mut Rng, case: Case) -> Self {
+        let ([queries, keys, size], pairs) = (case.heads, case.rotated / 2);
+        let heads = [if case.normed_and_gated { 2 * queries } else { queries }, keys, keys];
+        let frequencies: Vec<_> =
+            (0..pairs).map(|pair| Rope::frequency(5000.0, pair, pairs)).collect();
+        let table = |row| {
+            updated(&vec![0.0; 4 * pairs], |table| {
+                Rope::fill(case.pairing, &frequencies, row % case.len, table)
+            })
+        };
+        Self {
+            case,
+            projected: heads.map(|heads| uniform(rng, 2 * case.len * heads * size, 2.0)),
+            rotations: (0..2 * case.len).flat_map(table).collect(),
+            norms: [(); 2].map(|()| uniform(rng, size, 2.0)),
+        }
+    }
+
+    fn scale(&self) -> f32 {
+        1.0 / (self.case.heads[2] as f32).sqrt()
+    }
+
+    fn on_cpu(&self) -> Vec<f32> {
+        let Case { heads: [queries, keys, size], len, window, rotated, pairing, normed_and_gated } =
+            self.case;
+        let part = |kind: usize, index: usize| &self.projected[kind][index * size..][..size];
+        let prepared = |kind: usize, row: usize, index: usize| {
+            updated(part(kind, index), |head| {
+                if normed_and_gated {
+                    SCALAR.rms_norm(head, &self.norms[kind], EPSILON);
+                }
+                SCALAR.rotate(
+                    Rope::new(pairing, &self.rotations[row * 2 * rotated..][..2 * rotated]),
+                    head,
+                );
+            })
+        };
+        let mut caches = vec![vec![0; KvHead::buffer_len(size, len)]; keys];
+        let mut out = vec![0.0; 2 * len * queries * size];
+        for (row, out) in out.chunks_mut(queries * size).enumerate() {
+            let end = row % len + 1;
+            for (index, cache) in (row * keys..).zip(&mut caches) {
+                SCALAR.remember(cache, end - 1, &prepared(1, row, index), part(2, index));
+            }
+            let visible = end.saturating_sub(window.unwrap_or(end))..end;
+            for (head, out) in out.chunks_mut(size).enumerate() {
+                let index = (row * queries + head) * if normed_and_gated { 2 } else { 1 };
+                let cache = KvHead::new(&caches[head / (queries / keys)], size);
+                SCALAR.attend(
+                    cache,
+                    &prepared(0, row, index),
+                    std::slice::from_ref(&visible),
+                    self.scale(),
+                    out,
+                );
+                if normed_and_gated {
+                    SCALAR.gate(Activation::Sigmoid, part(0, index + 1), out);
+                }
+            }
+        }
+        out
+    }
+
+    fn on_gpu(&self, rig: &mut Rig, rng: &mut Rng) -> Vec<f32> {
+        let Case { heads: [query_heads, key_heads, size], len, window, rotated, pairing, .. } =
+            self.case;
+        let positions = window.map_or(len, |window| window + LONGEST_SPAN);
+        let shape = KvShape { query_heads, key_heads, size, positions };
+        let attention = Attention {
+            shape,
+            cache: rig.put(&vec![0u8; 2 * shape.cache_bytes()]),
+            scale: self.scale(),
+            window,
+            norms: self
+                .case
+                .normed_and_gated
+                .then(|| self.norms.each_ref().map(|norm| rig.put(norm))),
+            epsilon: EPSILON,
+            rotated,
+            pairing,
+            gated: self.case.normed_and_gated,
+        };
+        let scratch = rig.scratch(ScratchSizes {
+            tokens: 2 * LONGEST_SPAN,
+            attention: &[shape],
+            ..Default::default()
+        });
+        let mut all = vec![f32::NAN; 2 * len * query_heads * size];
+        for spans in batches(rng, len, LONGEST_SPAN) {
+            let rows = rows(&spans, len);
+            let inputs = AttentionInputs {
+                projected: self
+                    .projected
+                    .each_ref()
+                    .map(|values| rig.put(&gather(values, len, &rows))),
+                rotations: rig.put(&gather(&self.rotations, len, &rows)),
+            };
+            let (spans_on_gpu, out) =
+                (rig.put(&spans), rig.poison(rows.len() * query_heads * size));
+            rig.0.attend(&scratch, &attention, (&spans, spans_on_gpu), &inputs, out);
+            scatter(&mut all, &rows, &rig.get(out));
+        }
+        all
+    }
+}
+
+fn check(case: Case) {
+    let (rng, rig) = (&mut Rng::with_seed(case.len as u64), &mut Rig::new());
+    let problem = Problem::new(rng, case);
+    let first = problem.on_gpu(rig, rng);
+    assert_within(&first, &problem.on_cpu(), 0.002);
+    assert_same_bits(&problem.on_gpu(rig, rng), &first);
+}
+
+const PLAIN: Case = Case {
+    heads: [4, 2, 64],
+    len: 50,
+    window: None,
+    rotated: 64,
+    pairing: Pairing::Adjacent,
+    normed_and_gated: false,
+};
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn many_pieces_are_merged_in_order() {
+    check(Case { heads: [2, 1, 32], len: 1200, rotated: 32, ..PLAIN });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn large_heads_have_norms_gates_and_partial_rope() {
+    check(Case {
+        heads: [6, 2, 256],
+        len: 140,
+        pairing: Pairing::Halves,
+        normed_and_gated: true,
+        ..PLAIN
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_window_wraps_its_ring() {
+    check(Case { heads: [3, 1, 128], len: 400, window: Some(150), rotated: 0, ..PLAIN });
+    check(Case { len: 300, window: Some(5), ..PLAIN });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn odd_sizes_and_groups_fit() {
+    check(Case { heads: [20, 1, 48], len: 135, rotated: 24, ..PLAIN });
+    check(Case { heads: [3, 3, 16], rotated: 16, pairing: Pairing::Halves, ..PLAIN });
+}

@@ -1,0 +1,163 @@
+//! Quantized products have the CPU's bits. Float products and norms are within 1e-5 of it.
+
+use fastrand::Rng;
+use nibmul_cuda::{Effect, Product, ScratchSizes, Source};
+use nibmul_kernels::{Activation, Encoding, Format};
+use proptest::prelude::*;
+
+use crate::problems::{activations, seeded, uniform, updated};
+use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_within};
+
+/// Up to four tokens take `dp4a`, and more take `mma`, in blocks of 64.
+const TOKENS: [usize; 6] = [1, 2, 4, 5, 19, 70];
+
+fn assert_matches(format: Format, actual: &[f32], expected: &[f32]) {
+    match format.encoding() {
+        Encoding::F32 => assert_within(actual, expected, 1e-5),
+        _ => assert_same_bits(actual, expected),
+    }
+}
+
+fn columns(rng: &mut Rng, format: Format) -> usize {
+    let step = format.block_len().max(8);
+    step * rng.usize(1..=1536 / step)
+}
+
+/// Multiplies `x` by every matrix together. Each output starts as `before`.
+fn multiply(
+    rig: &mut Rig,
+    (x, norm): (&[f32], Option<&[f32]>),
+    matrices: &[(&Weights, Effect)],
+    before: f32,
+) -> Vec<Vec<f32>> {
+    let columns = matrices[0].0.columns;
+    let tokens = x.len() / columns;
+    let sizes = ScratchSizes { tokens, columns, normed_columns: columns, ..Default::default() };
+    let (scratch, norm) = (rig.scratch(sizes), norm.map(|norm| (rig.put(norm), 1e-5)));
+    let source = Source { values: rig.put(x), rows: tokens, columns, norm };
+    let product = |&(weights, effect): &(&Weights, Effect)| {
+        let out = rig.put(&vec![before; tokens * weights.rows]);
+        Product { matrix: rig.matrix(weights), effect, out }
+    };
+    let products: Vec<_> = matrices.iter().map(product).collect();
+    rig.0.multiply(&scratch, &source, &products, None);
+    products.iter().map(|product| rig.get(product.out)).collect()
+}
+
+fn store(rig: &mut Rig, x: &[f32], norm: Option<&[f32]>, weights: &Weights) -> Vec<f32> {
+    multiply(rig, (x, norm), &[(weights, Effect::Store(1.0))], f32::NAN).remove(0)
+}
+
+fn any_format(rng: &mut Rng) -> Format {
+    *rng.choice(Format::ALL).unwrap()
+}
+
+proptest! {
+    #![proptest_config(seeded(6))]
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn every_format_matches_scalar_and_batching_changes_no_bit(seed: u64) {
+        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        for &format in Format::ALL {
+            let (rows, columns) = (rng.usize(1..150), columns(rng, format));
+            let weights = Weights::random(rng, format, rows, columns);
+            let x: Vec<_> = (0..TOKENS[5]).flat_map(|_| activations(rng, columns)).collect();
+            let all = store(rig, &x, None, &weights);
+            assert_matches(format, &all, &weights.times(&x));
+            for tokens in &TOKENS[..5] {
+                let some = store(rig, &x[..tokens * columns], None, &weights);
+                assert_same_bits(&some, &all[..tokens * rows]);
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn effects_and_mixed_formats_share_a_launch(seed: u64) {
+        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        for tokens in TOKENS {
+            let (x, rows) = (uniform(rng, tokens * 512, 0.01), rng.usize(1..70));
+            let [gate, up, added, stored] = [rows, rows, 9, 33].map(|rows| {
+                let format = any_format(rng);
+                Weights::random(rng, format, rows, 512)
+            });
+            let activation = rng.choice([Activation::Silu, Activation::Relu, Activation::Sigmoid]).unwrap();
+            let gating = Effect::Gate(rig.matrix(&gate), activation);
+            let effects = [(&up, gating), (&added, Effect::Add(0.3)), (&stored, Effect::Store(0.7))];
+            let actual = multiply(rig, (&x, None), &effects, 2.0);
+
+            let [gates, ups, added, stored] = [&gate, &up, &added, &stored].map(|w| store(rig, &x, None, w));
+            assert_same_bits(&actual[0], &updated(&ups, |ups| SCALAR.gate(activation, &gates, ups)));
+            let total = updated(&vec![2.0; added.len()], |total| SCALAR.add_scaled(total, 0.3, &added));
+            assert_same_bits(&actual[1], &total);
+            assert_same_bits(&actual[2], &stored.iter().map(|value| value * 0.7).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn the_norm_comes_before_the_rounding(seed: u64) {
+        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        let columns = 256 * rng.usize(1..20);
+        let (x, norm) = (uniform(rng, 6 * columns, 9.0), uniform(rng, columns, 2.0));
+        let normed = updated(&x, |x| x.chunks_mut(columns).for_each(|x| SCALAR.rms_norm(x, &norm, 1e-5)));
+        // A last bit of the norm's factor can move a code by one.
+        for (format, bound) in [(Format::F32, 1e-5), (Format::Q8_0, 1e-3), (Format::Q4_K, 1e-3)] {
+            let weights = Weights::random(rng, format, 11, columns);
+            let all = store(rig, &x, Some(&norm), &weights);
+            assert_within(&all, &weights.times(&normed), bound);
+            assert_same_bits(&store(rig, &x[..3 * columns], Some(&norm), &weights), &all[..33]);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn argmax_takes_the_first_of_equals_and_reports_damage(seed: u64) {
+        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        let len = rng.usize(1..20_000);
+        let mut values: Vec<_> = (0..4 * len).map(|_| rng.i8(..) as f32).collect();
+        values[len..2 * len].iter_mut().for_each(|value| *value -= 200.0);
+        values[2 * len + rng.usize(..len)] = f32::NAN;
+        values[3 * len + rng.usize(..len)] = f32::NEG_INFINITY;
+        let (on_gpu, out) = (rig.put(&values), rig.put(&[7u32; 4]));
+        rig.0.argmax(on_gpu, 4, len, out);
+        let first_best = |row: &[f32]| (0..len).rev().max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
+        assert_eq!(rig.get::<u32>(out), [first_best(&values), first_best(&values[len..]), u32::MAX, u32::MAX]);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn long_rows_and_tall_matrices_match_scalar() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    // The first needs more than 48 KiB of shared memory, the second more than any GPU has, and the
+    // third has more tiles than any has warps.
+    for (tokens, rows, columns) in
+        [(4, 9, 17_408), (4, 9, 65_536), (1, 20_001, 256), (9, 20_001, 256)]
+    {
+        let (weights, x) = (
+            Weights::random(rng, Format::Q6_K, rows, columns),
+            uniform(rng, tokens * columns, 1.0),
+        );
+        assert_same_bits(&store(rig, &x, None, &weights), &weights.times(&x));
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_nan_reaches_only_its_own_token() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    for (format, tokens) in
+        [(Format::Q4_K, 2), (Format::Q4_K, 7), (Format::Q4_0, 2), (Format::Q4_0, 7)]
+    {
+        let (weights, mut x) =
+            (Weights::random(rng, format, 5, 256), uniform(rng, tokens * 256, 1.0));
+        x[77] = f32::NAN;
+        let out = store(rig, &x, None, &weights);
+        assert!(
+            out.iter().enumerate().all(|(index, value)| value.is_nan() == (index < 5)),
+            "{out:?}"
+        );
+    }
+}

@@ -1,0 +1,206 @@
+//! The command on a GPU. Tests that need a driver are ignored; `checks/cuda` runs them on the
+//! emulator, and `cuda/verify` on real hardware.
+
+use serde_json::Value;
+
+use crate::gguf::int;
+use crate::logits::{assert_matches_float64, tokens};
+use crate::models::{PRESETS, model};
+use crate::program::Fixture;
+
+const CUDA: &str = "--device cuda";
+
+fn total(plan: &Value) -> u64 {
+    plan.as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap()).sum()
+}
+
+fn least_gpu_memory(fixture: &Fixture, flags: &str) -> u64 {
+    let plan = fixture.json(&format!("inspect {CUDA} --gpu-memory 1G {flags}"));
+    plan["gpu"]["minimum_memory_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn a_plan_needs_no_gpu_and_stays_within_both_budgets() {
+    let fixture = Fixture::new(&model("granitemoe"));
+    let least = least_gpu_memory(&fixture, "");
+    let host = fixture.minimum(&format!("{CUDA} --gpu-memory 1G"));
+    for (extra, paged) in [(0, true), (500_000, true), (50_000_000, false)] {
+        let plan =
+            fixture.json(&format!("inspect {CUDA} --gpu-memory {} --memory {host}", least + extra));
+        assert!(total(&plan["gpu"]["plan"]) <= least + extra && total(&plan["plan"]) <= host);
+        assert_eq!(
+            (plan["experts_in_memory"] != plan["experts"], &plan["device"]),
+            (paged, &"cuda:0".into())
+        );
+    }
+    fixture.refuses(
+        &format!("run hi {CUDA} --gpu-memory {}", least - 1),
+        &format!("needs {least} bytes"),
+    );
+    fixture.refuses(&format!("run hi {CUDA} --memory {}", host - 1), "on the GPU");
+}
+
+#[test]
+fn auto_takes_the_cpu_when_a_gpu_cannot_work_and_says_why() {
+    let fixture = Fixture::new(&model("llama"));
+    for (flags, why) in
+        [("--gpu-memory 1M", "needs"), ("--gpu-memory 1G --memory 64M", "too small")]
+    {
+        let output = fixture.pipe(&format!("run hi -n 1 --json --device auto {flags}"), b"");
+        let (result, notes) = (
+            serde_json::from_slice::<Value>(&output.stdout).unwrap(),
+            String::from_utf8(output.stderr).unwrap(),
+        );
+        assert!(
+            result["device"] == "cpu" && notes.contains("using the CPU") && notes.contains(why),
+            "{notes}"
+        );
+    }
+}
+
+#[test]
+fn a_shape_that_the_gpu_lacks_is_refused() {
+    let mut file = crate::models::with_experts("qwen3moe", 40);
+    file.set("qwen3moe.expert_used_count", int(33));
+    Fixture::new(&file).refuses(&format!("run hi {CUDA}"), "at most 32");
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn every_architecture_matches_float64() {
+    PRESETS.into_iter().for_each(|preset| assert_matches_float64(preset, CUDA));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn no_batch_or_budget_changes_a_bit() {
+    for preset in ["smallthinker-window", "qwen35moe", "llama-quantized", "granitemoe-quantized"] {
+        let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(11));
+        let expected = fixture.logits(&tokens, CUDA);
+        let (least, host) = (least_gpu_memory(&fixture, ""), fixture.minimum(CUDA));
+        for flags in [
+            String::new(),
+            "-b 3".into(),
+            format!("--memory {host}"),
+            format!("--gpu-memory {least}"),
+            format!("--gpu-memory {} -b 7", least + 400_000),
+        ] {
+            let actual = fixture.logits(&tokens, &format!("{CUDA} {flags}"));
+            assert!(actual == expected, "{preset} differs with {flags}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn argmax_drafts_and_paging_keep_the_answer() {
+    for preset in ["smallthinker", "qwen35moe"] {
+        let fixture = Fixture::new(&model(preset));
+        let run = |flags: &str| {
+            fixture.json(&format!("run --raw xyzxyzxyzxy -n 12 --device auto {flags}"))
+        };
+        // This takes the likeliest token too, but from the logits.
+        let expected = run("--temp 1 --top-k 1");
+        assert!(expected["device"] == "cuda:0" && expected["experts"]["misses"] == 0);
+        assert_eq!(run("--temp 0")["tokens"], expected["tokens"]);
+        assert_eq!(run("--temp 0 --draft ngram")["tokens"], expected["tokens"]);
+        let paged =
+            run(&format!("--temp 0 --gpu-memory {}", least_gpu_memory(&fixture, "") + 600_000));
+        assert_eq!(paged["tokens"], expected["tokens"]);
+        let counted = |name: &str| paged["experts"][name].as_u64().unwrap() > 0;
+        assert!(["hits", "misses", "evictions", "bytes_read"].into_iter().all(counted), "{paged}");
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn damaged_weights_and_missing_gpus_are_errors() {
+    for tensor in ["blk.0.attn_k.weight", "blk.1.ffn_gate_inp.weight"] {
+        let mut file = model("qwen3moe");
+        file.tensors.get_mut(tensor).unwrap().data[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+        let fixture = Fixture::new(&file);
+        for flags in ["--temp 0", "--temp 1"] {
+            fixture.refuses(&format!("run hi -n 1 {CUDA} {flags}"), "NaN");
+        }
+        fixture.refuses("run hi --device cuda:99", "no GPU cuda:99");
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn the_receipt_describes_the_gpu() {
+    let receipt = Fixture::new(&model("llama")).json(&format!("bench {CUDA} -p 6 -n 2 --runs 1"));
+    let (gpu, result) = (&receipt["environment"]["gpu"], &receipt["results"][0]);
+    assert!(gpu["name"].is_string() && gpu["driver"].is_string());
+    assert!(result["peak_gpu_bytes"].as_u64().unwrap() > 0);
+    let read = result["decode_rate"]["median"].as_f64().unwrap()
+        * receipt["model"]["token_bytes"].as_f64().unwrap();
+    let share = read / gpu["bytes_per_second"].as_f64().unwrap();
+    assert!((result["bandwidth_share"].as_f64().unwrap() / share - 1.0).abs() < 1e-9);
+}
+
+#[cfg(feature = "serve")]
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn sequences_that_share_batches_get_their_own_answers() {
+    use crate::serve::client::{Reply, Server};
+
+    for preset in ["smallthinker-window", "qwen35moe"] {
+        let fixture = Fixture::new(&model(preset));
+        let requests = ["a", "some more words", "the longest prompt of the three"].map(|prompt| {
+            serde_json::json!({"prompt": prompt, "n_predict": 6, "temperature": 0, "ignore_eos": true, "n_probs": 2})
+        });
+        let odds = |answer: Value| answer["completion_probabilities"].as_array().unwrap().clone();
+        let server = Server::start(&fixture, &format!("{CUDA} --parallel 3 -b 16"));
+        let sent =
+            requests.each_ref().map(|body| server.send("POST /completion", "", &body.to_string()));
+        let together = sent.map(|stream| odds(Reply::read(stream).ok().json()));
+        let server = Server::start(&fixture, &format!("{CUDA} --parallel 1"));
+        assert_eq!(together, requests.map(|body| odds(server.post("/completion", &body))));
+    }
+}
+
+/// What only the emulator can set up or count.
+mod emulated {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn decode_is_one_graph_of_few_launches() {
+        // The head and the argmax are two more.
+        for (preset, layers, each) in
+            [("llama", 3, 5), ("qwen35", 4, 5), ("smallthinker", 3, 7), ("qwen35moe", 4, 8)]
+        {
+            let fixture = Fixture::new(&model(preset));
+            let mut command =
+                fixture.command(&format!("run --raw 0123456789 -n 5 --temp 0 {CUDA}"));
+            assert!(command.env("NIBMUL_EMULATOR_LOG", "log").output().unwrap().status.success());
+            let log = std::fs::read_to_string(fixture.path("log")).unwrap();
+            let decode: Vec<_> =
+                log.lines().skip_while(|line| !line.starts_with("capture")).collect();
+            let kernels = layers * each + 2;
+            assert_eq!(
+                decode[kernels..],
+                vec![format!("graph kernels={kernels} transfers=0"); 4],
+                "{preset}"
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn a_full_gpu_is_refused_or_passed_over() {
+        let fixture = Fixture::new(&model("llama"));
+        for (device, status, words) in [("cuda", 1, "error: "), ("auto", 0, "using the CPU")] {
+            let mut command = fixture.command(&format!("run hi -n 1 --device {device}"));
+            let output = command.env("NIBMUL_EMULATOR_MEMORY", "1M").output().unwrap();
+            let text = String::from_utf8(output.stderr).unwrap();
+            assert!(
+                output.status.code() == Some(status)
+                    && text.contains(words)
+                    && text.contains("are free"),
+                "{text}"
+            );
+        }
+    }
+}
