@@ -1,19 +1,20 @@
 //! Holding an answer to a grammar, with llguidance, in bounded memory.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{ParserFactory, TokenParser};
 
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result};
 use crate::generate::{Constraint, Vocabulary};
 use crate::text::{MARKUP, Tokenizer};
 
-/// Under a budget: the longest grammar, and what one takes at most with the limits below.
-pub const FRUGAL_SOURCE_BYTES: usize = 32 << 10;
-pub const COMPILING_BYTES: usize = 8 << 20;
-pub const RUNNING_BYTES: usize = 4 << 20;
+/// Under a budget, what each slot's grammar may grow to. Half is for its rules.
+pub const RUNNING_BYTES: usize = 8 << 20;
+/// What compiling one grammar, or one step of it, may take for a moment within the limits below.
+pub const PASSING_BYTES: usize = 12 << 20;
 /// llguidance's trie cannot hold a longer token.
 const LONGEST_TOKEN: usize = 1000;
 
@@ -24,7 +25,7 @@ fn limits(frugal: bool) -> ParserLimits {
     }
     ParserLimits {
         initial_lexer_fuel: 100_000,
-        max_lexer_states: 4_000,
+        max_lexer_states: 10_000,
         max_grammar_size: 10_000,
         ..usual
     }
@@ -65,14 +66,22 @@ impl Grammars {
     }
 
     pub fn compile(&self, lark: String) -> Result<Box<dyn Constraint>> {
-        let parser = self.factory()?.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(cannot_enforce)?));
+        let factory = self.factory()?;
+        let mut parser = guarded(|| factory.create_parser(TopLevelGrammar::from_lark(lark)))?;
         // A warning means that part of the schema would be ignored.
-        if let Some(warning) = matcher.grammar_warnings().first() {
-            fail!(InvalidInput, "cannot enforce the schema: {warning}");
+        if let Some(warning) = parser.grammar_warnings().first() {
+            return Err(cannot_enforce(warning));
         }
-        Ok(Box::new(Grammar(matcher)))
+        parser.start_without_prompt();
+        let room = if self.frugal { RUNNING_BYTES / 2 } else { usize::MAX };
+        Ok(Box::new(Grammar { parser, room, history_bytes: 0 }))
     }
+}
+
+/// llguidance reports some failures by panicking.
+fn guarded<T, E: ToString>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(call));
+    outcome.map_err(|_| cannot_enforce("llguidance failed"))?.map_err(cannot_enforce)
 }
 
 fn cannot_enforce(cause: impl ToString) -> Error {
@@ -105,11 +114,23 @@ pub fn trie_bytes(tokenizer: &Tokenizer) -> (usize, usize) {
     (trie, trie + 72 * words.len() + bytes + 40 * nodes)
 }
 
-struct Grammar(Matcher);
+struct Grammar {
+    parser: TokenParser,
+    /// For the lexer's tables and the parser's history, which both grow with the answer.
+    room: usize,
+    history_bytes: usize,
+}
 
 impl Constraint for Grammar {
     fn forbid(&mut self, logits: &mut [f32]) -> Result<()> {
-        let allowed = self.0.compute_mask_or_eos().map_err(cannot_enforce)?;
+        let allowed = match self.parser.stopped() {
+            true => self.parser.token_env.tok_trie().eos_token_set(),
+            false => guarded(|| self.parser.compute_mask())?,
+        };
+        // Tables grow by doubling.
+        if 2 * (self.parser.parser.lexer_stats().num_bytes + self.history_bytes) > self.room {
+            return Err(cannot_enforce("it needs more memory than a budget allows a grammar"));
+        }
         for (token, logit) in (0..).zip(logits) {
             if !allowed.is_allowed(token) {
                 *logit = f32::NEG_INFINITY;
@@ -119,6 +140,13 @@ impl Constraint for Grammar {
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
-        self.0.consume_token(token).map_err(cannot_enforce)
+        let history_bytes = |parser: &TokenParser| {
+            let stats = parser.parser_stats();
+            16 * stats.all_items + 128 * stats.rows + 32 * stats.definitive_bytes
+        };
+        let before = history_bytes(&self.parser);
+        guarded(|| self.parser.consume_token(token).and_then(|_| self.parser.check_stop()))?;
+        self.history_bytes += history_bytes(&self.parser) - before;
+        Ok(())
     }
 }

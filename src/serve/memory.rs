@@ -55,7 +55,7 @@ impl Limits {
             + self.json_bytes() * 3 / 2
             + self.text_bytes()
             + self.leased_bytes()
-            + grammar::COMPILING_BYTES
+            + grammar::PASSING_BYTES
             + parallel * grammar::RUNNING_BYTES
             + size_of::<f32>() * tokenizer.vocabulary_len();
         // The trie is built before the first request.

@@ -19,6 +19,7 @@ mod openai;
 mod reply;
 mod routes;
 mod scheduler;
+mod schema_size;
 mod shape;
 
 use std::hash::{BuildHasher, RandomState};

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::failure::{Result, refuse};
-use super::grammar::FRUGAL_SOURCE_BYTES;
+use super::grammar::PASSING_BYTES;
+use super::schema_size::compiling_bytes;
 use crate::text::calls::{CLOSE, CallFormat, OPEN, OPEN_LIST, is_bare};
 use crate::text::{END_THINK, THINK};
 
@@ -36,14 +37,19 @@ pub struct Shape<'a> {
 struct Lark {
     text: String,
     most_bytes: usize,
+    /// The memory left for compiling the schemas.
+    room: f64,
     rules: usize,
 }
 
 impl Shape<'_> {
     /// `None` if any text will do.
     pub fn grammar(&self, frugal: bool) -> Result<Option<String>> {
-        let most_bytes = if frugal { FRUGAL_SOURCE_BYTES } else { 1 << 20 };
-        let mut lark = Lark { text: "TEXT: /(?s:.*)/\n".into(), most_bytes, rules: 0 };
+        let (most_bytes, room) = match frugal {
+            true => (32 << 10, PASSING_BYTES as f64 / 2.0),
+            false => (1 << 20, f64::INFINITY),
+        };
+        let mut lark = Lark { text: "TEXT: /(?s:.*)/\n".into(), most_bytes, room, rules: 0 };
         let content = self.schema.map(|schema| lark.json(schema.clone())).transpose()?;
         let answer = match (&self.calls, content) {
             (None, None) => return Ok(None),
@@ -88,6 +94,15 @@ impl Lark {
             Value::Object(_) => {}
             Value::Bool(true) => schema = json!({}),
             _ => refuse!("a JSON schema must be an object, not {schema}"),
+        }
+        if self.room.is_finite() {
+            self.room -= compiling_bytes(&schema);
+            if self.room < 0.0 {
+                refuse!(
+                    "the schema could take more memory than a budget allows: use fewer allOf and \
+                     shorter patterns, and only references that start with #/"
+                );
+            }
         }
         // Given free white space, a small model may write nothing else.
         schema["x-guidance"] =

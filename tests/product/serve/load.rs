@@ -106,7 +106,17 @@ fn at_its_smallest_budget_the_server_answers_everyone_within_it() {
     assert!(statuses.iter().all(|status| [200, 503].contains(status)), "{statuses:?}");
     assert!(statuses.iter().filter(|&&status| status == 200).count() >= 24, "{statuses:?}");
 
+    let choice = |key: usize| json!({"anyOf": [{"required": [key.to_string().repeat(2000)]}, {"required": ["a"]}]});
+    let pattern = "^((a{1,1000}){1,1000}){1,1000}$";
     for (wasteful, status) in [
+        (
+            json!({"prompt": "x", "json_schema": {"allOf": Vec::from_iter((0..12).map(choice))}}),
+            400,
+        ),
+        (
+            json!({"prompt": "x", "logit_bias": {"97": 99}, "json_schema": {"type": "string", "pattern": pattern}}),
+            400,
+        ),
         (json!({"prompt": "x ".repeat(65_000)}), 400),
         (json!({"prompt": "x".repeat(130_000)}), 413),
         (json!({"prompt": "x", "unknown": vec![[0]; 30_000]}), 413),
