@@ -109,12 +109,13 @@ impl Ask {
         let (streams, keep_alive) = (self.streams, self.keep_alive);
         let prepared = prompt.map(|prompt| self.prepare(server, prompt)).transpose()?;
         let (work, parser) = prepared.unzip();
-        let lease = server.memory.lease(work.as_ref().map_or(0, held_bytes))?;
+        let parser = parser.unwrap_or_else(ReplyParser::plain);
+        let answer_bytes = size_of::<u32>() * server.plan.context + parser.heap_bytes();
+        let lease = server.memory.lease(work.as_ref().map_or(0, held_bytes) + answer_bytes)?;
         let (sender, events) = tokio::sync::mpsc::channel(scheduler::EVENTS);
         let order = Order { work, keep_alive, events: sender, place: server.places.lease(1)? };
         server.orders.send(order).map_err(Failure::internal)?;
         let (dialect, vocabulary) = (Box::new(dialect), server.vocabulary.clone());
-        let parser = parser.unwrap_or_else(ReplyParser::plain);
         Ok(Handled::Pending(Pending { events, parser, dialect, streams, vocabulary, lease }.into()))
     }
 

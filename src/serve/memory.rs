@@ -20,6 +20,8 @@ const SPARE_CONNECTIONS: usize = 32;
 pub struct Limits {
     pub body: usize,
     pub connections: usize,
+    /// The tokens of the answers that every admitted request may hold.
+    answer_bytes: usize,
     /// Whether there is a budget.
     pub frugal: bool,
 }
@@ -29,7 +31,9 @@ impl Limits {
         let default = (128 << 10) + 16 * context;
         let body = settings.max_body.unwrap_or(if frugal { default } else { default.max(8 * MIB) });
         let spare = if frugal { SPARE_CONNECTIONS } else { 4 * SPARE_CONNECTIONS };
-        Self { body, connections: settings.parallel + settings.queue + spare, frugal }
+        let places = settings.parallel + settings.queue;
+        let answer_bytes = places * size_of::<u32>() * context;
+        Self { body, connections: places + spare, answer_bytes, frugal }
     }
 
     /// For the values of one body, and of one reply. Bodies are parsed one at a time.
@@ -44,7 +48,7 @@ impl Limits {
 
     /// For all that is leased: bodies, requests that wait or run, and replies not yet sent.
     pub fn leased_bytes(&self) -> usize {
-        if self.frugal { 4 * MIB + 8 * self.body } else { 512 * MIB + 8 * self.body }
+        self.answer_bytes + 8 * self.body + if self.frugal { 4 * MIB } else { 512 * MIB }
     }
 
     /// All that the server adds to a plan with a budget.

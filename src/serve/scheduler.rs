@@ -169,7 +169,8 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
             let Some(Running { order, prompt, load_time }) = running.take_if(is_over) else {
                 continue;
             };
-            let answer = engine.finish(slot);
+            // The client has had the text, and may be slow to take the rest.
+            let answer = engine.finish(slot).map(|answer| Answer { text: String::new(), ..answer });
             let outcome = ran.clone().and(answer.map_err(Failure::from));
             let outcome = outcome.map(|answer| Outcome { prompt, answer, load_time }.into());
             self.ended.push((order, outcome));

@@ -69,6 +69,11 @@ impl CallReader {
         Self { bare: functions.map(bare).collect() }
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        let names = self.bare.iter().flat_map(|(function, keys)| keys.iter().chain([function]));
+        names.map(|name| name.len() + 80).sum()
+    }
+
     /// The calls at the start of `text`, which follows an opening tag, and the text after them.
     pub fn read<'a>(&self, text: &'a str) -> Option<(Vec<Call>, &'a str)> {
         let (calls, rest) = match text.trim_start().strip_prefix("<function=") {

@@ -52,6 +52,11 @@ impl ReplyParser {
         Self { calls, ..self }
     }
 
+    /// What it holds before any text has come.
+    pub fn heap_bytes(&self) -> usize {
+        self.calls.as_ref().map_or(0, CallReader::heap_bytes)
+    }
+
     pub fn push(&mut self, text: &str, parts: &mut Parts) {
         self.held.push_str(text);
         while self.advance(parts, false) {}
