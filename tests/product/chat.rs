@@ -38,3 +38,21 @@ fn a_pipe_does_not_get_the_reasoning() {
     assert_eq!(chat(&fixture, "--think on", "one").0, "\n");
     assert_ne!(chat(&fixture, "--think off", "one").0, "\n");
 }
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_stops_the_answer_and_not_the_chat() {
+    use std::io::{Read, Write};
+
+    // With no token that ends a turn, only the signal can end the answer.
+    let mut file = model("llama");
+    file.metadata.remove("tokenizer.ggml.eos_token_id").unwrap();
+    let fixture = Fixture::new(&file);
+    let mut chat = fixture.command("chat -t 1 --ctx 100000").spawn().unwrap();
+    chat.stdin.take().unwrap().write_all(b"one\n").unwrap();
+    chat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let kill = format!("kill -INT {}", chat.id());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    let output = chat.wait_with_output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{}", output.status);
+}
