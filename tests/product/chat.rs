@@ -46,7 +46,7 @@ fn ctrl_c_stops_the_answer_and_not_the_chat() {
 
     // With no token that ends a turn, only the signal can end the answer.
     let mut file = model("llama");
-    file.metadata.remove("tokenizer.ggml.eos_token_id").unwrap();
+    file.keys.remove("tokenizer.ggml.eos_token_id").unwrap();
     let fixture = Fixture::new(&file);
     let mut chat = fixture.command("chat -t 1 --ctx 100000").spawn().unwrap();
     chat.stdin.take().unwrap().write_all(b"one\n").unwrap();
