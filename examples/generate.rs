@@ -1,6 +1,8 @@
 //! Streams an answer inside a memory budget:
 //!
-//!     cargo run --release --example generate -- MODEL.gguf "Hello, who are you?"
+//! ```sh
+//! cargo run --release --example generate -- MODEL.gguf "Hello, who are you?"
+//! ```
 
 use std::io::Write;
 use std::ops::ControlFlow;
