@@ -28,19 +28,19 @@ impl Persona {
 
 #[derive(Args)]
 pub struct SamplingFlags {
-    /// 0 is greedy [default: the model's, or 0.8]
+    /// The temperature; 0 is greedy [default: the model's, or 0.8]
     #[arg(long, value_name = "T", value_parser = temperature)]
     temp: Option<f32>,
-    /// 0 keeps all [default: the model's, or 40]
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// [default: the model's, or 0.95]
+    /// Keep the fewest tokens whose probabilities sum to this [default: the model's, or 0.95]
     #[arg(long, value_name = "P", value_parser = probability)]
     top_p: Option<f32>,
-    /// [default: the model's, or 0.05]
+    /// Drop tokens less likely than this share of the best [default: the model's, or 0.05]
     #[arg(long, value_name = "P", value_parser = probability)]
     min_p: Option<f32>,
-    /// [default: random]
+    /// The same seed gives the same answer [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
 }

@@ -1,19 +1,18 @@
-//! `bench`, and the tool that compares cache policies.
+//! `bench`: speed and memory, at one budget or several.
 
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::input;
-use super::load::{self, Load, ModelName, Settings, count};
+use super::load::{ModelName, Settings, count};
 use super::out_file::OutFile;
 use super::output::{note, print, print_json};
 use crate::bench;
-use crate::bench::replay::{Rule, Trace};
 use crate::convert::Limits;
 use crate::error::{Error, Result, fail};
-use crate::generate::{Blueprint, Runner};
-use crate::size::{MIB, Size};
+use crate::generate::Blueprint;
+use crate::size::Size;
 use crate::sys;
 
 #[derive(Args)]
@@ -67,7 +66,7 @@ fn budget(text: &str) -> Result<Budget, String> {
     }
 }
 
-fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
+pub fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
     let tokens = blueprint.vocabulary.raw_prompt(&input::read_text(Some(path), None)?)?;
     if tokens.is_empty() {
         fail!(InvalidInput, "{} is empty", path.display());
@@ -126,52 +125,6 @@ impl Bench {
                 InvalidModel,
                 "a budget was exceeded or an output differed, which is a bug in nibmul"
             );
-        }
-        Ok(())
-    }
-}
-
-#[derive(Args)]
-pub struct Replay {
-    #[command(flatten)]
-    load: Load,
-    /// Each is routed by the model, and replayed from a cold cache
-    #[arg(required = true)]
-    text_files: Vec<PathBuf>,
-}
-
-impl Replay {
-    pub fn execute(self) -> Result<()> {
-        let blueprint = Blueprint::open(&self.load.resolve()?)?;
-        let texts = self
-            .text_files
-            .iter()
-            .map(|path| read_tokens(&blueprint, path))
-            .collect::<Result<Vec<_>>>()?;
-        let plan = load::plan(&blueprint, &self.load.options()?, None)?;
-        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
-        for (path, tokens) in self.text_files.iter().zip(texts) {
-            let Some(trace) = Trace::record(&mut runner, &tokens)? else {
-                fail!(
-                    Unsupported,
-                    "a replay needs a model with the same number of experts in each layer"
-                );
-            };
-            let shares = [0.125, 0.25, 0.5, 0.75];
-            let mut text = format!(
-                "{}: MiB read a token, over {} tokens\n{:<18}",
-                path.display(),
-                tokens.len(),
-                "experts cached"
-            );
-            text.extend(shares.map(|share| format!("{:>7}%", 100.0 * share)));
-            for rule in Rule::ALL {
-                text += &format!("\n{:<18}", format!("{rule:?}"));
-                text.extend(shares.map(|share| {
-                    format!("{:>8.1}", trace.bytes_per_token(rule, share) / MIB as f64)
-                }));
-            }
-            print(text + "\n\n")?;
         }
         Ok(())
     }

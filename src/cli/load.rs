@@ -22,6 +22,7 @@ pub fn count(most: u64) -> RangedU64ValueParser<usize> {
 #[derive(Args)]
 pub struct ModelName {
     /// A GGUF file, a safetensors folder, hf:OWNER/REPO[:QUANT] or ollama:NAME[:TAG]
+    #[arg(value_hint = clap::ValueHint::AnyPath)]
     pub model: OsString,
 }
 
@@ -41,7 +42,7 @@ pub struct Budget {
 
 #[derive(Args)]
 pub struct Threads {
-    /// [default: the physical cores that the process may use]
+    /// The threads that compute [default: the physical cores that the process may use]
     #[arg(short, long, value_name = "N", value_parser = count(1024))]
     pub threads: Option<usize>,
 }
@@ -158,7 +159,11 @@ pub fn plan(
 
 /// Checks the budget, and lets the tokenizer use all of it until the model is loaded.
 pub fn prepare_for_text(blueprint: &mut Blueprint, options: &Options) -> Result<()> {
-    blueprint.vocabulary.room =
-        Plan::new(blueprint, options, Some(1))?.room_before_loading(blueprint);
+    // The real plan waits for the prompt's length. A GPU is slow to ask, so it is asked now only
+    // if the CPU will not do.
+    let sketch = |options| Plan::new(blueprint, options, Some(1));
+    let on_cpu = Options { device: None, ..options.clone() };
+    let plan = sketch(&on_cpu).or_else(|_| sketch(options))?;
+    blueprint.vocabulary.room = plan.room_before_loading(blueprint);
     Ok(())
 }

@@ -16,6 +16,7 @@ pub struct Logits {
     /// Receives float32 [tokens, vocabulary]
     #[arg(value_name = "OUT.npy")]
     out: PathBuf,
+    /// The ids to run, as `tokenize` gives them
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', required = true)]
     tokens: Vec<u32>,
 }

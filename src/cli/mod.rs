@@ -3,7 +3,9 @@
 mod answer;
 mod bench;
 mod chat;
-mod files;
+mod completions;
+mod convert;
+mod examples;
 mod input;
 mod inspect;
 mod load;
@@ -12,23 +14,23 @@ mod out_file;
 mod output;
 mod perplexity;
 mod progress;
+mod pull;
+mod replay;
 mod run;
 #[cfg(feature = "serve")]
 mod serve;
+mod tokenize;
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::error::{Error, Result};
 
-const EXAMPLES: &str = "Examples:
-  nibmul run hf:ibm-granite/granite-3.1-1b-a400m-instruct --memory 384M \"Hello, who are you?\"
-  nibmul inspect model.gguf --memory 1G --ctx 2048";
-
 /// Runs stock GGUF language models inside a hard memory budget
 #[derive(Parser)]
-#[command(name = "nibmul", version, after_help = EXAMPLES)]
+#[command(name = "nibmul", version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -48,18 +50,20 @@ enum Command {
     /// Show a model's architecture, tensor types and memory plan
     Inspect(inspect::Inspect),
     /// Download a model, convert it if needed, and print the GGUF's path
-    Pull(files::Pull),
+    Pull(pull::Pull),
     /// Quantize a safetensors folder, or an F16, BF16 or F32 GGUF
-    Convert(files::Convert),
+    Convert(convert::Convert),
     /// Turn stdin, byte for byte, into a JSON array of token ids
-    Tokenize(files::Tokenize),
+    Tokenize(tokenize::Tokenize),
     /// Write the logits after each of some tokens, as a NumPy file
     Logits(logits::Logits),
     /// Measure perplexity on a text, as llama-perplexity does
     Perplexity(perplexity::Perplexity),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Completions),
     /// Replay a model's routing through several cache policies (for work on nibmul itself)
     #[command(hide = true)]
-    Replay(bench::Replay),
+    Replay(replay::Replay),
     /// The process that `bench` measures
     #[command(hide = true)]
     BenchWorker { model: std::path::PathBuf },
@@ -81,25 +85,31 @@ impl Command {
             Self::Tokenize(command) => command.execute(),
             Self::Logits(command) => command.execute(),
             Self::Perplexity(command) => command.execute(),
+            Self::Completions(command) => command.execute(&Arguments::command()),
         }
     }
 }
 
 /// Runs the command line. A wrong call exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
-    crate::sys::report_lost_mappings();
+    crate::sys::handle_signals();
     let words = std::env::args_os();
     #[cfg(feature = "serve")]
     let words = serve::respell(words.collect());
-    match Arguments::parse_from(words).command.execute() {
-        Ok(()) => ExitCode::SUCCESS,
-        // Whoever was reading has had enough, as with `| head`.
-        Err(Error::Io { cause, .. }) if cause.kind() == std::io::ErrorKind::BrokenPipe => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            output::note(&format!("error: {error}"));
-            ExitCode::FAILURE
-        }
-    }
+    let matches = examples::add_to(Arguments::command()).get_matches_from(words);
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let Err(error) = arguments.command.execute() else { return ExitCode::SUCCESS };
+    let way_out = match &error {
+        Error::Io { cause, .. } => match cause.kind() {
+            // Whoever was reading has had enough, as with `| head`.
+            ErrorKind::BrokenPipe => return ExitCode::SUCCESS,
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                "; make room and try again, or use another disk (HF_HOME moves the model cache)"
+            }
+            _ => "",
+        },
+        _ => "",
+    };
+    output::note(&format!("error: {error}{way_out}"));
+    ExitCode::FAILURE
 }

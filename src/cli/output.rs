@@ -1,10 +1,10 @@
 //! Writing to the terminal. Unlike `println!`, nothing here panics on a closed pipe.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use crate::error::{Error, Result};
 
-pub fn stdout_error(cause: io::Error) -> Error {
+fn stdout_error(cause: io::Error) -> Error {
     Error::Io { action: "write to stdout".into(), cause }
 }
 
@@ -12,6 +12,14 @@ pub fn stdout_error(cause: io::Error) -> Error {
 pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()).map_err(stdout_error)
+}
+
+/// Writes a model's text: as it is to a pipe or a file, and so that it cannot drive a terminal.
+pub fn print_answer(text: &str) -> Result<()> {
+    if io::stdout().is_terminal() {
+        return print(text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""));
+    }
+    print(text)
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {

@@ -20,6 +20,7 @@ const DEFAULT_CONTEXT: usize = 512;
 pub struct Perplexity {
     #[command(flatten)]
     load: Load,
+    /// At least one chunk of text
     text_file: PathBuf,
     /// Stop after this many chunks
     #[arg(long, value_name = "N", value_parser = count(u32::MAX.into()))]

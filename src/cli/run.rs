@@ -11,7 +11,7 @@ use serde_json::json;
 use super::answer::{Persona, SamplingFlags};
 use super::input;
 use super::load::{self, Drafting, Load};
-use super::output::{note, print, print_json};
+use super::output::{note, print, print_answer, print_json};
 use crate::error::Result;
 use crate::generate::{Answer, Blueprint, Request, Session, StopReason};
 use crate::size::Size;
@@ -22,7 +22,7 @@ use crate::text::Message;
 pub struct Run {
     #[command(flatten)]
     load: Load,
-    /// Read from stdin if absent
+    /// What to ask; read from stdin if absent
     prompt: Option<String>,
     /// Read the prompt from a file
     #[arg(short, long, value_name = "PROMPT_FILE", conflicts_with = "prompt")]
@@ -32,7 +32,7 @@ pub struct Run {
     raw: bool,
     #[command(flatten)]
     persona: Persona,
-    /// [default: until the context is full]
+    /// The longest answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
     /// Never choose a token that ends the answer
@@ -79,7 +79,7 @@ impl Run {
         let mut written = Ok(());
         let answer = session.generate(&prompt, &self.request(session.request()), |text| {
             if !self.json {
-                written = print(text);
+                written = print_answer(text);
             }
             if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;

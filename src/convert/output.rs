@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use super::Limits;
 use crate::error::{Error, Result, fail};
@@ -20,6 +21,7 @@ const STAGED_SUFFIX: &str = ".nibmul-partial";
 pub struct Staged {
     temporary: PathBuf,
     destination: PathBuf,
+    _on_signal: Option<sys::RemovedOnSignal>,
 }
 
 impl Staged {
@@ -36,11 +38,15 @@ impl Staged {
             let (mut name, serial) = (prefix.clone(), SERIAL.fetch_add(1, Ordering::Relaxed));
             name.push(format!("{}-{serial}{STAGED_SUFFIX}", std::process::id()));
             let temporary = destination.with_file_name(name);
+            let _on_signal = sys::RemovedOnSignal::new(&temporary);
             match File::create_new(&temporary) {
                 Ok(file) => {
                     // Where there are no locks, nothing is taken for abandoned either.
                     let _ = file.lock();
-                    return Ok((Self { temporary, destination: destination.into() }, file));
+                    return Ok((
+                        Self { temporary, destination: destination.into(), _on_signal },
+                        file,
+                    ));
                 }
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 Err(error) => return Err(Error::io("create", destination)(error)),
@@ -67,13 +73,18 @@ fn remove_abandoned(destination: &Path, prefix: &OsString) {
         let name = entry.file_name().into_encoded_bytes();
         if name.starts_with(prefix.as_encoded_bytes())
             && name.ends_with(STAGED_SUFFIX.as_bytes())
-            // An empty one may be about to be locked.
-            && entry.metadata().is_ok_and(|stat| stat.is_file() && stat.len() > 0)
+            && entry.metadata().is_ok_and(|stat| stat.is_file() && !may_be_new(&stat))
             && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
         {
             let _ = fs::remove_file(entry.path());
         }
     }
+}
+
+/// Whether its maker may be about to lock it.
+fn may_be_new(stat: &fs::Metadata) -> bool {
+    let age = stat.modified().ok().and_then(|time| time.elapsed().ok());
+    stat.len() == 0 && age.is_none_or(|age| age < Duration::from_secs(60))
 }
 
 /// A file that, under a budget, goes to the disk and leaves the page cache as it is written.
@@ -110,5 +121,20 @@ impl Write for PacedFile {
 
     fn flush(&mut self) -> io::Result<()> {
         self.file.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_file_is_abandoned_only_once_it_is_old() {
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = [1, 2].map(|id| folder.path().join(format!("out.{id}-0{STAGED_SUFFIX}")));
+        File::create(&old).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        File::create(&new).unwrap();
+        Staged::create(&folder.path().join("out")).unwrap();
+        assert_eq!((old.exists(), new.exists()), (false, true));
     }
 }

@@ -10,8 +10,7 @@ use super::Job;
 use super::listing::{Listing, RemoteFile, is_conversion_input, is_hex};
 use super::reference::Reference;
 use super::settings::{Settings, required};
-use crate::convert::output::Staged;
-use crate::convert::{Target, json};
+use crate::convert::{Staged, Target, json};
 use crate::error::{Error, Result};
 
 pub struct Cache {

@@ -48,7 +48,7 @@ pub fn choose<'a>(listing: &'a Listing, reference: &Reference) -> Result<Choice<
 }
 
 /// What safetensors would be converted to.
-pub fn target(reference: &Reference) -> Option<Target> {
+fn target(reference: &Reference) -> Option<Target> {
     reference.quant.as_ref().map_or(Some(Target::default()), |quant| quant.parse().ok())
 }
 

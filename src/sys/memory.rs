@@ -118,27 +118,3 @@ pub fn map_file(file: &File) -> io::Result<Mmap> {
     let _ = mapping.advise(memmap2::Advice::HugePage);
     Ok(mapping)
 }
-
-/// Turns the signal that reading a lost part of a mapped file raises into an `error:` and exit
-/// status 1. It changes the whole process, so only the command does this.
-pub fn report_lost_mappings() {
-    #[cfg(unix)]
-    {
-        extern "C" fn report(_signal: libc::c_int) {
-            static REPORTED: std::sync::atomic::AtomicBool =
-                std::sync::atomic::AtomicBool::new(false);
-            let text = "error: the model was truncated while in use, or its disk failed\n";
-            // SAFETY: these calls are allowed in a signal handler, and `text` is readable.
-            unsafe {
-                // Every worker may fault at once. The first ends the process.
-                while REPORTED.swap(true, std::sync::atomic::Ordering::Relaxed) {
-                    libc::pause();
-                }
-                libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
-                libc::_exit(1);
-            }
-        }
-        // SAFETY: the handler has the signature that `signal` expects, and never returns.
-        unsafe { libc::signal(libc::SIGBUS, report as *const () as libc::sighandler_t) };
-    }
-}

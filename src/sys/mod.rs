@@ -5,8 +5,10 @@ mod interrupt;
 mod limits;
 mod machine;
 mod memory;
+mod signals;
 
 pub use file::*;
 pub use interrupt::Interrupt;
 pub use machine::*;
 pub use memory::*;
+pub use signals::{RemovedOnSignal, handle_signals};

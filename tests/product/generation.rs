@@ -124,13 +124,3 @@ fn drafting_changes_no_token() {
         }
     }
 }
-
-#[test]
-fn a_closed_pipe_ends_quietly() {
-    let fixture = Fixture::new(&model("llama"));
-    let mut child = fixture.command("run --raw --ignore-eos").spawn().unwrap();
-    drop(child.stdout.take());
-    std::io::Write::write_all(&mut child.stdin.take().unwrap(), b"hi").unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
-}

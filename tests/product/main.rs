@@ -4,10 +4,13 @@ mod bad_input;
 mod bench;
 mod budget;
 mod chat;
+#[cfg(unix)]
+mod faults;
 mod generation;
 mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;
+mod help;
 mod library;
 mod logits;
 mod models;

@@ -17,6 +17,10 @@ pub fn scratch_folder() -> PathBuf {
     moved("scratch").unwrap_or(env!("CARGO_TARGET_TMPDIR").into())
 }
 
+pub fn program() -> PathBuf {
+    moved("nibmul").unwrap_or(env!("CARGO_BIN_EXE_nibmul").into())
+}
+
 pub struct Fixture {
     folder: tempfile::TempDir,
     pub model: PathBuf,
@@ -38,8 +42,7 @@ impl Fixture {
     /// The first word of `line` is the subcommand, and the model's path goes after it.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
-        let mut command =
-            Command::new(moved("nibmul").unwrap_or(env!("CARGO_BIN_EXE_nibmul").into()));
+        let mut command = Command::new(program());
         // A test that names no device is about the CPU, even on a machine with a GPU.
         if !line.contains("--device") {
             command.env("CUDA_VISIBLE_DEVICES", "");

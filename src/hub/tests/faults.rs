@@ -142,6 +142,23 @@ fn refusals_are_explained_and_not_retried() {
 }
 
 #[test]
+fn a_refusal_of_the_file_itself_is_explained_too() {
+    for (status, code, cause) in [
+        (401, "", "your token is not valid"),
+        (403, "GatedRepo", "accept its terms"),
+        (404, "EntryNotFound", "a file that it lists is gone"),
+    ] {
+        let (hub, mut user) = setting();
+        user.settings.token = Some("secret".into());
+        hub.spoil_downloads(1, move |answer| {
+            *answer = Response::new(status, "").header("X-Error-Code", code)
+        });
+        assert_refused(user.pull(MODEL), cause);
+        assert_eq!(hub.downloads().len(), 1);
+    }
+}
+
+#[test]
 fn a_redirect_loop_ends() {
     let (hub, user) = setting();
     hub.spoil(|_, response| *response = Response::new(307, "").header("Location", "again"));
@@ -166,6 +183,21 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
     let seen: Vec<_> =
         storage.requests().into_iter().map(|r| (r.authorization, r.range_start)).collect();
     assert_eq!(seen, [(None, None), (None, Some(10))]);
+}
+
+#[test]
+fn the_token_does_not_follow_a_listing_to_another_host() {
+    let ((hub, mut user), (mirror, _)) = (setting(), setting());
+    user.settings.token = Some("secret".into());
+    let address = mirror.url();
+    hub.spoil(move |request, response| {
+        if request.path.contains("/tree/") {
+            let link = format!("<{address}{}>; rel=\"next\"", request.path);
+            *response = Response::new(200, "[]").header("Link", link);
+        }
+    });
+    assert_pulls(&user);
+    assert_eq!(Vec::from_iter(mirror.requests().into_iter().map(|r| r.authorization)), [None]);
 }
 
 #[test]
@@ -210,4 +242,17 @@ fn a_file_that_cannot_be_written_is_an_error_and_not_retried() {
     write(&user.cached("blobs"), "in the way");
     assert_refused(user.pull(MODEL), "cannot create");
     assert!(hub.downloads().is_empty() && !user.cached("refs/main").exists());
+}
+
+#[test]
+fn a_new_revision_that_fails_to_convert_leaves_the_old_one_in_use() {
+    let mut model = TinyModel::llama();
+    let hub = Hub::new(model.files());
+    let user = User::of(&hub);
+    let old = user.pull(MODEL).unwrap();
+    let bytes = fs::read(&old).unwrap();
+    model.tensors.get_mut("model.norm.weight").unwrap().1[0] = f32::NAN;
+    hub.upload("model.safetensors", model.files().remove("model.safetensors").unwrap());
+    assert_refused(user.pull(MODEL), "NaN");
+    assert!(user.resolve(MODEL).unwrap() == old && fs::read(&old).unwrap() == bytes);
 }

@@ -1,0 +1,59 @@
+//! `replay`: comparing the expert cache's possible policies on a model's real routing.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::bench::read_tokens;
+use super::load::{self, Load};
+use super::output::print;
+use crate::bench::replay::{Rule, Trace};
+use crate::error::{Result, fail};
+use crate::generate::{Blueprint, Runner};
+use crate::size::MIB;
+
+#[derive(Args)]
+pub struct Replay {
+    #[command(flatten)]
+    load: Load,
+    /// Each is routed by the model, and replayed from a cold cache
+    #[arg(required = true)]
+    text_files: Vec<PathBuf>,
+}
+
+impl Replay {
+    pub fn execute(self) -> Result<()> {
+        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let texts = self
+            .text_files
+            .iter()
+            .map(|path| read_tokens(&blueprint, path))
+            .collect::<Result<Vec<_>>>()?;
+        let plan = load::plan(&blueprint, &self.load.options()?, None)?;
+        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+        for (path, tokens) in self.text_files.iter().zip(texts) {
+            let Some(trace) = Trace::record(&mut runner, &tokens)? else {
+                fail!(
+                    Unsupported,
+                    "a replay needs a model with the same number of experts in each layer"
+                );
+            };
+            let shares = [0.125, 0.25, 0.5, 0.75];
+            let mut text = format!(
+                "{}: MiB read a token, over {} tokens\n{:<18}",
+                path.display(),
+                tokens.len(),
+                "experts cached"
+            );
+            text.extend(shares.map(|share| format!("{:>7}%", 100.0 * share)));
+            for rule in Rule::ALL {
+                text += &format!("\n{:<18}", format!("{rule:?}"));
+                text.extend(shares.map(|share| {
+                    format!("{:>8.1}", trace.bytes_per_token(rule, share) / MIB as f64)
+                }));
+            }
+            print(text + "\n\n")?;
+        }
+        Ok(())
+    }
+}

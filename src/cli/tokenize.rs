@@ -1,0 +1,30 @@
+//! `tokenize`: the ids of a text, for comparing with other tokenizers.
+
+use std::io::Read;
+use std::path::Path;
+
+use clap::Args;
+
+use super::load::ModelName;
+use super::output::print_json;
+use crate::convert::Limits;
+use crate::error::{Error, Result};
+use crate::gguf::Gguf;
+use crate::sys;
+use crate::text::Tokenizer;
+
+#[derive(Args)]
+pub struct Tokenize {
+    #[command(flatten)]
+    name: ModelName,
+}
+
+impl Tokenize {
+    pub fn execute(self) -> Result<()> {
+        let path = self.name.resolve(&Limits { memory: None, threads: sys::cores() })?;
+        let tokenizer = Tokenizer::new(&mut Gguf::open(&path)?.metadata)?;
+        let mut text = Vec::new();
+        std::io::stdin().read_to_end(&mut text).map_err(Error::io("read", Path::new("stdin")))?;
+        print_json(&tokenizer.encode(&text)?)
+    }
+}
