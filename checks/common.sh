@@ -4,6 +4,8 @@
 # The exit status of a check that lacks something that it needs.
 CANNOT_RUN=77
 GRANITE=ibm-granite/granite-3.1-1b-a400m-instruct
+MINIMUM_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
+TARGETS=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/nibmul-checks
 nibmul=$PWD/target/release/nibmul
 mkdir -p "$cache"
@@ -38,20 +40,37 @@ install_packages() {
     fi
 }
 
-# Sets `cross` to a cargo with the standard library of every target that we check: rustup's if it
-# has them, or else conda-forge's build of our minimum Rust version.
+# Puts conda-forge's build of our minimum Rust in $cache/rust, with every target that we check.
+install_conda_rust() {
+    local packages=(rust "${TARGETS[@]/#/rust-std-}")
+    need micromamba
+    micromamba create -qy -p "$cache/rust" -c conda-forge "${packages[@]/%/=$MINIMUM_RUST}" >/dev/null ||
+        cannot_run "neither rustup nor conda-forge gave $1"
+}
+
+# Sets `cross` to a cargo with the standard library of every target that we check.
 find_cross_cargo() {
-    local targets=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc) packages
     cross=(env CARGO_TARGET_DIR="$PWD/target/cross" CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc)
     if [[ ! -x $cache/rust/bin/cargo ]]; then
-        if timeout 120 rustup target add "${targets[@]}" >/dev/null 2>&1; then
+        if timeout 120 rustup target add "${TARGETS[@]}" >/dev/null 2>&1; then
             cross+=(cargo)
             return
         fi
-        need micromamba
-        packages=(rust "${targets[@]/#/rust-std-}")
-        micromamba create -qy -p "$cache/rust" -c conda-forge "${packages[@]/%/=1.94.0}" >/dev/null ||
-            cannot_run "neither rustup nor conda-forge gave the other targets' standard libraries"
+        install_conda_rust "the other targets' standard libraries"
     fi
     cross+=(PATH="$cache/rust/bin:$PATH" cargo)
+}
+
+# From here on, `cargo` is that of our minimum Rust.
+use_minimum_rust() {
+    if [[ -x $cache/rust/bin/cargo ]]; then
+        PATH=$cache/rust/bin:$PATH
+    elif timeout 300 rustup toolchain install "$MINIMUM_RUST" --profile minimal --no-self-update >/dev/null 2>&1; then
+        export RUSTUP_TOOLCHAIN=$MINIMUM_RUST
+    else
+        install_conda_rust "Rust $MINIMUM_RUST"
+        PATH=$cache/rust/bin:$PATH
+    fi
+    [[ $(rustc --version) == "rustc $MINIMUM_RUST "* ]] ||
+        cannot_run "$(type -P rustc) is not Rust $MINIMUM_RUST"
 }

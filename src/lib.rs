@@ -46,6 +46,14 @@
 //! # }
 //! ```
 //!
+//! Unoptimised, the kernels take seconds for a token. Build with `--release`, or add this to your
+//! `Cargo.toml`:
+//!
+//! ```toml
+//! [profile.dev.package.nibmul-kernels]
+//! opt-level = 3
+//! ```
+//!
 //! # Features
 //!
 //! All are on by default, and none adds to the API. A library wants `default-features = false`,
