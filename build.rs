@@ -3,6 +3,7 @@
 use std::process::Command;
 
 fn main() {
+    println!("cargo::rustc-check-cfg=cfg(fuzzing)");
     println!("cargo::rerun-if-changed=src");
     if std::path::Path::new(".git").exists() {
         println!("cargo::rerun-if-changed=kernels/src");

@@ -81,6 +81,10 @@ pub mod cli;
 mod convert;
 mod device;
 mod error;
+#[cfg(all(feature = "convert", fuzzing))]
+pub mod fuzz;
+#[cfg(all(feature = "convert", test, not(fuzzing)))]
+mod fuzz;
 mod generate;
 mod gguf;
 #[cfg(feature = "hub")]

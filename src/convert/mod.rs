@@ -11,7 +11,7 @@ mod pipeline;
 mod pre_tokenizer;
 mod safetensors;
 mod source;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) mod test_support;
 #[cfg(test)]
 mod tests;

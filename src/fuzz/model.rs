@@ -1,0 +1,170 @@
+//! Loading a model and generating with it.
+//!
+//! Random changes to a file almost never keep its tensors and its metadata in agreement. So the
+//! input starts with a recipe for a file in which they agree, however odd its sizes. Each three
+//! bytes after that damage the file: a position and a value.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use nibmul_kernels::Format;
+
+use super::{encode, save, tokenizer};
+use crate::gguf::{Metadata, TensorInfo};
+use crate::{Error, Options, Result, Session};
+
+const ARCHITECTURES: [&str; 5] = ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker"];
+const RECIPE_BYTES: usize = 20;
+
+struct Recipe<'a>(std::slice::Iter<'a, u8>);
+
+impl Recipe<'_> {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0.next().map_or(0, |&byte| usize::from(byte) % bound)
+    }
+}
+
+pub fn run(input: &[u8], folder: &Path) -> Result<()> {
+    let (recipe, damage) = input.split_at(input.len().min(RECIPE_BYTES));
+    let mut recipe = Recipe(recipe.iter());
+    let mut file = file(&mut recipe);
+    for &[low, high, byte] in damage.as_chunks().0 {
+        let position = usize::from(u16::from_le_bytes([low, high])) % file.len();
+        file[position] = byte;
+    }
+    let path = save(folder, "model", &file);
+    let mut options = Options {
+        threads: Some(1),
+        kernels: Some("scalar".into()),
+        context: Some(4 + recipe.below(40)),
+        batch: Some(1 + recipe.below(4)),
+        draft: recipe.below(2) == 1,
+        ..Options::default()
+    };
+    if let spare @ 1.. = recipe.below(256) as u64 {
+        options.memory = Some(0);
+        match Session::open(&path, &options).err().expect("nothing runs in no memory") {
+            Error::BudgetTooSmall { minimum, .. } => {
+                options.memory = Some(minimum + ((spare - 1) << 11))
+            }
+            error => return Err(error),
+        }
+    }
+    let mut session = Session::open(&path, &options)?;
+    let mut request = session.request();
+    (request.max_tokens, request.ignore_eos, request.sampling.seed) = (Some(2), true, Some(1));
+    session.generate(&[2, 3, 2], &request, |_| ControlFlow::Continue(())).map(drop)
+}
+
+fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
+    let architecture = ARCHITECTURES[recipe.below(ARCHITECTURES.len())];
+    let [
+        layers,
+        width,
+        hidden,
+        heads,
+        kv_heads,
+        head_steps,
+        rope,
+        experts,
+        used,
+        window,
+        groups,
+        ranks,
+    ] = [3, 65, 65, 5, 3, 5, 66, 6, 6, 4, 3, 5].map(|bound| recipe.below(bound));
+    let (head, hybrid) = (16 * head_steps, architecture == "qwen35moe");
+    let mut metadata: Metadata = tokenizer::metadata(Some("gpt-2"));
+    metadata.set("general.architecture", architecture);
+    metadata.set("general.sampling.temp", 0.5);
+    for (key, size) in [
+        ("block_count", layers),
+        ("embedding_length", width),
+        ("feed_forward_length", hidden),
+        ("attention.head_count", heads),
+        ("attention.head_count_kv", kv_heads),
+        ("attention.key_length", head),
+        ("attention.sliding_window", window),
+        ("rope.dimension_count", rope),
+        ("expert_count", experts),
+        ("expert_used_count", used),
+        ("expert_gating_func", 1),
+        ("expert_shared_feed_forward_length", hidden),
+        ("full_attention_interval", 2),
+        ("ssm.state_size", head),
+        ("ssm.group_count", groups),
+        ("ssm.time_step_rank", ranks),
+    ] {
+        metadata.set(format!("{architecture}.{key}"), size as u32);
+    }
+    for key in
+        ["attention.layer_norm_rms_epsilon", "attention.scale", "rope.freq_base", "logit_scale"]
+    {
+        metadata.set(format!("{architecture}.{key}"), 2.0);
+    }
+
+    let mut shapes = vec![
+        ("token_embd.weight".into(), vec![width, 8]),
+        ("output_norm.weight".into(), vec![width]),
+    ];
+    for layer in 0..layers {
+        let mut add = |name: &str, shape: &[usize]| {
+            let ending = if matches!(name, "ssm_a" | "ssm_dt.bias") { "" } else { ".weight" };
+            shapes.push((format!("blk.{layer}.{name}{ending}"), shape.to_vec()));
+        };
+        add("attn_norm", &[width]);
+        add(if hybrid { "post_attention_norm" } else { "ffn_norm" }, &[width]);
+        if hybrid && layer == 0 {
+            let channels = (2 * groups + ranks) * head;
+            add("attn_qkv", &[width, channels]);
+            add("attn_gate", &[width, ranks * head]);
+            add("ssm_alpha", &[width, ranks]);
+            add("ssm_beta", &[width, ranks]);
+            add("ssm_out", &[ranks * head, width]);
+            add("ssm_conv1d", &[4, channels]);
+            add("ssm_a", &[ranks]);
+            add("ssm_dt.bias", &[ranks]);
+            add("ssm_norm", &[head]);
+        } else {
+            add("attn_q", &[width, heads * head * if hybrid { 2 } else { 1 }]);
+            add("attn_k", &[width, kv_heads * head]);
+            add("attn_v", &[width, kv_heads * head]);
+            add("attn_output", &[heads * head, width]);
+            if architecture.starts_with("qwen") {
+                add("attn_q_norm", &[head]);
+                add("attn_k_norm", &[head]);
+            }
+        }
+        let mut parts = vec![if experts > 0 { ("_exps", experts) } else { ("", 1) }];
+        if experts > 0 {
+            add("ffn_gate_inp", &[width, experts]);
+        }
+        if experts > 0 && hybrid {
+            add("ffn_gate_inp_shexp", &[width]);
+            parts.push(("_shexp", 1));
+        }
+        for (suffix, count) in parts {
+            add(&format!("ffn_gate{suffix}"), &[width, hidden, count]);
+            add(&format!("ffn_up{suffix}"), &[width, hidden, count]);
+            add(&format!("ffn_down{suffix}"), &[hidden, width, count]);
+        }
+    }
+
+    let (first, step) = (recipe.below(256), recipe.below(256));
+    let tensor = |(index, (name, shape)): (usize, (String, Vec<usize>))| {
+        let format = Format::ALL[(first + index * step) % Format::ALL.len()];
+        let format = if shape[0].is_multiple_of(format.block_len()) { format } else { Format::F32 };
+        TensorInfo::new(name, shape.iter().map(|&size| size as u64).collect(), format.into())
+            .unwrap()
+    };
+    let tensors: Vec<_> = shapes.into_iter().enumerate().map(tensor).collect();
+    encode(&metadata, &tensors, recipe.below(256) as u8)
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let recipe = |architecture: u8, spare: u8| {
+        let (experts, window) = (if architecture == 0 { 0 } else { 3 }, 2 * (architecture / 4));
+        let sizes = [2, 32, 4, 2, 1, 2, 8, experts, 2, window, 1, 2];
+        [&[architecture][..], &sizes, &[architecture, 1, 0x11], &[4, 2, 1, spare]].concat()
+    };
+    (0..ARCHITECTURES.len() as u8).flat_map(|index| [recipe(index, 0), recipe(index, 1)]).collect()
+}
