@@ -79,6 +79,19 @@ impl Error {
     }
 }
 
+/// Text that may come from a file, made short and put on one line for a message.
+pub(crate) fn excerpt(text: impl std::fmt::Display) -> String {
+    const HEAD: usize = 400;
+    const TAIL: usize = 100;
+    let mut text = text.to_string();
+    if text.len() > HEAD + TAIL {
+        let cut = text.floor_char_boundary(HEAD)..text.ceil_char_boundary(text.len() - TAIL);
+        text.replace_range(cut, "…");
+    }
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
+}
+
 /// Returns the named kind of [`Error`], with a formatted message.
 macro_rules! fail {
     ($kind:ident, $($message:tt)*) => {

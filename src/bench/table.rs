@@ -78,7 +78,8 @@ impl Receipt {
                 self.environment.kernels, self.settings.threads
             ),
         };
-        title.replace(char::is_control, "?")
+        // Neither a terminal nor XML takes these.
+        title.replace(|c: char| c.is_control() || matches!(c, '\u{FFFE}' | '\u{FFFF}'), "?")
     }
 }
 

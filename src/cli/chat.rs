@@ -9,11 +9,11 @@ use rustyline::error::ReadlineError;
 
 use super::answer::{Persona, SamplingFlags};
 use super::load::{self, Drafting, Load};
-use super::output::{note, print};
+use super::output::{note, print, print_answer};
 use crate::error::{Error, Result, fail};
 use crate::generate::{Blueprint, Job, Request, Session, Sharing, StopReason};
 use crate::sys::Interrupt;
-use crate::text::{MARKUP, Message, Parts, ReplyParser};
+use crate::text::{MARKUP, Message, Parts, ReplyParser, decode_file};
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves. \
                     End a line with \\ to go on in the next.";
@@ -106,7 +106,11 @@ fn read_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
     let mut text = String::new();
     loop {
         match editor.readline(if text.is_empty() { "> " } else { ". " }) {
-            Ok(line) => text += &line,
+            // A piped file may begin with a byte-order mark.
+            Ok(line) => match decode_file(line.into_bytes()) {
+                Ok(line) => text += &line,
+                Err(problem) => fail!(InvalidInput, "stdin: {problem}"),
+            },
             Err(ReadlineError::Interrupted) => return Ok(Some(String::new())),
             Err(ReadlineError::Eof) => return Ok(Some(text).filter(|text| !text.is_empty())),
             Err(error) => return Err(input_error(error)),
@@ -138,18 +142,17 @@ impl Screen {
         if !io::stdout().is_terminal() {
             return print(parts.content);
         }
-        // The model's text must not drive the terminal.
-        let clean =
-            |text: &str| text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "");
         if !parts.reasoning.is_empty() {
             self.has_reasoned = true;
             let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
             let (dim, normal) = if plain { ("", "") } else { ("\x1b[2m", "\x1b[0m") };
-            print(format!("{dim}{}{normal}", clean(&parts.reasoning)))?;
+            print(dim)?;
+            print_answer(&parts.reasoning)?;
+            print(normal)?;
         }
         if !parts.content.is_empty() && std::mem::take(&mut self.has_reasoned) {
             print("\n\n")?;
         }
-        print(clean(&parts.content))
+        print_answer(&parts.content)
     }
 }

@@ -6,8 +6,8 @@ use clap::Args;
 use serde_json::{Map, json};
 
 use super::load::{self, Drafting, Load};
-use super::output::{print, print_json, printable};
-use crate::error::Result;
+use super::output::{print, print_json};
+use crate::error::{Result, excerpt};
 use crate::generate::Blueprint;
 use crate::gguf::{Gguf, TensorType};
 use crate::size::{MIB, Size};
@@ -77,7 +77,7 @@ impl Inspect {
             }));
         }
 
-        let mut text = format!("name          {}\n", printable(&name).replace('\n', "\\n"));
+        let mut text = format!("name          {}\n", excerpt(&name));
         text += &format!(
             "architecture  {}, {} tokens\n\ntensors\n",
             model.architecture,

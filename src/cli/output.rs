@@ -14,17 +14,31 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()).map_err(stdout_error)
 }
 
-/// Writes a model's text: as it is to a pipe or a file, and so that it cannot drive a terminal.
+/// Writes a model's answer. A terminal gets it escaped, and a pipe as it is.
 pub fn print_answer(text: &str) -> Result<()> {
-    if io::stdout().is_terminal() {
-        return print(text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), ""));
+    if io::stdout().is_terminal() { print(printable(&text.replace('\r', ""))) } else { print(text) }
+}
+
+/// Compact JSON that also escapes the control characters from U+007F on.
+struct NoControls;
+
+impl serde_json::ser::Formatter for NoControls {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        text.chars().try_for_each(|c| match c.is_control() {
+            true => write!(out, "\\u{:04x}", u32::from(c)),
+            false => write!(out, "{c}"),
+        })
     }
-    print(text)
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());
-    serde_json::to_writer(&mut stdout, value).map_err(|error| stdout_error(error.into()))?;
+    let mut serializer = serde_json::Serializer::with_formatter(&mut stdout, NoControls);
+    value.serialize(&mut serializer).map_err(|error| stdout_error(error.into()))?;
     writeln!(stdout).and_then(|()| stdout.flush()).map_err(stdout_error)
 }
 
@@ -33,11 +47,15 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
-/// Escapes control characters but for line ends, because text from a model file could otherwise
+/// Escapes control characters but for line ends and tabs, because text from a model file could otherwise
 /// drive the terminal.
 pub fn printable(text: &str) -> String {
     let escape = |c: char| {
-        if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.into() }
+        if c.is_control() && !matches!(c, '\n' | '\t') {
+            c.escape_default().to_string()
+        } else {
+            c.into()
+        }
     };
     text.chars().map(escape).collect()
 }

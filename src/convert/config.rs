@@ -6,7 +6,8 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::json;
-use crate::error::{Result, fail};
+use super::tree::Tree;
+use crate::error::{Result, excerpt, fail};
 use crate::gguf::Metadata;
 
 const MAX_SIZE: u64 = 1 << 24;
@@ -45,7 +46,11 @@ impl<'a> Fields<'a> {
         match (self.get(key).map(|value| (value, parse(value))), default) {
             (Some((_, Some(parsed))), _) | (None, Some(parsed)) => Ok(parsed),
             (Some((value, None)), _) => {
-                fail!(InvalidModel, "{key} in config.json is {value}, but must be {expected}")
+                fail!(
+                    InvalidModel,
+                    "{key} in config.json is {}, but must be {expected}",
+                    excerpt(value)
+                )
             }
             (None, None) => fail!(InvalidModel, "config.json lacks {key}"),
         }
@@ -69,8 +74,9 @@ impl<'a> Fields<'a> {
         match self.get(key) {
             Some(value) if !harmless.contains(value) => fail!(
                 Unsupported,
-                "config.json sets {key} to {value}, which nibmul cannot convert: \
-                 use a GGUF of this model"
+                "config.json sets {key} to {}, which nibmul cannot convert: \
+                 use a GGUF of this model",
+                excerpt(value)
             ),
             _ => Ok(()),
         }
@@ -79,7 +85,9 @@ impl<'a> Fields<'a> {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let object: Map<String, Value> = json::read(path)?;
+        let Tree(Value::Object(object)) = json::read(path)? else {
+            fail!(InvalidModel, "{} is not a JSON object: download it again", path.display());
+        };
         let fields = Fields(&object);
         let architecture = architecture(&fields)?;
         let width = fields.size("hidden_size", None)?;

@@ -32,6 +32,12 @@ pub fn model_name(folder: &Path) -> String {
 pub fn check_is_model(folder: &Path) -> Result<()> {
     let (name, has) = (folder.display(), |file: &str| folder.join(file).is_file());
     if !has(SINGLE) && !has(INDEX) {
+        if has("adapter_config.json") {
+            fail!(
+                Unsupported,
+                "{name} is a LoRA adapter, not a model: merge it into its base model first"
+            );
+        }
         let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         match paths.filter(|path| path.extension().is_some_and(|end| end == "gguf")).min() {
             Some(gguf) => {

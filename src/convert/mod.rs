@@ -16,6 +16,7 @@ pub(crate) mod test_support;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tree;
 mod vocabulary;
 
 use std::io::BufWriter;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::error::{Result, fail};
+use crate::error::{Result, excerpt, fail};
 
 #[rustfmt::skip]
 const PATTERNS: [(&str, &str); 3] = [
@@ -32,6 +32,7 @@ pub fn identify(stage: &Value, normalizer: &Value, ignore_merges: bool) -> Resul
     };
     let is_implied = |step: &Value| step["type"] == "NFC" && name.starts_with("qwen");
     if !steps(normalizer, "normalizers").iter().all(is_implied) {
+        let normalizer = excerpt(normalizer);
         fail!(Unsupported, "the normalizer in tokenizer.json has no equal in a GGUF: {normalizer}");
     }
     if ignore_merges && name != "llama-bpe" {

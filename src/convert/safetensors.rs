@@ -9,13 +9,14 @@ use serde::Deserialize;
 
 use super::json;
 use super::source::{SourceFile, Stored};
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result, excerpt, fail};
+use crate::gguf::failed_download;
 
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
 /// Real headers stay under 200 KiB.
-const MAX_HEADER_BYTES: u64 = 4 << 20;
+const MAX_HEADER_BYTES: u64 = 2 << 20;
 
 /// The names of the files that hold the weights, which need not be there yet.
 pub fn file_names(folder: &Path) -> Result<Vec<String>> {
@@ -101,10 +102,12 @@ fn header(source: &SourceFile) -> Result<(safetensors::tensor::Metadata, u64)> {
         }
         Ok(())
     };
-    expect(8)?;
-    let start = &mut [0; 32][..file_bytes.min(32) as usize];
+    let start = &mut [0; 256][..file_bytes.min(256) as usize];
     source.read(start, 0)?;
-    json::refuse_lfs_pointer(start, &source.path)?;
+    if let Some(what) = failed_download(start) {
+        fail!(InvalidModel, "{name} is not a safetensors file: {what}");
+    }
+    expect(8)?;
     let header_bytes = u64::from_le_bytes(*start.first_chunk().expect("there are 8 bytes"));
     if header_bytes > MAX_HEADER_BYTES {
         fail!(InvalidModel, "{name} is not a safetensors file: download it again");
@@ -116,7 +119,7 @@ fn header(source: &SourceFile) -> Result<(safetensors::tensor::Metadata, u64)> {
     // The crate checks that the tensors have their shapes' sizes, and follow one another.
     let header: safetensors::tensor::Metadata =
         serde_json::from_slice(&text).or_else(|problem| {
-            fail!(InvalidModel, "{name} is damaged: {problem}; download it again")
+            fail!(InvalidModel, "{name} is damaged: {}; download it again", excerpt(problem))
         })?;
     expect(data_start.saturating_add(header.data_len() as u64))?;
     Ok((header, data_start))

@@ -269,11 +269,32 @@ fn what_we_would_not_write_is_refused() {
 }
 
 #[test]
+fn json_that_is_wrong_or_would_fill_the_memory_is_named() {
+    let many = vec![0; 70_000];
+    for (file, text, cause) in [
+        ("config.json", "<html>".into(), "config.json is not valid: it is a web page"),
+        ("config.json", "[]".into(), "not a JSON object"),
+        ("config.json", " ".repeat(5 << 20), "at most 4 MiB"),
+        ("tokenizer.json", "version https://git-lfs".into(), "Git LFS pointer"),
+        ("tokenizer.json", json!({"normalizer": many}).to_string(), "over 65536 values"),
+        ("tokenizer.json", json!({"model": {"merges": [many]}}).to_string(), "over 65536 values"),
+        ("tokenizer.json", json!({"model": {"merges": [["a"]]}}).to_string(), "a merge is neither"),
+        ("tokenizer.json", json!({"model": "\"".repeat(600_000)}).to_string(), "over 1 MiB long"),
+    ] {
+        let scene = Scene::new(&TinyModel::llama());
+        scene.edit(file, |_| text.clone().into());
+        assert_refused(scene.f16(), cause);
+    }
+    let after_a_backslash = json!({"a": "\\", "b": vec![0; 600_000]});
+    llama_with("tokenizer.json", after_a_backslash).unwrap();
+}
+
+#[test]
 fn damaged_weight_files_are_named() {
     let scene = Scene::new(&TinyModel { shards: 2, ..TinyModel::llama() });
     let shard = "model-00002-of-00002.safetensors";
     let whole = fs::read(scene.source.join(shard)).unwrap();
-    for len in [0, 7, 8, 100, whole.len() - 1] {
+    for len in [1, 7, 8, 100, whole.len() - 1] {
         scene.edit(shard, |_| whole[..len].into());
         assert_refused(
             scene.f16(),
@@ -283,7 +304,9 @@ fn damaged_weight_files_are_named() {
     scene.edit(shard, |_| "version https://git-lfs.github.com/spec/v1".into());
     assert_refused(scene.f16(), "Git LFS pointer");
     scene.edit(shard, |_| "<!DOCTYPE html>".into());
-    assert_refused(scene.f16(), "not a safetensors file");
+    assert_refused(scene.f16(), "not a safetensors file: it is a web page");
+    scene.edit(shard, |_| Vec::new());
+    assert_refused(scene.f16(), "it is empty");
     fs::remove_file(scene.source.join(shard)).unwrap();
     assert_refused(scene.f16(), "a shard of the model is missing");
     scene.edit(folder::INDEX, |_| r#"{"weight_map": {"a": "../b.safetensors"}}"#.into());

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::tree::Tree;
 use super::vocabulary::{AddedToken, Merges, Vocabulary};
 use super::{json, pre_tokenizer};
 use crate::error::{Result, fail};
@@ -14,9 +15,9 @@ use crate::gguf::{Metadata, Strings};
 #[serde(default)]
 struct TokenizerFile {
     added_tokens: Vec<AddedToken>,
-    normalizer: Value,
-    pre_tokenizer: Value,
-    post_processor: Value,
+    normalizer: Tree,
+    pre_tokenizer: Tree,
+    post_processor: Tree,
     model: Model,
 }
 
@@ -101,7 +102,8 @@ pub fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(
              use a GGUF of this model"
         );
     }
-    let pre = pre_tokenizer::identify(&file.pre_tokenizer, &file.normalizer, model.ignore_merges)?;
+    let pre =
+        pre_tokenizer::identify(&file.pre_tokenizer.0, &file.normalizer.0, model.ignore_merges)?;
     let (tokens, kinds) = model.vocab.in_order(&file.added_tokens, size)?;
 
     let mut config: TokenizerConfig = json::read_or_default(&folder.join("tokenizer_config.json"))?;
@@ -109,7 +111,7 @@ pub fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(
     let generation: Generation = json::read_or_default(&generation_path)?;
     describe_templates(folder, config.chat_template.take(), metadata)?;
     describe_sampling(&generation, metadata);
-    describe_special_tokens(folder, config, generation, &file.post_processor, &tokens, metadata)?;
+    describe_special_tokens(folder, config, generation, &file.post_processor.0, &tokens, metadata)?;
 
     metadata.set("tokenizer.ggml.model", "gpt2");
     metadata.set("tokenizer.ggml.pre", pre);

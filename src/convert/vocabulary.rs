@@ -4,9 +4,11 @@
 
 use std::fmt;
 
-use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
+use super::tree::Tree;
 use crate::error::{Result, fail};
 use crate::gguf::Strings;
 
@@ -18,6 +20,16 @@ const UNUSED: i32 = 5;
 
 /// Embedding tables are padded by a few hundred rows.
 const MAX_UNUSED: usize = 1 << 14;
+/// Of tokens, and of merges. The largest real files have about 260,000 and 510,000.
+const MAX_ENTRIES: usize = 1 << 21;
+
+fn add<E: Error>(strings: &mut Strings, text: &str) -> Result<(), E> {
+    if strings.len() == MAX_ENTRIES {
+        return Err(E::custom(format!("it has over {MAX_ENTRIES} tokens or merges")));
+    }
+    strings.push(text.as_bytes());
+    Ok(())
+}
 
 #[derive(Deserialize)]
 pub struct AddedToken {
@@ -99,7 +111,7 @@ impl<'de> Visitor<'de> for Vocabulary {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((text, id)) = map.next_entry::<String, u32>()? {
-            self.texts.push(text.as_bytes());
+            add(&mut self.texts, &text)?;
             self.ids.push(id);
         }
         Ok(self)
@@ -124,17 +136,15 @@ impl<'de> Visitor<'de> for Merges {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "a merge is neither a string nor a pair of strings")]
-        enum Merge {
-            Joined(String),
-            Pair(String, String),
-        }
-
-        while let Some(merge) = list.next_element()? {
-            match merge {
-                Merge::Joined(text) => self.0.push(text.as_bytes()),
-                Merge::Pair(left, right) => self.0.push((left + " " + &right).as_bytes()),
+        while let Some(Tree(merge)) = list.next_element()? {
+            match (merge.as_str(), merge.as_array().map(Vec::as_slice)) {
+                (Some(text), _) => add(&mut self.0, text)?,
+                (_, Some([Value::String(left), Value::String(right)])) => {
+                    add(&mut self.0, &format!("{left} {right}"))?
+                }
+                _ => {
+                    return Err(Error::custom("a merge is neither a string nor a pair of strings"));
+                }
             }
         }
         Ok(self)

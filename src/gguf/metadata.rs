@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::MAX_NAME_BYTES;
 use crate::error::{Error, Result, fail};
 
 /// A fixed-size value's type, numbered as in the file.
@@ -176,7 +177,7 @@ value_from! {
     &[f32]: values => numbers(NumberKind::F32, values.iter().map(|value| value.to_le_bytes()));
 }
 
-/// A type that [`Metadata::get`] can read.
+/// A type that [`Metadata::get`] can read. `&str` is for a name, and `&String` for any text.
 pub trait FromValue<'a>: Sized {
     /// The type's name in an error message.
     const EXPECTED: &'static str;
@@ -201,7 +202,8 @@ from_value! {
     u64, "an integer that is not negative": Number(n) => n.integer()?.try_into().ok();
     f32, "a finite number": Number(n) => n.float().filter(|float| float.is_finite());
     bool, "true or false": Number(n) => (n.kind == NumberKind::Bool).then_some(n.bits != 0);
-    &'a str, "a string": String(string) => Some(string);
+    &'a str, "a string of at most 256 bytes": String(s) => (s.len() <= MAX_NAME_BYTES).then_some(s);
+    &'a String, "a string": String(text) => Some(text);
     &'a Numbers, "an array of numbers": Numbers(numbers) => Some(numbers);
     &'a Strings, "an array of strings": Strings(strings) => Some(strings);
 }

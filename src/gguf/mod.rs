@@ -12,6 +12,8 @@ mod write;
 
 use std::path::PathBuf;
 
+#[cfg(feature = "convert")]
+pub use identify::failed_download;
 pub use metadata::{Metadata, Number, NumberKind, Numbers, Strings, Value};
 pub use tensor::{TensorInfo, TensorType};
 #[cfg(any(test, feature = "convert"))]
@@ -19,6 +21,10 @@ pub use write::Writer;
 
 const MAGIC: [u8; 4] = *b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
+/// For a key, a tensor's name, or a value that names something. Messages quote these.
+const MAX_NAME_BYTES: usize = 256;
+/// In all shards together. The largest real models have about 2,000.
+const MAX_TENSORS: u64 = 1 << 16;
 
 /// The header of a model: of one file, or of all its shards together.
 #[derive(Debug)]
@@ -33,7 +39,10 @@ pub struct Gguf {
 fn alignment(metadata: &Metadata) -> crate::Result<u64> {
     let alignment = metadata.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
     if !alignment.is_power_of_two() || alignment > 1 << 30 {
-        crate::error::fail!(InvalidModel, "general.alignment is {alignment}, not a power of two");
+        crate::error::fail!(
+            InvalidModel,
+            "general.alignment is {alignment}, not a power of two up to 2^30"
+        );
     }
     Ok(alignment)
 }

@@ -7,15 +7,15 @@ use std::path::Path;
 
 use super::metadata::{ARRAY_ID, STRING_ID};
 use super::{
-    MAGIC, Metadata, Number, NumberKind, Numbers, Strings, TensorInfo, TensorType, Value, identify,
+    MAGIC, MAX_NAME_BYTES, MAX_TENSORS, Metadata, Number, NumberKind, Numbers, Strings, TensorInfo,
+    TensorType, Value, identify,
 };
 use crate::error::{Error, Result, fail};
 use crate::sys;
 
-// The largest real headers have 11 MiB, about 60 keys and about 2,000 tensors.
+// The largest real headers have 11 MiB and about 60 keys.
 const MAX_HEADER_BYTES: u64 = 96 << 20;
 const MAX_KEYS: u64 = 1 << 16;
-const MAX_TENSORS: u64 = 1 << 16;
 const MAX_DIMENSIONS: u32 = 8;
 
 /// The file's metadata and tensors, all of which lie inside it.
@@ -47,7 +47,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn damaged<T>(&self, problem: impl std::fmt::Display) -> Result<T> {
-        fail!(InvalidModel, "{} is damaged: {problem}", self.path.display())
+        fail!(InvalidModel, "{} is damaged: {problem}; download it again", self.path.display())
     }
 
     fn truncated<T>(&self, needed: u64) -> Result<T> {
@@ -102,11 +102,20 @@ impl Reader<'_> {
         })
     }
 
+    fn name(&mut self) -> Result<String> {
+        let (start, name) = (self.position, self.string()?);
+        if name.len() > MAX_NAME_BYTES {
+            return self
+                .damaged(format!("the name at byte {start} is over {MAX_NAME_BYTES} bytes"));
+        }
+        Ok(name)
+    }
+
     fn signature(&mut self) -> Result<()> {
         let path = self.path.display();
         let start = self.input.fill_buf().map_err(Error::io("read", self.path))?;
         if start.is_empty() || !MAGIC.starts_with(&start[..start.len().min(4)]) {
-            let what = identify::describe(&start[..start.len().min(64)]);
+            let what = identify::describe(&start[..start.len().min(1024)]);
             fail!(InvalidModel, "{path} is not a GGUF file: {what}");
         }
         self.u32()?;
@@ -127,7 +136,7 @@ impl Reader<'_> {
         }
         let mut metadata = Metadata::default();
         for _ in 0..count {
-            let key = self.string()?;
+            let key = self.name()?;
             let value = self.value(&key)?;
             if metadata.set(&key, value).is_some() {
                 return self.damaged(format!("the key {key:?} appears twice"));
@@ -180,7 +189,7 @@ impl Reader<'_> {
         }
         let mut tensors = Vec::new();
         for _ in 0..count {
-            let (name, dimensions) = (self.string()?, self.u32()?);
+            let (name, dimensions) = (self.name()?, self.u32()?);
             if dimensions > MAX_DIMENSIONS {
                 return self.damaged(format!("tensor {name:?} has {dimensions} dimensions"));
             }
@@ -202,7 +211,7 @@ impl Reader<'_> {
         }
         let mut in_order: Vec<_> = tensors.iter().collect();
         in_order.sort_by_key(|tensor| (tensor.offset, tensor.bytes));
-        let (mut names, mut end) = (HashSet::new(), 0);
+        let (mut names, mut end) = (HashSet::new(), self.position);
         for tensor in in_order {
             if !names.insert(&tensor.name) {
                 return self.damaged(format!("tensor {:?} appears twice", tensor.name));
@@ -212,6 +221,12 @@ impl Reader<'_> {
             }
             end = tensor.offset.saturating_add(tensor.bytes);
         }
-        if end > self.file_bytes { self.truncated(end) } else { Ok(()) }
+        // Writers pad the last tensor fully or not at all, so a part of the padding shows a cut.
+        let padded = end.checked_next_multiple_of(alignment).unwrap_or(end);
+        match self.file_bytes {
+            bytes if bytes < end => self.truncated(end),
+            bytes if bytes > end && bytes < padded => self.truncated(padded),
+            _ => Ok(()),
+        }
     }
 }

@@ -3,13 +3,17 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::{Gguf, Metadata, TensorInfo, read};
+use super::{Gguf, MAX_TENSORS, Metadata, TensorInfo, identify, read};
 use crate::error::{Result, fail};
+
+/// Real models have up to a few dozen.
+const MAX_SHARDS: u32 = 1024;
 
 impl Gguf {
     /// Reads the header of `path` and, if it is the first shard of several, those of the rest.
     pub fn open(path: &Path) -> Result<Self> {
         let (metadata, tensors) = read::header(path)?;
+        identify::refuse_companion(&metadata, path)?;
         let (index, count) = shard_position(&metadata)?;
         let mut gguf = Self { metadata, tensors, shards: vec![path.to_owned()] };
         if index != 0 {
@@ -21,8 +25,11 @@ impl Gguf {
                 suffix(0, count)
             );
         }
-        for index in 1..count {
-            gguf.add_shard(sibling(path, index, count)?, (index, count))?;
+        if count > 1 {
+            let mut names = gguf.tensors.iter().map(|tensor| tensor.name.clone()).collect();
+            for index in 1..count {
+                gguf.add_shard(sibling(path, index, count)?, (index, count), &mut names)?;
+            }
         }
         let found = gguf.tensors.len() as u64;
         match gguf.metadata.get::<u64>("split.tensors.count")? {
@@ -35,14 +42,21 @@ impl Gguf {
         }
     }
 
-    fn add_shard(&mut self, path: PathBuf, position: (u64, u64)) -> Result<()> {
+    fn add_shard(
+        &mut self,
+        path: PathBuf,
+        position: (u64, u64),
+        names: &mut HashSet<String>,
+    ) -> Result<()> {
         let (name, number, count) = (path.display(), position.0 + 1, position.1);
         if !path.exists() {
             fail!(InvalidModel, "shard {number} of {count} is missing: download {name}");
         }
         let (metadata, tensors) = read::header(&path)?;
-        let known: HashSet<_> = self.tensors.iter().map(|tensor| &tensor.name).collect();
-        let repeats = tensors.iter().any(|tensor| known.contains(&tensor.name));
+        if (self.tensors.len() + tensors.len()) as u64 > MAX_TENSORS {
+            fail!(InvalidModel, "with {name}, the model has over {MAX_TENSORS} tensors");
+        }
+        let repeats = !tensors.iter().all(|tensor| names.insert(tensor.name.clone()));
         if shard_position(&metadata)? != position || repeats {
             fail!(InvalidModel, "{name} is not shard {number} of this model: download it again");
         }
@@ -57,6 +71,9 @@ impl Gguf {
 fn shard_position(metadata: &Metadata) -> Result<(u64, u64)> {
     let index = metadata.get::<u32>("split.no")?.unwrap_or(0);
     let count = metadata.get::<u32>("split.count")?.unwrap_or(1);
+    if count > MAX_SHARDS {
+        fail!(InvalidModel, "the model claims {count} shards; at most {MAX_SHARDS} are supported");
+    }
     Ok((index.into(), count.into()))
 }
 

@@ -131,6 +131,30 @@ fn a_file_cut_at_any_byte_is_refused_with_both_sizes() {
 }
 
 #[test]
+fn a_cut_in_the_last_padding_is_refused() {
+    let bytes = encode(&Metadata::default(), &[tensor("a", &[1], Format::F32)], 64);
+    let unpadded = bytes.len() - 28;
+    for len in unpadded + 1..bytes.len() {
+        assert_refused(
+            open(&bytes[..len]),
+            &format!("{len} bytes but needs at least {}", bytes.len()),
+        );
+    }
+    assert_eq!(open(&bytes[..unpadded]).unwrap().tensors.len(), 1);
+}
+
+#[test]
+fn long_names_are_refused_and_not_quoted() {
+    let (name, mut metadata) = ("x".repeat(257), Metadata::default());
+    assert_refused(
+        open(&encode(&metadata, &[tensor(&name, &[1], Format::F32)], 64)),
+        "over 256 bytes",
+    );
+    metadata.set(name, true);
+    assert_refused(open(&encode(&metadata, &[], 64)), "the name at byte 24 is over 256 bytes");
+}
+
+#[test]
 fn each_kind_of_damage_is_named() {
     let huge = &(1u64 << 60).to_le_bytes()[..];
     // What to find, how far from its start to write, what to write, and the complaint.
@@ -166,6 +190,8 @@ fn wrong_files_say_what_they_are() {
     assert_refused(open(b""), "empty");
     assert_refused(open(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer");
     assert_refused(open(b"\n<!DOCTYPE html><html>"), "web page");
+    assert_refused(open("\u{FEFF}<!-- saved from -->".as_bytes()), "web page");
+    assert_refused(open(b"PK\x03\x04"), "PyTorch");
     assert_refused(open(b"tjgg\x03\0\0\0"), "old GGML");
     assert_refused(open(b"\x40\0\0\0\0\0\0\0{\"a\":"), "safetensors");
     assert_refused(Gguf::open(TempDir::new().unwrap().path()), "a folder");
@@ -218,4 +244,15 @@ fn a_wrong_or_missing_shard_is_named() {
     let renamed = folder.path().join("renamed.gguf");
     fs::rename(&paths[0], &renamed).unwrap();
     assert_refused(Gguf::open(&renamed), "must end in -00001-of-00003.gguf");
+}
+
+#[test]
+fn the_limit_on_tensors_covers_all_shards() {
+    let folder = TempDir::new().unwrap();
+    let paths = write_shards(folder.path());
+    let (metadata, _) = read::header(&paths[2]).unwrap();
+    let many: Vec<_> =
+        (0..MAX_TENSORS).map(|n| tensor(&n.to_string(), &[0], Format::F32)).collect();
+    fs::write(&paths[2], encode(&metadata, &many, 64)).unwrap();
+    assert_refused(Gguf::open(&paths[0]), "over 65536 tensors");
 }

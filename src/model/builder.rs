@@ -3,7 +3,7 @@
 use nibmul_kernels::{Activation, Kernels, KvHead};
 
 use super::architectures::{self, Architecture};
-use super::keys::Keys;
+use super::keys::{Keys, MAX_LAYERS};
 use super::{Attention, DeltaNet, FeedForward, Layer, Mixer, Model, Scales};
 use crate::device::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
 use crate::error::{Result, fail};
@@ -20,6 +20,12 @@ impl Model {
         let keys = Keys { metadata, architecture: name };
         keys.refuse_unimplemented()?;
         let (width, blocks) = (keys.size("embedding_length", 0)?, keys.size("block_count", 0)?);
+        if blocks > MAX_LAYERS {
+            fail!(
+                InvalidModel,
+                "the model claims {blocks} layers; at most {MAX_LAYERS} are supported"
+            );
+        }
         let main_blocks =
             blocks.saturating_sub(keys.optional_size("nextn_predict_layers", 0)?.unwrap_or(0));
         if main_blocks == 0 {
@@ -70,7 +76,7 @@ impl Model {
                 .get::<u32>(&keys.name("context_length"))?
                 .filter(|&n| n > 0)
                 .unwrap_or(u32::MAX) as usize,
-            epsilon: metadata.require(&keys.name("attention.layer_norm_rms_epsilon"))?,
+            epsilon: keys.epsilon()?,
             rotary,
             scales: Scales {
                 embedding: keys.factor("embedding_scale", 1.0)?,

@@ -6,6 +6,9 @@ use crate::gguf::{Metadata, Value};
 /// No real size comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: i128 = 1 << 24;
 
+/// The deepest real models have about 130.
+pub const MAX_LAYERS: usize = 1024;
+
 /// Keys that change the answer in ways that we do not implement, each with its harmless value.
 const UNIMPLEMENTED: &[(&str, f32)] = &[
     ("attention.causal", 1.0),
@@ -66,6 +69,12 @@ impl Keys<'_> {
             }
             value => Ok(value.filter(|&value| value > 0.0).unwrap_or(default)),
         }
+    }
+
+    pub fn epsilon(self) -> Result<f32> {
+        const KEY: &str = "attention.layer_norm_rms_epsilon";
+        self.metadata.require::<f32>(&self.name(KEY))?;
+        self.factor(KEY, 0.0)
     }
 
     pub fn unsupported<T>(self, key: &str, value: impl std::fmt::Debug) -> Result<T> {

@@ -79,7 +79,7 @@ fn a_plan_fills_its_budget_and_never_exceeds_it() {
 #[test]
 fn a_greedy_template_or_a_long_word_is_refused_within_the_budget() {
     let mut file = model("llama");
-    file.set("tokenizer.chat_template", text("{% set a = 'a' * 2900000 %}hi"));
+    file.set("tokenizer.chat_template", text("{% set a = [1] * 100000 %}hi"));
     let fixture = Fixture::new(&file);
     let budget = format!("--memory {}", fixture.minimum(""));
     fixture.stdout("run hi -n 1");

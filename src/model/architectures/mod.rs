@@ -32,19 +32,6 @@ const ALL: [(&str, Architecture); 8] = [
 
 pub(super) fn find(metadata: &Metadata) -> Result<(&'static str, Architecture)> {
     let name: &str = metadata.require("general.architecture")?;
-    let kind = metadata.get::<&str>("general.type")?;
-    if kind == Some("adapter") {
-        fail!(
-            Unsupported,
-            "this file is a LoRA adapter, not a model: merge it into its base model first"
-        );
-    }
-    if name == "clip" || kind == Some("mmproj") {
-        fail!(
-            Unsupported,
-            "this file is a vision projector: use the language model that it came with"
-        );
-    }
     let Some(&found) = ALL.iter().find(|(known, _)| *known == name) else {
         let known = ALL.map(|(known, _)| known).join(", ");
         fail!(Unsupported, "the architecture {name:?} is not supported; nibmul runs {known}");

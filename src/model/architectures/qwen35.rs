@@ -6,6 +6,7 @@ use super::Architecture;
 use crate::error::{Result, fail};
 use crate::gguf::Value;
 use crate::model::builder::{Builder, Variant};
+use crate::model::keys::MAX_LAYERS;
 use crate::model::{DeltaNet, FeedForward, Layer, Mixer};
 
 pub(super) const ARCHITECTURE: Architecture = Architecture { pairing: Pairing::Halves, layer };
@@ -27,7 +28,7 @@ fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
 fn is_recurrent(parts: &Builder<'_>) -> Result<bool> {
     const KEY_HEADS: &str = "attention.head_count_kv";
     if let Some(Value::Numbers(counts)) = parts.keys.metadata.value(&parts.keys.name(KEY_HEADS))
-        && counts.iter().any(|count| count.integer() == Some(0))
+        && counts.iter().take(MAX_LAYERS).any(|count| count.integer() == Some(0))
     {
         return Ok(parts.optional_size(KEY_HEADS)?.is_none());
     }

@@ -15,6 +15,9 @@ const MAX_BYTES: usize = 512 << 10;
 const MAX_TOKENS_IN_TAG: usize = 1 << 13;
 const MAX_ELIFS: usize = 1 << 12;
 
+/// Each `*list` in a call is copied to the stack, where nothing measures it.
+const MAX_UNPACKED: usize = 8;
+
 const NAME: &str = "chat template";
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
@@ -67,6 +70,9 @@ pub fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
     let (mut checked, mut new_places) = (Instructions::new(NAME, source), Vec::new());
     let mut previous = &Instruction::DiscardTop;
     for (place, instruction) in (0..).map_while(|place| Some((place, plain.get(place)?))) {
+        if matches!(instruction, Instruction::UnpackLists(count) if *count > MAX_UNPACKED) {
+            return Err(invalid(format!("it unpacks over {MAX_UNPACKED} lists in one call")));
+        }
         new_places.push(checked.len() as u32);
         for step in with_checks(previous, instruction) {
             checked.add_with_line(step, plain.get_line(place).unwrap_or(1) as u16);

@@ -22,6 +22,9 @@ const ITEM_BYTES: usize = size_of::<Value>();
 
 pub struct Limits {
     deadline: Instant,
+    /// The longest string, and the longest result. As a list of characters it takes 24 times as
+    /// much, and in the tokenizer up to 80 times.
+    pub text_bytes: usize,
     /// The most that one value may hold, at all depths together.
     value_bytes: usize,
     /// What all values still to be made may take. Freed ones are not given back.
@@ -45,6 +48,7 @@ pub fn impose(limits: Limits, environment: &mut Environment<'_>) {
         ("format", Value::from_function(filters::format)),
         ("indent", Value::from_function(filters::indent)),
         ("join", Value::from_function(python::join)),
+        ("map", Value::from_function(filters::map)),
         ("replace", Value::from_function(python::replace)),
         ("slice", Value::from_function(filters::slice)),
     ] {
@@ -70,6 +74,7 @@ impl Limits {
             if frugal { (256 << 10, 3 << 20, 32) } else { (3 << 20, 64 << 20, 64) };
         Self {
             deadline: Instant::now() + Duration::from_micros(1_500_000 + 20 * input_bytes as u64),
+            text_bytes: (256 << 10) + 8 * input_bytes,
             value_bytes: one + 8 * input_bytes,
             bytes_left: AtomicUsize::new(all + per_byte * input_bytes),
         }
@@ -84,7 +89,8 @@ impl Limits {
     }
 
     fn check_value(&self, value: &Value) -> Result<(), Error> {
-        deep_bytes(value, self.value_bytes, MAX_DEPTH).ok_or_else(too_large)?;
+        let most = if value.as_str().is_some() { self.text_bytes } else { self.value_bytes };
+        deep_bytes(value, most, MAX_DEPTH).ok_or_else(too_large)?;
         let take = |left: usize| left.checked_sub(ITEM_BYTES + shallow_bytes(value));
         let taken = self.bytes_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
         taken.map_err(|_| too_large())?;
@@ -101,6 +107,11 @@ impl Limits {
             ("batch" | "slice", _) => (largest, 4 * ITEM_BYTES),
             ("indent", _) => (text.lines().count(), largest),
             ("join", _) => (extent(value), largest),
+            ("map", _) => {
+                let bytes = |argument| deep_bytes(argument, self.value_bytes, MAX_DEPTH);
+                let bytes: Option<usize> = arguments.iter().map(bytes).sum();
+                (extent(value), bytes.ok_or_else(too_large)?)
+            }
             ("replace", [old, new, ..]) => {
                 (text.matches(old.as_str().unwrap_or_default()).count(), extent(new))
             }
@@ -120,7 +131,7 @@ pub fn too_slow() -> Error {
     invalid("it runs for too long")
 }
 
-fn too_large() -> Error {
+pub fn too_large() -> Error {
     invalid("it builds text or lists that grow without end")
 }
 

@@ -8,6 +8,7 @@ mod python;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
@@ -17,7 +18,7 @@ use serde_json::json;
 
 use self::limits::Limits;
 use super::Tokenizer;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, excerpt};
 use crate::gguf::Metadata;
 
 /// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
@@ -25,7 +26,7 @@ const STACK_BYTES: usize = 64 << 20;
 
 #[derive(Debug)]
 pub struct ChatTemplate {
-    source: String,
+    source: Arc<str>,
     bos_token: String,
     eos_token: String,
 }
@@ -33,10 +34,10 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// Nothing is parsed until [`Self::render`], so a broken template does not block raw prompts.
     pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let source = metadata.get::<&str>("tokenizer.chat_template")?;
+        let source = metadata.get::<&String>("tokenizer.chat_template")?;
         let [bos_token, eos_token] = tokenizer.bos_and_eos_text();
         let source = source.filter(|source| !source.trim().is_empty());
-        Ok(source.map(|source| Self { source: source.into(), bos_token, eos_token }))
+        Ok(source.map(|source| Self { source: source.as_str().into(), bos_token, eos_token }))
     }
 
     pub fn source(&self) -> &str {
@@ -79,19 +80,17 @@ impl ChatTemplate {
 
 fn evaluate(source: &str, variables: Value, limits: Limits) -> Result<String, minijinja::Error> {
     let source = compile::prepare(source)?;
-    let mut environment = python::environment();
+    let (most, mut environment) = (limits.text_bytes, python::environment());
     limits::impose(limits, &mut environment);
     let instructions = compile::instructions(&source)?;
     let (mut text, blocks) = (String::new(), BTreeMap::new());
     let output = &mut make_string_output(&mut text);
     Vm::new(&environment).eval(&instructions, variables, &blocks, output, AutoEscape::None)?;
-    Ok(text)
+    if text.len() > most { Err(limits::too_large()) } else { Ok(text) }
 }
 
 fn describe(error: &minijinja::Error) -> String {
-    // The text may come from the model's file, and goes to a terminal.
-    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-    let cause = cause.replace(char::is_control, " ");
+    let cause = error.detail().map_or_else(|| error.kind().to_string(), excerpt);
     if error.kind() == python::RAISED {
         return format!("the model's chat template refuses this conversation: {cause}");
     }

@@ -59,6 +59,11 @@ impl Printer<'_> {
     }
 
     fn write_container(&self, text: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
+        // Indentation multiplies the size of what is printed.
+        const MAX_INDENT_BYTES: usize = 256;
+        if self.indent.is_some_and(|indent| indent.len() * depth > MAX_INDENT_BYTES) {
+            return Err(invalid("tojson cannot indent a value this deep"));
+        }
         let is_map = value.kind() == ValueKind::Map;
         let mut items: Vec<_> = value.try_iter()?.collect();
         if is_map && self.sort_keys {

@@ -116,7 +116,7 @@ fn strftime_now_gives_the_date() {
 #[test]
 fn failures_name_their_cause() {
     for (source, cause) in [
-        ("{{ raise_exception('no \x1b[31m') }}", "refuses this conversation: no  [31m"),
+        ("{{ raise_exception('no \x1b[31m') }}", "refuses this conversation: no \\u{1b}[31m"),
         ("\n\n{% if %}", "at line 3"),
         ("\n{{ messages | unheard_of }}", "at line 2: filter unheard_of is unknown"),
         ("{% for tool in tools %}{% endfor %}", "none is not iterable"),
@@ -151,9 +151,14 @@ fn runaway_templates_are_refused() {
         ("{% macro f(s) %}{{ f(s + s) }}{% endmacro %}{{ f('ab') }}".into(), grows),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),
         ("{{ ('x' * 99999999)[0] }}".into(), grows),
+        ("{% for i in range(3) %}{{ 'x' * 100000 }}{% endfor %}".into(), grows),
+        ("{% set s = 'x' * 300000 %}".into(), grows),
+        ("{% set s = 'x' * 100000 %}{{ s | map('concatenate', s) }}".into(), grows),
+        (format!("{{{{ dict({}) }}}}", "*'ab',".repeat(9)), "unpacks over 8"),
+        (format!("{{{{ {}{} | tojson(indent=8) }}}}", "[".repeat(40), "]".repeat(40)), "this deep"),
         ("{{ [1] * 10 ** 12 }}".into(), grows),
-        ("{% set s = 'x' * 500000 %}{{ s.replace('x', s) }}".into(), grows),
-        ("{% set s = 'x' * 500000 %}{{ s | join(s) }}".into(), grows),
+        ("{% set s = 'x' * 200000 %}{{ s.replace('x', s) }}".into(), grows),
+        ("{% set s = 'x' * 200000 %}{{ s | join(s) }}".into(), grows),
         ("{{ 'a\nb' | indent(10 ** 12) }}".into(), grows),
         ("{{ [1] | batch(10 ** 12, 0) }}".into(), grows),
         ("{{ '%999999999999s' | format(1) }}".into(), grows),

@@ -123,9 +123,10 @@ impl Tokenizer {
             fail!(InvalidInput, "the text is over {} GiB: split it", merge::MAX_WORD_BYTES >> 30);
         }
         let (mut tokens, mut merger, mut rest) = (Vec::new(), Merger::default(), text);
+        let mut steps = special::steps_for(text);
         while !rest.is_empty() {
             let (plain, special, after) = match parses_special {
-                true => self.special.split_once(&self.vocabulary, rest),
+                true => self.special.split_once(&self.vocabulary, rest, &mut steps)?,
                 false => (rest, None, &[][..]),
             };
             match &self.model {

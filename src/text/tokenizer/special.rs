@@ -1,6 +1,13 @@
 //! Finding special tokens in text.
 
 use super::vocabulary::{Kind, Vocabulary};
+use crate::error::{Result, fail};
+
+/// The comparisons that searching a text may take. Real vocabularies need about one for a byte,
+/// but special tokens that nearly match everywhere would need their whole length for each.
+pub fn steps_for(text: &[u8]) -> usize {
+    (1 << 20) + 16 * text.len()
+}
 
 /// The special tokens in the order of their bytes, which makes the list a trie: those that share
 /// a prefix are neighbours.
@@ -33,20 +40,33 @@ impl SpecialTokens {
         &self,
         vocabulary: &Vocabulary,
         text: &'a [u8],
-    ) -> (&'a [u8], Option<u32>, &'a [u8]) {
+        steps: &mut usize,
+    ) -> Result<(&'a [u8], Option<u32>, &'a [u8])> {
         for (start, &byte) in text.iter().enumerate() {
             if self.is_first_byte[usize::from(byte)]
-                && let Some(id) = self.longest_prefix(vocabulary, &text[start..])
+                && let Some(id) = self.longest_prefix(vocabulary, &text[start..], steps)?
             {
-                return (&text[..start], Some(id), &text[start + vocabulary.piece(id).len()..]);
+                return Ok((&text[..start], Some(id), &text[start + vocabulary.piece(id).len()..]));
             }
         }
-        (text, None, &[])
+        Ok((text, None, &[]))
     }
 
-    fn longest_prefix(&self, vocabulary: &Vocabulary, text: &[u8]) -> Option<u32> {
+    fn longest_prefix(
+        &self,
+        vocabulary: &Vocabulary,
+        text: &[u8],
+        steps: &mut usize,
+    ) -> Result<Option<u32>> {
         let (mut candidates, mut longest) = (&self.sorted[..], None);
         for (depth, byte) in text.iter().enumerate() {
+            if *steps == 0 {
+                fail!(
+                    InvalidModel,
+                    "the model's special tokens take too long to find in this text"
+                );
+            }
+            *steps -= 1;
             let byte_of = |&id: &u32| vocabulary.piece(id).get(depth);
             candidates = &candidates[candidates.partition_point(|id| byte_of(id) < Some(byte))..];
             candidates = &candidates[..candidates.partition_point(|id| byte_of(id) == Some(byte))];
@@ -56,6 +76,6 @@ impl SpecialTokens {
                 None => break,
             }
         }
-        longest
+        Ok(longest)
     }
 }

@@ -236,6 +236,15 @@ fn long_words_do_not_take_quadratic_time() {
 }
 
 #[test]
+fn special_tokens_that_nearly_match_everywhere_are_refused() {
+    let token = "a".repeat(1000) + "b";
+    let tokenizer = load(byte_level("qwen2", &[], &[(&token, CONTROL)]));
+    assert_eq!(tokenizer.encode(token.repeat(5).as_bytes()).unwrap(), [256; 5]);
+    let message = tokenizer.encode(&[b'a'; 5000]).unwrap_err().to_string();
+    assert!(message.contains("take too long"), "{message}");
+}
+
+#[test]
 fn damaged_or_unknown_tokenizers_are_named() {
     let good = || byte_level("qwen2", &[], &[]);
     let without = |key| {

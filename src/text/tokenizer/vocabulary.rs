@@ -11,7 +11,7 @@ pub const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
 
 // The largest real vocabularies have about 260,000 tokens, none longer than about 1,000 bytes.
-const MAX_TOKENS: usize = 1 << 21;
+const MAX_TOKENS: usize = 1 << 20;
 pub const MAX_TOKEN_BYTES: usize = u16::MAX as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
