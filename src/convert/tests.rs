@@ -275,6 +275,11 @@ fn json_that_is_wrong_or_would_fill_the_memory_is_named() {
         ("config.json", "<html>".into(), "config.json is not valid: it is a web page"),
         ("config.json", "[]".into(), "not a JSON object"),
         ("config.json", " ".repeat(5 << 20), "at most 4 MiB"),
+        (
+            "tokenizer.json",
+            format!(r#"{{"model":{{"merges":[{}"#, r#""","#.repeat(1_100_000)),
+            "over 1048576",
+        ),
         ("tokenizer.json", "version https://git-lfs".into(), "Git LFS pointer"),
         ("tokenizer.json", json!({"normalizer": many}).to_string(), "over 65536 values"),
         ("tokenizer.json", json!({"model": {"merges": [many]}}).to_string(), "over 65536 values"),

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::tree::Tree;
-use super::vocabulary::{AddedToken, Merges, Vocabulary};
+use super::vocabulary::{AddedTokens, Merges, Vocabulary};
 use super::{json, pre_tokenizer};
 use crate::error::{Result, fail};
 use crate::gguf::{Metadata, Strings};
@@ -14,7 +14,7 @@ use crate::gguf::{Metadata, Strings};
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct TokenizerFile {
-    added_tokens: Vec<AddedToken>,
+    added_tokens: AddedTokens,
     normalizer: Tree,
     pre_tokenizer: Tree,
     post_processor: Tree,
@@ -104,7 +104,7 @@ pub fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(
     }
     let pre =
         pre_tokenizer::identify(&file.pre_tokenizer.0, &file.normalizer.0, model.ignore_merges)?;
-    let (tokens, kinds) = model.vocab.in_order(&file.added_tokens, size)?;
+    let (tokens, kinds) = model.vocab.in_order(&file.added_tokens.0, size)?;
 
     let mut config: TokenizerConfig = json::read_or_default(&folder.join("tokenizer_config.json"))?;
     let generation_path = folder.join("generation_config.json");

@@ -20,14 +20,13 @@ const UNUSED: i32 = 5;
 
 /// Embedding tables are padded by a few hundred rows.
 const MAX_UNUSED: usize = 1 << 14;
-/// Of tokens, and of merges. The largest real files have about 260,000 and 510,000.
-const MAX_ENTRIES: usize = 1 << 21;
+/// Of tokens, of added tokens, and of merges. The largest real files have about 260,000 and 510,000.
+const MAX_ENTRIES: usize = 1 << 20;
 
-fn add<E: Error>(strings: &mut Strings, text: &str) -> Result<(), E> {
-    if strings.len() == MAX_ENTRIES {
+fn make_room<E: Error>(entries: usize) -> Result<(), E> {
+    if entries == MAX_ENTRIES {
         return Err(E::custom(format!("it has over {MAX_ENTRIES} tokens or merges")));
     }
-    strings.push(text.as_bytes());
     Ok(())
 }
 
@@ -43,6 +42,31 @@ pub struct AddedToken {
     rstrip: bool,
     #[serde(default)]
     single_word: bool,
+}
+
+#[derive(Default)]
+pub struct AddedTokens(pub Vec<AddedToken>);
+
+impl<'de> Visitor<'de> for AddedTokens {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of added tokens")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(token) = list.next_element()? {
+            make_room(self.0.len())?;
+            self.0.push(token);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for AddedTokens {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
 }
 
 /// Tokens in the file's order, with their ids.
@@ -111,7 +135,8 @@ impl<'de> Visitor<'de> for Vocabulary {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((text, id)) = map.next_entry::<String, u32>()? {
-            add(&mut self.texts, &text)?;
+            make_room(self.ids.len())?;
+            self.texts.push(text.as_bytes());
             self.ids.push(id);
         }
         Ok(self)
@@ -137,10 +162,11 @@ impl<'de> Visitor<'de> for Merges {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
         while let Some(Tree(merge)) = list.next_element()? {
+            make_room(self.0.len())?;
             match (merge.as_str(), merge.as_array().map(Vec::as_slice)) {
-                (Some(text), _) => add(&mut self.0, text)?,
+                (Some(text), _) => self.0.push(text.as_bytes()),
                 (_, Some([Value::String(left), Value::String(right)])) => {
-                    add(&mut self.0, &format!("{left} {right}"))?
+                    self.0.push(format!("{left} {right}").as_bytes())
                 }
                 _ => {
                     return Err(Error::custom("a merge is neither a string nor a pair of strings"));
