@@ -19,6 +19,9 @@ const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
 const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
 /// Decode has a graph for each number of tokens in a pass.
 const MOST_GRAPHS: usize = 16;
+/// If this variable is set, every piece is an allocation of its own, so that the emulator or a
+/// sanitizer sees a kernel run from one into the next.
+const ALLOCATE_APART: &str = "NIBMUL_CUDA_ALLOCATE_APART";
 
 pub struct Gpu {
     pub(crate) info: Info,
@@ -76,13 +79,26 @@ impl Gpu {
 
     /// Runs `build` twice: to measure, and then on real memory, which is not cleared.
     pub fn allocate<R>(&mut self, build: impl Fn(&mut Carver) -> R) -> Result<R> {
-        let (bytes, mut base) = (Carver::end_of(&build), 0);
+        let mut measured = Carver::default();
+        build(&mut measured);
+        let pieces = measured.pieces.iter();
+        let addresses = if std::env::var_os(ALLOCATE_APART).is_some() {
+            pieces.map(|piece| self.allocate_bytes(piece.len())).collect::<Result<_>>()?
+        } else {
+            let base = self.allocate_bytes(measured.end())?;
+            pieces.map(|piece| base + piece.start as u64).collect()
+        };
+        Ok(build(&mut Carver { pieces: Vec::new(), addresses }))
+    }
+
+    fn allocate_bytes(&mut self, bytes: usize) -> Result<u64> {
+        let mut base = 0;
         self.context.bind()?;
         // SAFETY: it writes one address.
         unsafe { sys::cuMemAlloc_v2(&mut base, bytes.max(1)) }
             .to(format_args!("allocate {bytes} bytes"))?;
         self.allocations.push(base);
-        Ok(build(&mut Carver { base, used: 0 }))
+        Ok(base)
     }
 
     /// Lets copies reach `bytes` directly. They should be whole pages, and outlive the `Gpu`.
@@ -91,8 +107,11 @@ impl Gpu {
         let start = bytes.as_mut_ptr().cast();
         // SAFETY: the range is valid, and the driver touches it only during our copies.
         match unsafe { sys::cuMemHostRegister_v2(start, bytes.len(), 0) } {
-            // Copies are then slower, and just as right.
-            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED => return Ok(()),
+            // A system may limit or forbid pinning. Copies are then slower, and just as right.
+            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
+            | sys::CUresult::CUDA_ERROR_NOT_PERMITTED
+            | sys::CUresult::CUDA_ERROR_OPERATING_SYSTEM
+            | sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Ok(()),
             result => result.to("pin host memory")?,
         }
         self.pinned.push(start);

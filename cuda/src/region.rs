@@ -40,9 +40,12 @@ impl Region {
 /// Hands out the pieces of one allocation, or only counts them.
 ///
 /// The plan and the allocation run the same code, so they cannot drift apart.
+#[derive(Default)]
 pub struct Carver {
-    pub(crate) base: u64,
-    pub(crate) used: usize,
+    /// Each piece so far, as bytes of one allocation.
+    pub(crate) pieces: Vec<Range<usize>>,
+    /// Where each piece is, once there is memory.
+    pub(crate) addresses: Vec<u64>,
 }
 
 impl Carver {
@@ -51,21 +54,22 @@ impl Carver {
 
     /// The bytes that `build` takes, and those up to the next piece. Its regions must not be used.
     pub fn measure<R>(build: impl FnOnce(&mut Self) -> R) -> u64 {
-        Self::end_of(build).next_multiple_of(Self::ALIGNMENT) as u64
+        let mut carver = Self::default();
+        build(&mut carver);
+        carver.end().next_multiple_of(Self::ALIGNMENT) as u64
     }
 
-    pub(crate) fn end_of<R>(build: impl FnOnce(&mut Self) -> R) -> usize {
-        let mut carver = Self { base: 0, used: 0 };
-        build(&mut carver);
-        carver.used
+    pub(crate) fn end(&self) -> usize {
+        self.pieces.last().map_or(0, |piece| piece.end)
     }
 
     pub fn take(&mut self, bytes: usize) -> Region {
         // Far beyond any GPU, and far from overflowing the sums that a plan makes.
         const ABSURD: usize = usize::MAX >> 8;
-        let start = self.used.next_multiple_of(Self::ALIGNMENT);
-        self.used = start.saturating_add(bytes).min(ABSURD);
-        Region { address: self.base + start as u64, bytes }
+        let start = self.end().next_multiple_of(Self::ALIGNMENT);
+        let address = self.addresses.get(self.pieces.len()).copied().unwrap_or(0);
+        self.pieces.push(start..start.saturating_add(bytes).min(ABSURD));
+        Region { address, bytes }
     }
 
     /// Room for this many 32-bit values.

@@ -96,7 +96,8 @@ impl Plan {
         Ok(self)
     }
 
-    /// With `--gpu-memory`, a plan needs no driver, so a model can be inspected on any machine.
+    /// With `--gpu-memory`, a plan needs no usable GPU, so a model can be inspected on any machine.
+    /// Loading then says what is missing.
     pub(super) fn on_gpu(
         self,
         blueprint: &Blueprint,
@@ -108,7 +109,7 @@ impl Plan {
         let unprobed = self.clone().within_gpu(blueprint, options, available, (index, None))?;
         match nibmul_cuda::probe(index) {
             Ok(info) => self.within_gpu(blueprint, options, available, (index, Some(info))),
-            Err(error) if error.is_absent() && options.gpu_memory.is_some() => Ok(unprobed),
+            Err(_) if options.gpu_memory.is_some() => Ok(unprobed),
             Err(error) => Err(unusable(error)),
         }
     }

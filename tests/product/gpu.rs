@@ -58,6 +58,19 @@ fn auto_takes_the_cpu_when_a_gpu_cannot_work_and_says_why() {
     }
 }
 
+/// The cause is the lack of a driver or, with one, of so many GPUs.
+fn assert_a_missing_gpu_stops_all_but_a_plan(cause: &str) {
+    let fixture = Fixture::new(&model("llama"));
+    fixture.refuses("run hi --device cuda:99", cause);
+    fixture.refuses("run hi --device cuda:99 --gpu-memory 1G", cause);
+    assert_eq!(fixture.json("inspect --device cuda:99 --gpu-memory 1G")["device"], "cuda:99");
+}
+
+#[test]
+fn a_missing_gpu_is_an_error() {
+    assert_a_missing_gpu_stops_all_but_a_plan("cannot use CUDA, because");
+}
+
 #[test]
 fn a_shape_that_the_gpu_lacks_is_refused() {
     let mut file = crate::models::with_experts("qwen3moe", 40);
@@ -122,8 +135,8 @@ fn damaged_weights_and_missing_gpus_are_errors() {
         for flags in ["--temp 0", "--temp 1"] {
             fixture.refuses(&format!("run hi -n 1 {CUDA} {flags}"), "NaN");
         }
-        fixture.refuses("run hi --device cuda:99", "no GPU cuda:99");
     }
+    assert_a_missing_gpu_stops_all_but_a_plan("no GPU cuda:99");
 }
 
 #[test]
@@ -184,6 +197,28 @@ mod emulated {
                 vec![format!("graph kernels={kernels} transfers=0"); 4],
                 "{preset}"
             );
+        }
+    }
+
+    /// The first batch is full, so its buffers are used to their last bytes.
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn no_kernel_leaves_its_buffer_or_depends_on_the_order_of_blocks() {
+        let list = tokens(11).iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        for preset in ["smallthinker-window", "qwen35moe", "granitemoe-quantized"] {
+            let fixture = Fixture::new(&model(preset));
+            let expected = fixture.logits(&tokens(11), CUDA);
+            let least = least_gpu_memory(&fixture, "--ctx 11");
+            for flags in ["-b 7".into(), format!("--gpu-memory {least}")] {
+                let line = format!("logits apart.npy --tokens {list} --ctx 11 {CUDA} {flags}");
+                let mut command = fixture.command(&line);
+                command.env("NIBMUL_CUDA_ALLOCATE_APART", "1");
+                command.env("NIBMUL_EMULATOR_ORDER", "reverse");
+                let output = command.env("NIBMUL_EMULATOR_MULTIPROCESSORS", "24").output().unwrap();
+                assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+                let actual = std::fs::read(fixture.path("apart.npy")).unwrap();
+                assert!(actual == expected, "{preset} differs with {flags}");
+            }
         }
     }
 
