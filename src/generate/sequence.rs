@@ -98,18 +98,20 @@ impl Sequence {
 
         let last = prompt.len() - 1;
         let turns = || (1..=last).filter(|&at| ends_turn(prompt[at - 1]));
-        let far = |&at: &usize| at >= self.position + SHORT && at + SHORT <= last;
-        let places: [_; MARKS] = [
-            // The next turn repeats all before the answer's opening, which loses its reasoning.
-            turns().next_back().filter(|at| at + SHORT > last).unwrap_or(last),
-            // The same prompt may come again.
-            last,
-            // Other conversations may begin as this one and the last did, or with its first message.
-            Some(shared).filter(far).or(turns().next().filter(far)).unwrap_or(0),
-        ];
-        for (number, snapshot) in self.snapshots.iter_mut().enumerate() {
-            let is_new = number < marks && !places[..number].contains(&places[number]);
-            snapshot.wanted_at = if is_new { places[number] } else { 0 };
+        // The next turn repeats all before the answer's opening, which loses its reasoning.
+        let next_turn = turns().next_back().filter(|at| at + SHORT > last).unwrap_or(last);
+        // Other conversations may begin as this one and the last did. Until that is seen, the first
+        // long message is kept, also for a turn that drops the reasoning of several before it.
+        let is_spare = self.snapshots.get(MARKS - 1).is_some_and(|snapshot| snapshot.holds == 0);
+        let beginning = Some(shared)
+            .filter(|at| (self.position + SHORT..next_turn).contains(at))
+            .or(turns().find(|&at| is_spare && at >= self.position.max(SHORT)));
+        // The same prompt may come again.
+        let repeat = Some(last).filter(|&last| last != next_turn);
+        let places: [_; MARKS] = [Some(next_turn), repeat, beginning];
+        let mut places = places.into_iter().take(marks);
+        for snapshot in &mut self.snapshots {
+            snapshot.wanted_at = places.next().flatten().unwrap_or(0);
         }
         self.advance(device, 0)
     }

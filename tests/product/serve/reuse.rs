@@ -92,6 +92,43 @@ fn a_recurrent_model_reuses_the_turns_before_the_reasoning_that_was_dropped() {
     }
 }
 
+/// The tokens that each prompt reuses, whose answers must be those of a fresh start.
+fn reused<const N: usize>(prompts: [&[&[u32]]; N]) -> [u64; N] {
+    let fixture = Fixture::new(&model("qwen35"));
+    let (server, fresh) = (Server::start(&fixture, ""), Server::start(&fixture, ""));
+    prompts.map(|parts| {
+        let (answer, reused) = complete(&server, &parts.concat(), true);
+        assert_eq!(answer, complete(&fresh, &parts.concat(), false).0);
+        reused
+    })
+}
+
+#[test]
+fn a_recurrent_model_reuses_a_long_beginning_before_short_questions() {
+    let start = &[1; 100];
+    let system = &[start, &[END][..]].concat();
+    assert_eq!(reused([&[system, &[2, END, 9]], &[system, &[3, END, 9]]]), [0, 101]);
+    // With no turns, only the second prompt shows what is shared.
+    assert_eq!(reused([&[start, &[2, 9]], &[start, &[3, 9]], &[start, &[4, 9]]]), [0, 0, 100]);
+    // The first message ends in a date, say.
+    let dated = [2, 3, 4, 5].map(|date| [start, &[date; 70][..], &[END, 7, END, 9]].concat());
+    let [a, b, c, d] = &dated;
+    assert_eq!(reused([&[a], &[b], &[c], &[d]]), [0, 0, 100, 100]);
+}
+
+/// Qwen's templates keep the reasoning before a call until the user's next turn.
+#[test]
+fn a_recurrent_model_does_not_start_over_when_the_reasoning_before_a_call_is_dropped() {
+    let (question, think) = (&[&[1; 100][..], &[END, 9]].concat(), &[5][..]);
+    let call_and_result = &[6, END, 7, END, 9];
+    let prompts: [&[&[u32]]; 3] = [
+        &[question, think],
+        &[question, think, call_and_result, think],
+        &[question, call_and_result, &[8, END, 2, END, 9], think],
+    ];
+    assert_eq!(reused(prompts)[2], 101);
+}
+
 #[test]
 fn two_conversations_keep_a_slot_each() {
     let fixture = Fixture::new(&model("llama"));
