@@ -159,8 +159,10 @@ pub fn running(server: &Server) -> Value {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
     let (status, never) = (server.status().clone(), SystemTime::now() + CENTURY);
     let mut model = server.about.listing(status.called.as_ref().unwrap_or(&server.about.name));
-    model["size"] = server.planned_bytes.into();
-    model["size_vram"] = 0.into();
+    // Clients take the share of `size` that is not on the GPU for layers that run on the CPU.
+    let on_gpu = server.plan.gpu.as_ref().map(|gpu| gpu.bytes());
+    model["size"] = on_gpu.unwrap_or(server.planned_bytes).into();
+    model["size_vram"] = on_gpu.unwrap_or(0).into();
     model["expires_at"] =
         timestamp(status.expires.map_or(never, |expires| expires.min(never))).into();
     model["context_length"] = server.plan.context.into();

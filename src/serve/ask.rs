@@ -50,10 +50,7 @@ impl Ask {
                 .map_or(default.top_k, |top_k| top_k.unwrap_or(0) as usize),
             top_p: fields.take("top_p")?.unwrap_or(default.top_p),
             min_p: fields.take("min_p")?.unwrap_or(default.min_p),
-            seed: fields
-                .signed("seed")?
-                .unwrap_or(default.seed)
-                .filter(|&seed| seed != RANDOM_SEED),
+            seed: seed(fields, default.seed)?,
         };
         let mut max_tokens = None;
         for name in ["max_tokens", "max_completion_tokens", "n_predict", "num_predict"] {
@@ -72,21 +69,29 @@ impl Ask {
         };
         let steering = Steering { penalties, bias: bias(server, fields)?, ..Steering::default() };
         let fresh = fields.take("cache_prompt")? == Some(false);
-        Ok(Self {
+        let mut ask = Self {
             job: Job { request, steering, fresh, ..Job::default() },
             schema: schema(fields)?,
             streams: fields.or_default("stream")?,
             keep_alive: None,
-        })
+        };
+        ask.want_odds("n_probs", fields.count("n_probs")?.filter(|&count| count > 0))?;
+        Ok(ask)
     }
 
     /// Asks for log-probabilities with `count` alternatives, which the field `name` gave.
-    pub fn want_odds(&mut self, name: &str, count: Option<usize>) -> Result<()> {
+    fn want_odds(&mut self, name: &str, count: Option<usize>) -> Result<()> {
         if let Some(count) = count.filter(|&count| count > MOST_ODDS) {
             refuse!("{name} must be from 0 to {MOST_ODDS}, not {count}");
         }
-        self.job.steering.odds = count;
+        self.job.steering.odds = count.max(self.job.steering.odds);
         Ok(())
+    }
+
+    /// Takes `logprobs` where it is a number, as on the routes that continue a text.
+    pub fn take_logprobs_count(&mut self, fields: &mut Fields) -> Result<()> {
+        fields.unsupported(&["top_logprobs"])?;
+        self.want_odds("logprobs", fields.count("logprobs")?)
     }
 
     /// Takes `logprobs` and `top_logprobs`.
@@ -170,6 +175,8 @@ fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
         "dynatemp_range",
         "post_sampling_probs",
         "response_fields",
+        "timings_per_token",
+        "return_progress",
         "n_indent",
         "echo",
         "suffix",
@@ -177,7 +184,7 @@ fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
         "audio",
         "web_search_options",
     ])?;
-    for name in ["n", "n_cmpl", "best_of", "typical_p", "typ_p", "tfs_z"] {
+    for name in ["n", "n_cmpl", "best_of", "min_keep", "typical_p", "typ_p", "tfs_z"] {
         fields.only(name, &[json!(1)])?;
     }
     for name in ["top_n_sigma", "t_max_predict_ms"] {
@@ -192,6 +199,12 @@ fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
         refuse!("nibmul does not support samplers in another order than {}", OURS.join(", "));
     }
     Ok(())
+}
+
+/// Only -1 asks for a random one: OpenAI's seeds may be any signed number.
+fn seed(fields: &mut Fields, default: Option<u64>) -> Result<Option<u64>> {
+    let seed = fields.whole("seed")?.map(|seed| seed as u64).or(default);
+    Ok(seed.filter(|seed| ![u64::MAX, RANDOM_SEED].contains(seed)))
 }
 
 fn stops(fields: &mut Fields) -> Result<Vec<String>> {
@@ -236,9 +249,14 @@ fn bias(server: &Server, fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
 }
 
 fn schema(fields: &mut Fields) -> Result<Option<Value>> {
-    let mut format: Fields = fields.or_default("response_format")?;
+    let format = fields.take::<Fields>("response_format")?.filter(|format| !format.is_empty());
+    either_schema(format.map(response_schema).transpose()?.flatten(), fields.value("json_schema"))
+}
+
+fn response_schema(mut format: Fields) -> Result<Option<Value>> {
     match format.text("type")?.as_deref() {
-        None | Some("text") => Ok(fields.value("json_schema")),
+        None => refuse!("response_format needs a type: text, json_object or json_schema"),
+        Some("text") => Ok(None),
         Some("json_object") => Ok(format.value("schema").or(Some(json!({"type": "object"})))),
         Some("json_schema") => match format.value("schema") {
             Some(schema) => Ok(Some(schema)),
@@ -246,6 +264,13 @@ fn schema(fields: &mut Fields) -> Result<Option<Value>> {
         },
         Some(other) => refuse!("nibmul does not support a response_format of type {other:?}"),
     }
+}
+
+pub fn either_schema(one: Option<Value>, other: Option<Value>) -> Result<Option<Value>> {
+    if one.is_some() && other.is_some() && one != other {
+        refuse!("the request has two schemas: give one of format, response_format and json_schema");
+    }
+    Ok(one.or(other))
 }
 
 /// A string, token ids, or a mix. A list that holds just one such prompt is the same.

@@ -49,6 +49,12 @@ impl Failure {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}: try again later"))
     }
 
+    /// Trying again helps only if it was other requests that took the memory.
+    pub fn outgrown() -> Self {
+        let message = "the answer outgrew the memory for replies: stream it, or ask for less";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
     pub fn too_large(what: impl Display) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, format!("{what}: shorten it or raise --max-body"))
     }

@@ -1,7 +1,7 @@
 //! Reading a JSON object so that every error names its field. `null` is the same as absent.
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::failure::{Failure, Result, refuse};
 
@@ -18,6 +18,10 @@ impl Fields {
         }
         serde_json::from_slice(body)
             .map_err(|error| Failure::invalid(format!("the body is not a JSON object: {error}")))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.values().all(Value::is_null)
     }
 
     pub fn value(&mut self, name: &str) -> Option<Value> {
@@ -42,15 +46,19 @@ impl Fields {
         Ok(self.take::<String>(name)?.filter(|text| !text.is_empty()))
     }
 
-    /// A whole number, which may be written as `7.0`. A negative one is given as `Some(None)`,
-    /// because it stands for "no limit" or "random".
-    pub fn signed(&mut self, name: &str) -> Result<Option<Option<u64>>> {
+    /// A whole number, which may be written as `7.0`.
+    pub fn whole(&mut self, name: &str) -> Result<Option<i128>> {
         let Some(value) = self.value(name) else { return Ok(None) };
-        match value.as_f64().filter(|number| number.fract() == 0.0) {
-            Some(number) if number < 0.0 => Ok(Some(None)),
-            Some(number) => Ok(Some(value.as_u64().or(Some(number as u64)))),
+        let rounded = value.as_f64().filter(|number| number.fract() == 0.0);
+        match value.as_number().and_then(Number::as_i128).or(rounded.map(|number| number as i128)) {
+            Some(number) => Ok(Some(number.clamp(i64::MIN.into(), u64::MAX.into()))),
             None => refuse!("{name} must be a whole number, not {value}"),
         }
+    }
+
+    /// The same, with a negative one given as `Some(None)`, because it stands for "no limit".
+    pub fn signed(&mut self, name: &str) -> Result<Option<Option<u64>>> {
+        Ok(self.whole(name)?.map(|number| number.try_into().ok()))
     }
 
     /// A whole number, unless it is absent or negative.

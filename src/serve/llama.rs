@@ -17,8 +17,7 @@ use crate::generate::{Penalties, Request, StopReason, Vocabulary};
 pub fn completion(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (mut ask, prompt) =
         (Ask::take(server, &mut fields)?, ask::raw_prompt(server, &mut fields)?);
-    fields.unsupported(&["timings_per_token", "return_progress"])?;
-    ask.want_odds("n_probs", fields.count("n_probs")?.filter(|&count| count > 0))?;
+    ask.take_logprobs_count(&mut fields)?;
     let dialect = Completion {
         model: server.about.name.clone(),
         settings: settings(&ask.job.request, &ask.job.steering.penalties),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::{Value, json};
 
 use super::about::timestamp;
-use super::ask::{Ask, Prompt};
+use super::ask::{Ask, Prompt, either_schema};
 use super::chat::Chat;
 use super::failure::{Failure, Result, refuse};
 use super::fields::Fields;
@@ -60,21 +60,25 @@ fn take(server: &Server, fields: &mut Fields, kind: Kind) -> Result<(Ask, Lines)
             server.plan.context
         );
     }
+    if options.count("num_gpu")? == Some(0) && server.plan.gpu.is_some() {
+        refuse!("num_gpu is 0, but the model is on a GPU: start the server with --device cpu");
+    }
     // These choose how fast the answer comes, and not what it is.
-    for name in ["num_gpu", "num_thread", "num_batch", "num_keep"] {
+    for name in ["num_thread", "num_batch", "num_keep"] {
         options.signed(name)?;
     }
     fields.unsupported(&["truncate", "shift"])?;
     ask.take_logprobs(fields)?;
     ask.streams = fields.take("stream")?.unwrap_or(true);
     ask.keep_alive = fields.value("keep_alive").map(keep_alive).transpose()?.flatten();
-    ask.schema = match fields.value("format").filter(|format| format != "") {
+    let format = match fields.value("format").filter(|format| format != "") {
         Some(format) if format == "json" => Some(json!({"type": "object"})),
         Some(format) if !format.is_object() => {
             refuse!(r#"format must be "json" or a schema, not {format}"#)
         }
         schema => schema,
     };
+    ask.schema = either_schema(format, ask.schema)?;
     let unloads = ask.keep_alive == Some(Duration::ZERO);
     Ok((ask, Lines { kind, model, unloads, started: Instant::now(), calls: 0 }))
 }

@@ -23,7 +23,7 @@ pub fn chat(server: &Server, mut fields: Fields) -> Result<Handled> {
 pub fn completion(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (mut ask, prompt) =
         (Ask::take(server, &mut fields)?, ask::raw_prompt(server, &mut fields)?);
-    ask.want_odds("logprobs", fields.count("logprobs")?)?;
+    ask.take_logprobs_count(&mut fields)?;
     let dialect = Completion { envelope: Envelope::take(server, &mut fields, "cmpl")?, offset: 0 };
     ask.submit(server, Some(Prompt::Tokens(prompt)), dialect)
 }

@@ -67,7 +67,8 @@ impl Pending {
         loop {
             let event = self.events.recv().await;
             if !self.streams {
-                self.lease.grow(event.as_ref().map_or(0, |event| self.kept_bytes(event)))?;
+                let bytes = event.as_ref().map_or(0, |event| self.kept_bytes(event));
+                self.lease.grow(bytes).map_err(|_| Failure::outgrown())?;
             }
             let outcome = self.add(event, &mut delta)?;
             if self.streams {

@@ -173,6 +173,21 @@ fn sequences_that_share_batches_get_their_own_answers() {
     }
 }
 
+#[cfg(feature = "serve")]
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn ollamas_clients_are_told_that_the_model_is_on_the_gpu() {
+    let fixture = Fixture::new(&model("llama"));
+    let server = crate::serve::client::Server::start(&fixture, CUDA);
+    let running = &server.get("/api/ps")["models"][0];
+    assert!(running["size_vram"].as_u64() > Some(0) && running["size_vram"] == running["size"]);
+    let load = |layers: i32| {
+        let body = serde_json::json!({"model": "any", "options": {"num_gpu": layers}});
+        server.try_post("/api/generate", &body).status
+    };
+    assert_eq!([0, -1, 99].map(load), [400, 200, 200]);
+}
+
 /// What only the emulator can set up or count.
 mod emulated {
     use super::*;

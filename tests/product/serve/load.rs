@@ -121,11 +121,13 @@ fn at_its_smallest_budget_the_server_answers_everyone_within_it() {
         (json!({"prompt": "x".repeat(130_000)}), 413),
         (json!({"prompt": "x", "unknown": vec![[0]; 30_000]}), 413),
         (json!({"prompt": "x", "json_schema": {"type": "array", "minItems": 1 << 30}}), 200),
-        (json!({"prompt": "x", "n_probs": 20, "ignore_eos": true}), 503),
     ] {
         let reply = server.try_post("/completion", &wasteful);
         assert_eq!(reply.status, status, "{:.300}", reply.text);
     }
+    let odds = json!({"prompt": "x", "n_probs": 20, "ignore_eos": true});
+    let reply = server.try_post("/completion", &odds);
+    assert!(reply.status == 503 && reply.text.contains("stream it"), "{:.300}", reply.text);
     if cfg!(unix) {
         assert!(
             server.metric("nibmul_peak_resident_bytes") <= server.metric("nibmul_budget_bytes")

@@ -71,6 +71,10 @@ fn malformed_json_wrong_types_and_what_we_cannot_do_are_named() {
             ("logit_bias", json!(every_token), "banned"),
             ("n", json!(2), "support n"),
             ("mirostat", json!(2), "mirostat"),
+            ("min_keep", json!(2), "min_keep"),
+            ("timings_per_token", json!(true), "timings_per_token"),
+            ("n_probs", json!(21), "n_probs"),
+            ("response_format", json!({"schema": {}}), "type"),
             ("grammar", json!("root ::= x"), "grammar"),
             ("samplers", json!(["temperature", "top_k"]), "order"),
         ] {
@@ -78,6 +82,8 @@ fn malformed_json_wrong_types_and_what_we_cannot_do_are_named() {
             body["stream"] = true.into();
             assert_refused(route, server.try_post(route, &body), 400, expected);
         }
+        let two = json!({"json_schema": {}, "response_format": {"type": "json_object"}});
+        assert_refused(route, server.try_post(route, &body(route, "hi", two)), 400, "two schemas");
         let neutral = json!({"n": 1, "mirostat": 0, "typical_p": 1.0, "seed": null, "new": 1, "max_tokens": 1});
         server.post(route, &body(route, "hi", neutral));
     }
@@ -89,11 +95,13 @@ fn each_route_refuses_its_own_mistakes() {
     let server = Server::start(&fixture, "");
     let image = json!([{"type": "image_url", "image_url": {"url": "picture.png"}}]);
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
-    let cases: [(_, _, Value, _); 16] = [
+    let cases: [(_, _, Value, _); 18] = [
         ("/completion", "prompt", json!(7), "prompt"),
         ("/completion", "prompt", json!(""), "empty"),
         ("/completion", "prompt", json!([1, 999]), "no token 999"),
-        ("/completion", "n_probs", json!(21), "n_probs"),
+        ("/completion", "logprobs", json!(21), "logprobs"),
+        ("/completion", "top_logprobs", json!(2), "top_logprobs"),
+        ("/v1/completions", "top_logprobs", json!(2), "top_logprobs"),
         ("/completion", "json_schema", json!({"$ref": "other.json"}), "schema"),
         (
             "/completion",

@@ -65,6 +65,27 @@ fn every_route_gives_the_text_of_run_streamed_or_not() {
 }
 
 #[test]
+fn every_route_honours_the_fields_of_the_others() {
+    let fixture = Fixture::new(&model("llama"));
+    let server = Server::start(&fixture, "");
+    for route in ROUTES {
+        let ask = |settings| server.post(route, &body(route, "hi", settings));
+        let reply = ask(json!({"max_tokens": 1, "ignore_eos": true, "n_probs": 1}));
+        assert!(reply.to_string().contains("top_logprobs"), "{route}");
+        // With no `<`, it cannot begin to reason.
+        let reply = ask(json!({"json_schema": {"const": 1234}, "logit_bias": {"<": false}}));
+        assert_eq!(content(&[reply]), "1234", "{route}");
+        let seeded = |seed: i64| {
+            let settings =
+                json!({"max_tokens": 20, "ignore_eos": true, "temperature": 3, "seed": seed});
+            content(&[ask(settings)])
+        };
+        assert_eq!(seeded(-7), seeded(-7), "{route}");
+        assert_ne!(seeded(-1), seeded(-1), "{route}");
+    }
+}
+
+#[test]
 fn llama_servers_benchmark_runs_with_its_own_command_line() {
     let fixture = Fixture::new(&model("llama"));
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_nibmul"));
