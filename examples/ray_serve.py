@@ -1,9 +1,10 @@
 """Replicas of `nibmul serve` under Ray Serve, which places them, routes to them and replaces them.
 
     pip install 'ray[serve]' httpx
-    serve run examples.ray_serve:build model=/models/granite.gguf memory_mib=512 replicas=2
+    serve run examples.ray_serve:build model=/models/granite.gguf memory_mib=1024 replicas=2
 
 Ray's port 8000 then has all of nibmul's routes. The program and the model must be on every node.
+If clients call it by another name than localhost, add flags="--allow-host NAME".
 """
 
 import asyncio
