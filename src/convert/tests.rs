@@ -205,7 +205,8 @@ fn a_tokenizer_like_llama3s_is_recognised() {
              "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
         ]},
     });
-    let generation = json!({"eos_token_id": [4, 5, 3], "do_sample": true, "temperature": 0.5});
+    let generation =
+        json!({"eos_token_id": [4, 5, 3], "do_sample": true, "temperature": 0.5, "top_k": 50.0});
     let model = (TinyModel::llama().with("tokenizer.json", tokenizer))
         .with("tokenizer_config.json", json!({"eos_token": "<tool>"}))
         .with("generation_config.json", generation);
@@ -214,6 +215,7 @@ fn a_tokenizer_like_llama3s_is_recognised() {
     assert_eq!(out.gguf.metadata.get("tokenizer.ggml.add_bos_token").unwrap(), Some(true));
     assert_eq!(["eos", "eot", "eom"].map(|role| out.token(role)), [Some(5), Some(4), Some(3)]);
     assert_eq!(out.gguf.metadata.get("general.sampling.temp").unwrap(), Some(0.5f32));
+    assert_eq!(out.gguf.metadata.get("general.sampling.top_k").unwrap(), Some(50u32));
 }
 
 #[test]

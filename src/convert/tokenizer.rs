@@ -75,7 +75,8 @@ struct Generation {
     eos_token_id: Option<Ids>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
-    top_k: Option<u32>,
+    /// Some files write 50.0, or -1 for none.
+    top_k: Option<f64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
 }
@@ -154,7 +155,7 @@ fn describe_sampling(generation: &Generation, metadata: &mut Metadata) {
         }
     }
     if let Some(top_k) = top_k {
-        metadata.set("general.sampling.top_k", top_k);
+        metadata.set("general.sampling.top_k", top_k as u32);
     }
 }
 

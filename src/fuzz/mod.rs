@@ -28,13 +28,18 @@ fn save(folder: &Path, name: &str, bytes: &[u8]) -> PathBuf {
 }
 
 /// A seed that is refused would leave the fuzzer at the door.
-#[test]
-fn every_seed_is_accepted() {
-    let accepts = |seeds: Vec<Vec<u8>>, run: fn(&[u8], &Path) -> crate::Result<()>| {
-        seeds.iter().for_each(|seed| run(seed, tempfile::tempdir().unwrap().path()).unwrap());
-    };
-    accepts(gguf::seeds(), gguf::run);
-    accepts(model::seeds(), model::run);
-    accepts(safetensors::seeds(), safetensors::run);
-    accepts(tokenizer::seeds(), tokenizer::run);
+#[cfg(test)]
+mod every_seed_is_accepted {
+    macro_rules! tests {
+        ($($target:ident),*) => {$(
+            #[test]
+            fn $target() {
+                for seed in super::$target::seeds() {
+                    super::$target::run(&seed, tempfile::tempdir().unwrap().path()).unwrap();
+                }
+            }
+        )*};
+    }
+
+    tests!(gguf, model, safetensors, tokenizer);
 }

@@ -15,6 +15,8 @@ use crate::{Error, Options, Result, Session};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker"];
 const RECIPE_BYTES: usize = 20;
+/// The header and the first weights.
+const DAMAGED_BYTES: usize = 4096;
 
 struct Recipe<'a>(std::slice::Iter<'a, u8>);
 
@@ -29,7 +31,7 @@ pub fn run(input: &[u8], folder: &Path) -> Result<()> {
     let mut recipe = Recipe(recipe.iter());
     let mut file = file(&mut recipe);
     for &[low, high, byte] in damage.as_chunks().0 {
-        let position = usize::from(u16::from_le_bytes([low, high])) % file.len();
+        let position = usize::from(u16::from_le_bytes([low, high])) % file.len().min(DAMAGED_BYTES);
         file[position] = byte;
     }
     let path = save(folder, "model", &file);

@@ -18,7 +18,9 @@ pub fn decode_file(mut bytes: Vec<u8>) -> Result<String, String> {
         }
         _ => decode_utf8(bytes)?,
     };
-    Ok(if text.contains("\r\n") { text.replace("\r\n", "\n") } else { text })
+    // A lone CR ends a line only in a file with no LF. Elsewhere it is part of the text.
+    let line_end = if text.contains('\n') { "\r\n" } else { "\r" };
+    Ok(if text.contains(line_end) { text.replace(line_end, "\n") } else { text })
 }
 
 fn decode_utf8(bytes: Vec<u8>) -> Result<String, String> {
@@ -55,7 +57,7 @@ mod tests {
     #[test]
     fn every_saved_form_gives_the_clean_text() {
         let clean = "caf\u{e9} 🦙\n\n日本語\nno final newline";
-        for text in [clean.to_owned(), clean.replace('\n', "\r\n")] {
+        for text in [clean.to_owned(), clean.replace('\n', "\r\n"), clean.replace('\n', "\r")] {
             let marked = format!("\u{FEFF}{text}");
             let little = utf16(&marked, u16::to_le_bytes);
             let big = utf16(&marked, u16::to_be_bytes);
@@ -63,6 +65,7 @@ mod tests {
                 assert_eq!(decode_file(bytes).as_deref(), Ok(clean));
             }
         }
+        assert_eq!(decode_file("a\rb\n".into()).as_deref(), Ok("a\rb\n"));
         assert_eq!(decode_file(Vec::new()).as_deref(), Ok(""));
     }
 
