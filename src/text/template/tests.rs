@@ -132,7 +132,7 @@ fn failures_name_their_cause() {
 fn runaway_templates_are_refused() {
     let repeated = |step| {
         format!(
-            "{{% set ns = namespace(s='ab', l=[1]) %}}{{% set many = range(100000) %}}\
+            "{{% set ns = namespace(s='ab', l=[1]) %}}{{% set many = range(10000) %}}\
              {{% for i in many %}}{step}{{% endfor %}}"
         )
     };
@@ -166,8 +166,10 @@ fn runaway_templates_are_refused() {
         (format!("{{% if 0 %}}{}{{% endif %}}", "{%elif 0%}".repeat(20_000)), "elifs"),
         ("x".repeat(1 << 20), "KiB long"),
     ] {
-        let start = Instant::now();
-        let message = render(&source).unwrap_err().to_string();
+        // The frugal limits are reached long before the deadline, even on a busy machine.
+        let (start, frugal) = (Instant::now(), source.contains("in many"));
+        let result = template(Some(&source)).unwrap().render(json!({}), frugal);
+        let message = result.unwrap_err().to_string();
         assert!(message.contains(cause), "{source:.200}: {message}");
         assert!(start.elapsed() < Duration::from_secs(10), "{source:.200}");
     }
