@@ -120,11 +120,15 @@ fn assert_no_error(line: &str, stderr: &[u8]) {
     assert!(!said.contains("error") && !said.contains("panic"), "{line}: {said}");
 }
 
+fn send(child: &Child, signal: i32) {
+    // SAFETY: the call takes only numbers. The child leads this group, and has not been waited for.
+    assert_eq!(unsafe { libc::killpg(child.id() as _, signal) }, 0);
+}
+
 /// Asserts that it dies of the signal, and says nothing about it.
 #[track_caller]
 fn stop(child: Child, signal: i32, line: &str) {
-    // SAFETY: the call takes only numbers. The child leads this group, and has not been waited for.
-    assert_eq!(unsafe { libc::killpg(child.id() as _, signal) }, 0);
+    send(&child, signal);
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.signal(), Some(signal), "{line}: {output:?}");
     assert_no_error(line, &output.stderr);
@@ -202,8 +206,12 @@ fn a_stopped_conversion_keeps_the_earlier_output_and_its_remains_are_cleared() {
     let out = || fs::read(fixture.path("out.gguf")).unwrap();
     fs::write(fixture.path("out.gguf"), "earlier").unwrap();
     for signal in [SIGINT, SIGTERM, SIGHUP, SIGKILL] {
-        let (child, _unread) = stalled_conversion(&fixture);
-        stop(child, signal, "convert");
+        let (mut child, mut stderr) = stalled_conversion(&fixture);
+        send(&child, signal);
+        let mut said = Vec::new();
+        stderr.read_to_end(&mut said).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(signal));
+        assert_no_error("convert", &said);
         assert_eq!(out(), b"earlier");
         assert_eq!(unfinished(&fixture).len(), usize::from(signal == SIGKILL));
     }
