@@ -129,6 +129,19 @@ fn metadata_that_is_wrong_or_would_change_the_answer() {
 }
 
 #[test]
+fn templates_that_make_the_engine_panic() {
+    for template in [
+        "{{ 1 is divisibleby 0 }}",
+        "{{ '%.70000f' | format(1.0) }}",
+        "{% for i in [1] %}{% with %}{% break %}{% endwith %}{% endfor %}",
+    ] {
+        let mut file = model("llama");
+        file.set("tokenizer.chat_template", text(template));
+        assert_eq!(Fixture::new(&file).refuses("run hi", "template failed").lines().count(), 1);
+    }
+}
+
+#[test]
 fn tensors_that_are_wrong() {
     let refused = |change: &dyn Fn(&mut File), cause: &str| {
         let mut file = model("granitemoe");

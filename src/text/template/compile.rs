@@ -7,7 +7,7 @@ use minijinja::{Error, Value};
 
 use super::invalid;
 use super::limits::{CHECK_REPEAT, CHECK_TIME, CHECK_VALUE};
-use super::python::{CONCATENATE, LOOP_OVER};
+use super::python::{CONCATENATE, LOOP_OVER, SUBSCRIPT};
 
 // The largest published template has 152 KiB, and the longest tag about 2,300 tokens.
 const MAX_BYTES: usize = 512 << 10;
@@ -104,11 +104,12 @@ fn with_checks<'a>(
         Emit => vec![filter("string", 1), check, Emit],
         StringConcat => vec![filter(CONCATENATE, 2), check],
         Mul => vec![filter(CHECK_REPEAT, 2), UnpackList(2), Mul, check],
+        Slice => vec![filter(SUBSCRIPT, 4), check],
         PushLoop(_) => vec![filter(LOOP_OVER, 1), same],
         // `previous` loads the namespace, which has just grown.
         SetAttr(_) => vec![same, previous.clone(), check, DiscardTop],
-        Add | Slice | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..)
-        | CallFunction(..) | CallMethod(..) | CallObject(_) => vec![same, check],
+        Add | BuildList(_) | BuildMap(_) | EndCapture | ApplyFilter(..) | CallFunction(..)
+        | CallMethod(..) | CallObject(_) => vec![same, check],
         _ => vec![same],
     }
 }

@@ -8,9 +8,9 @@ mod python;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::sync::{Arc, Once};
+use std::{panic, thread};
 
 use minijinja::machinery::{Vm, make_string_output};
 use minijinja::{AutoEscape, ErrorKind, Value};
@@ -23,6 +23,7 @@ use crate::gguf::Metadata;
 
 /// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
 const STACK_BYTES: usize = 64 << 20;
+const THREAD_NAME: &str = "nibmul-template";
 
 #[derive(Debug)]
 pub struct ChatTemplate {
@@ -66,16 +67,32 @@ impl ChatTemplate {
         // A thread of its own gives the recursive parser a known stack, and lets the caller leave
         // a slow built-in filter behind. The thread then ends at its next look at the clock.
         let (sender, receiver) = mpsc::channel();
+        silence_engine_panics();
         thread::Builder::new()
+            .name(THREAD_NAME.into())
             .stack_size(STACK_BYTES)
             .spawn(move || sender.send(evaluate(&source, variables, limits)).ok())
             .map_err(Error::thread)?;
         let outcome = receiver.recv_timeout(time).unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => Err(limits::too_slow()),
-            RecvTimeoutError::Disconnected => Err(invalid("the template engine crashed")),
+            RecvTimeoutError::Disconnected => Err(invalid("the template engine cannot run it")),
         });
         outcome.map_err(|error| Error::Template(describe(&error)))
     }
+}
+
+/// minijinja panics on some senseless templates, such as `1 is divisibleby 0`. That ends only its
+/// thread and becomes an error, so it is not also printed. Other threads keep the hook they had.
+fn silence_engine_panics() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let earlier = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if thread::current().name() != Some(THREAD_NAME) {
+                earlier(info);
+            }
+        }));
+    });
 }
 
 fn evaluate(source: &str, variables: Value, limits: Limits) -> Result<String, minijinja::Error> {

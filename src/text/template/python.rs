@@ -14,6 +14,9 @@ pub const CONCATENATE: &str = "concatenate";
 /// The filter that a `for` loop's sequence passes through.
 pub const LOOP_OVER: &str = "loop_over";
 
+/// The filter that stands for `[start:stop:step]`.
+pub const SUBSCRIPT: &str = "subscript";
+
 /// Marks an error from `raise_exception`. Nothing else gives this kind, as nothing is included.
 pub const RAISED: ErrorKind = ErrorKind::BadInclude;
 
@@ -35,6 +38,7 @@ pub fn environment<'a>() -> Environment<'a> {
     environment.add_filter(LOOP_OVER, |value: Value| {
         if value.is_none() { Err(invalid("none is not iterable")) } else { Ok(value) }
     });
+    environment.add_filter(SUBSCRIPT, subscript);
     environment.add_filter("length", length);
     environment.add_filter("count", length);
     environment.add_filter("items", |value: &Value| {
@@ -82,6 +86,44 @@ pub fn join(items: &Value, separator: Option<&str>) -> Result<String, Error> {
 
 pub fn replace(state: &State, value: Value, arguments: Rest<Value>) -> Result<Value, Error> {
     call_method(state, &string(value)?, "replace", &arguments)
+}
+
+/// minijinja's own slices go wrong with a negative step, for instance on an empty list.
+fn subscript(
+    value: &Value,
+    start: Option<i64>,
+    stop: Option<i64>,
+    step: Option<i64>,
+) -> Result<Value, Error> {
+    let (ends, step) = ([start, stop], step.unwrap_or(1));
+    match (value.as_str(), value.kind()) {
+        _ if step == 0 => Err(invalid("a slice's step cannot be zero")),
+        (Some(text), _) => Ok(pick::<_, String>(text.chars(), ends, step).into()),
+        (_, ValueKind::Seq | ValueKind::Iterable | ValueKind::Undefined | ValueKind::None) => {
+            let items: Vec<_> = value.try_iter()?.collect();
+            Ok(pick(items.iter().cloned(), ends, step))
+        }
+        (_, kind) => Err(invalid(format!("a value that is {kind} cannot be sliced"))),
+    }
+}
+
+fn pick<T, All: FromIterator<T>>(
+    items: impl DoubleEndedIterator<Item = T> + Clone,
+    ends: [Option<i64>; 2],
+    step: i64,
+) -> All {
+    let len = items.clone().count() as i64;
+    // How many items lie before an index, in the direction of the step.
+    let passed = |index: i64| {
+        let index = if index < 0 { (index + len).max(-1) } else { index };
+        (if step > 0 { index } else { len - 1 - index }).clamp(0, len) as usize
+    };
+    let (start, stop) = (ends[0].map_or(0, passed), ends[1].map_or(len as usize, passed));
+    let stride = step.unsigned_abs() as usize;
+    match step > 0 {
+        true => items.take(stop).skip(start).step_by(stride).collect(),
+        false => items.rev().take(stop).skip(start).step_by(stride).collect(),
+    }
 }
 
 fn string(value: Value) -> Result<Value, Error> {

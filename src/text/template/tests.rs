@@ -106,6 +106,15 @@ fn output_matches_jinja2() {
     }
 }
 
+/// Recorded from Python.
+#[test]
+fn slices_match_python() {
+    let source = "{% set s = 'aébc' %}{{ s[::-1] }}|{{ s[1:5:-1] }}|{{ s[9::-2] }}|{{ s[:-9:-1] }}|{{ s[-9::-1] }}|\
+        {{ s[-2:0:-1] }}|{{ s[1:] }}|{{ s[:-1] }}|{{ s[-9:9:2] }}|{{ s[3:1] }}|{{ s[:0:-1] }}";
+    assert_eq!(render(source).unwrap(), "cbéa||cé|cbéa||bé|ébc|aéb|ab||cbé");
+    assert_eq!(render("{{ [][::-1] }}{{ ''[::-1] }}{{ [1, 2, 3][:0:-1] }}").unwrap(), "[][3, 2]");
+}
+
 #[test]
 fn strftime_now_gives_the_date() {
     let date = render("{{ strftime_now('%d %b %Y') }}").unwrap();
