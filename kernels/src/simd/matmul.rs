@@ -5,17 +5,17 @@
 
 use super::dot::{Dot, Group};
 use super::unpack::{Blocks, Factors, Sink, Unpack};
+use super::walk::{CACHE_LINE, Prefetcher, Walk, lead, scatter};
 use crate::encoding::Q8;
 use crate::{Grid, Input, Matrix};
 
-const CACHE_LINE: usize = 64;
-/// How far beyond the current rows prefetching starts, so that short rows also hide the latency.
-const LEAD: usize = 1024;
 /// Registers of rows in a panel.
 const R: usize = 2;
 const PANEL_COLUMNS: usize = 256;
 /// The tokens that share one unpacking. Their totals and one panel fit the first-level cache.
 const PANEL_TOKENS: usize = 128;
+/// With more tokens, scattering the outputs of long runs costs more than their reading saves.
+const FEW_TOKENS: usize = 6;
 
 #[inline(always)]
 pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out: Grid<'_>) {
@@ -26,11 +26,6 @@ pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out:
 fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, mut out: Grid<'_>) {
     let tiled_rows =
         if input.tokens() > 1 { out.width() - out.width() % (R * S::LANES) } else { 0 };
-    // Later rows are fetched while earlier ones are multiplied, but nothing precedes the first.
-    let first_rows = if tiled_rows > 0 { R * S::LANES } else { S::LANES };
-    let first_bytes = (first_rows * row_len * size_of::<B>() + LEAD).min(size_of_val(blocks));
-    Prefetcher { next: blocks.as_ptr().cast(), step: CACHE_LINE }
-        .advance(s, first_bytes.div_ceil(CACHE_LINE));
     let (tiled, rest) = blocks.split_at(tiled_rows * row_len);
     let tiled_out = out.take_columns(tiled_rows);
     if !tiled.is_empty() {
@@ -62,25 +57,6 @@ fn accumulate<S: Dot, B: Unpack>(
     s.fma(block, s.splat(x.scale()), total)
 }
 
-/// Walks the memory ahead of the rows in use. Those are read side by side, a pattern that the
-/// hardware does not predict; but the next rows are simply the next bytes.
-///
-/// It takes small, even steps all through the arithmetic, because a burst stalls the core.
-struct Prefetcher {
-    next: *const u8,
-    step: usize,
-}
-
-impl Prefetcher {
-    #[inline(always)]
-    fn advance(&mut self, s: impl Dot, steps: usize) {
-        for step in 0..steps {
-            s.prefetch(self.next.wrapping_add(step * self.step));
-        }
-        self.next = self.next.wrapping_add(steps * self.step);
-    }
-}
-
 const fn groups<B: Unpack>() -> usize {
     B::Input::LEN / 4 / B::QUADS
 }
@@ -90,9 +66,10 @@ const fn group_bytes<S: Dot, B: Unpack>() -> usize {
     (S::LANES * size_of::<B>()).div_ceil(groups::<B>())
 }
 
-/// The prefetches that cover them.
+/// The prefetches that cover them. Those of a large block make whole turns of the lanes.
 const fn group_steps<S: Dot, B: Unpack>() -> usize {
-    group_bytes::<S, B>().div_ceil(CACHE_LINE)
+    let whole = if B::Input::LEN == PANEL_COLUMNS { S::LANES.div_ceil(groups::<B>()) } else { 1 };
+    group_bytes::<S, B>().div_ceil(CACHE_LINE).next_multiple_of(whole)
 }
 
 /// Multiplies each group by one token as it is unpacked.
@@ -126,28 +103,29 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
 
 #[inline(always)]
 fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f32]) {
-    let mut row = 0;
-    while row < out.len() {
-        // A last few rows go one at a time, each filling every lane.
-        let (rows, stride) = if out.len() - row >= S::LANES { (S::LANES, x.len()) } else { (1, 0) };
-        let tile = &blocks[row * x.len()..];
-        let next = tile.as_ptr().wrapping_add(S::LANES * x.len()).cast::<u8>().wrapping_add(LEAD);
-        let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
-        let mut ahead = Prefetcher { next, step };
-        let mut total = s.splat(0.0);
-        for (index, x) in x.iter().enumerate() {
-            let mut sink = Direct::<S, B> { s, x, products: [[s.splat_int(0)]], ahead: &mut ahead };
-            let factors = B::unpack(s, Blocks::new(s, &tile[index..], stride), &mut sink);
-            total = accumulate::<S, B>(s, total, sink.products[0][0], &factors, x);
+    let row_bytes = x.len() * size_of::<B>();
+    let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
+    let mut done = 0;
+    while done < out.len() {
+        // A last few rows have runs of 0: they go one at a time, each filling every lane.
+        let walk = Walk::new::<S>(out.len() - done, row_bytes, 1, true);
+        let run = walk.lane;
+        walk.start(s, blocks[done * x.len()..].as_ptr().cast(), lead::<S>());
+        for row in done..done + run.max(1) {
+            let tile = &blocks[row * x.len()..];
+            let next = tile.as_ptr().cast::<u8>().wrapping_add(lead::<S>());
+            let ahead = &mut walk.prefetcher::<S>(next, step);
+            let mut total = s.splat(0.0);
+            for (index, block) in x.iter().enumerate() {
+                let mut sink = Direct::<S, B> { s, x: block, products: [[s.splat_int(0)]], ahead };
+                let factors =
+                    B::unpack(s, Blocks::new(s, &tile[index..], run * x.len()), &mut sink);
+                total = accumulate::<S, B>(s, total, sink.products[0][0], &factors, block);
+                ahead.rebase::<S>();
+            }
+            scatter(s, &mut out[row..], run, total);
         }
-        if rows == 1 {
-            let mut lanes = [0.0; 16];
-            s.store(&mut lanes, total);
-            out[row] = lanes[0];
-        } else {
-            s.store(&mut out[row..], total);
-        }
-        row += rows;
+        done += (S::LANES * run).max(1);
     }
 }
 
@@ -214,29 +192,47 @@ fn many_tokens<S: Dot, B: Unpack>(
         // A group takes steps as it is unpacked, and one more for each tile of tokens.
         let steps = R * group_steps::<S, B>() + tokens.len() / S::TOKENS;
         let step = (R * group_bytes::<S, B>()).div_ceil(steps);
-        for (tile_index, tile) in blocks.chunks_exact(R * S::LANES * row_len).enumerate() {
-            for first in (0..row_len).step_by(panel_blocks) {
-                let next = tile.as_ptr_range().end.wrapping_add(R * S::LANES * first).cast();
-                let ahead = &mut Prefetcher { next, step };
-                let count = if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
-                for block in 0..count {
-                    for register in 0..R {
-                        let rows = &tile[register * S::LANES * row_len + first + block..];
-                        let format = std::marker::PhantomData::<B>;
-                        let mut sink =
-                            Keep { s, panel: &mut panel, block, register, ahead, format };
-                        let factors = B::unpack(s, Blocks::new(s, rows, row_len), &mut sink);
-                        panel.factors[block][register] = factors;
+        let (row_bytes, mut done) = (row_len * size_of::<B>(), 0);
+        while done < out.width() {
+            let walk = Walk::new::<S>(out.width() - done, row_bytes, R, tokens.len() <= FEW_TOKENS);
+            walk.start(s, blocks[done * row_len..].as_ptr().cast(), R * row_bytes);
+            for row in (done..).step_by(walk.tile).take(walk.tiles) {
+                let tile = &blocks[row * row_len..];
+                let ahead = &mut walk
+                    .prefetcher::<S>(tile.as_ptr().wrapping_add(walk.tile * row_len).cast(), step);
+                for first in (0..row_len).step_by(panel_blocks) {
+                    let count =
+                        if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
+                    for block in 0..count {
+                        for register in 0..R {
+                            let rows = &tile[register * walk.register * row_len + first + block..];
+                            let format = std::marker::PhantomData::<B>;
+                            let mut sink =
+                                Keep { s, panel: &mut panel, block, register, ahead, format };
+                            let factors =
+                                B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
+                            panel.factors[block][register] = factors;
+                        }
                     }
+                    sweep::<S, B>(s, &panel, first..first + count, tokens, totals, ahead);
                 }
-                sweep::<S, B>(s, &panel, first..first + count, tokens, totals, ahead);
+                flush(s, &walk, totals, &mut out, row);
             }
-            for (token, totals) in totals.iter_mut().enumerate() {
-                let out = &mut out.token(token)[tile_index * R * S::LANES..];
-                for register in 0..R {
-                    s.store(&mut out[register * S::LANES..], totals[register]);
-                    totals[register] = s.splat(0.0);
-                }
+            done += walk.tiles * R * S::LANES;
+        }
+    }
+}
+
+/// Moves the totals of the tile that starts at `row` to `out`, leaving zeros.
+#[inline(always)]
+fn flush<S: Dot>(s: S, walk: &Walk, totals: &mut [[S::Float; R]], out: &mut Grid<'_>, row: usize) {
+    for (token, totals) in totals.iter_mut().enumerate() {
+        let out = &mut out.token(token)[row..];
+        for register in 0..R {
+            let total = std::mem::replace(&mut totals[register], s.splat(0.0));
+            match walk.lane {
+                1 => s.store(&mut out[register * S::LANES..], total),
+                lane => scatter(s, &mut out[register..], lane, total),
             }
         }
     }

@@ -13,6 +13,7 @@ mod math;
 pub mod matmul;
 mod unpack;
 pub mod vector;
+mod walk;
 
 use bytemuck::Pod;
 

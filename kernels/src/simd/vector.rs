@@ -121,16 +121,21 @@ pub fn to_halves<S: Simd>(s: S, values: &[f32], halves: &mut [u16]) {
 #[inline(always)]
 pub fn stream<S: Simd>(s: S, bytes: &[u8]) -> u32 {
     let lines = bytes.as_chunks::<64>().0;
-    let quarter = lines.len() / 4;
+    // As in `walk`: many distant runs, an odd number of lines apart.
+    const RUNS: usize = 16;
+    let run = (lines.len() / RUNS).saturating_sub(1) | usize::from(lines.len() >= RUNS);
     let mut all = s.splat_int(0);
-    for index in 0..quarter {
-        for stream in 0..4 {
-            let line = &lines[stream * quarter + index];
-            s.prefetch(line.as_ptr().wrapping_add(1024));
+    for index in 0..run {
+        for lane in 0..RUNS {
+            let line = &lines[lane * run + index];
+            s.prefetch(line.as_ptr().wrapping_add(512));
             for register in line.chunks_exact(4 * S::LANES) {
                 all = s.or(all, s.to_bits(s.load_f32(register)));
             }
         }
+    }
+    for register in lines[RUNS * run..].as_flattened().chunks_exact(4 * S::LANES) {
+        all = s.or(all, s.to_bits(s.load_f32(register)));
     }
     scalar::stream(bytemuck::bytes_of(&s.with_bits(all)))
 }

@@ -39,6 +39,15 @@ impl Problem {
     }
 }
 
+/// These lanes would be a multiple of 2 KiB apart, so the rows are covered in two walks.
+#[test]
+fn rows_that_take_several_walks_give_the_same_bits() {
+    for tokens in [1, 3] {
+        let problem = Problem::new(0, Format::Q4_K, 2048 + 3, tokens);
+        same_everywhere(|kernels| problem.product(kernels, None));
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(12))]
 

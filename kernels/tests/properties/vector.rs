@@ -17,8 +17,8 @@ proptest! {
     }
 
     #[test]
-    fn streaming_reads_every_byte(at in 0..1024usize) {
-        let mut bytes = [0; 1030];
+    fn streaming_reads_every_byte(at: usize, len in 1..40usize) {
+        let (mut bytes, at) = (vec![0; 256 * len + 6], at % (256 * len));
         bytes[at] = 1;
         for kernels in Kernels::supported() {
             prop_assert_eq!(kernels.stream(&bytes), 1 << (at % 4 * 8));

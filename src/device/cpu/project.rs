@@ -55,6 +55,8 @@ pub(super) struct Product<'a> {
 pub(super) trait Rows: Send {
     /// The tokens, and the rows that are left.
     fn shape(&self) -> (usize, usize);
+    /// The multiplications that one output takes.
+    fn depth(&self) -> usize;
     fn take(&mut self, rows: usize) -> Self;
     fn compute(self, kernels: Kernels);
 }
@@ -62,6 +64,10 @@ pub(super) trait Rows: Send {
 impl Rows for Product<'_> {
     fn shape(&self) -> (usize, usize) {
         (self.out.tokens(), self.out.width())
+    }
+
+    fn depth(&self) -> usize {
+        self.matrix.columns()
     }
 
     fn take(&mut self, rows: usize) -> Self {
@@ -87,6 +93,10 @@ impl Rows for Gated<'_> {
         self.up.shape()
     }
 
+    fn depth(&self) -> usize {
+        2 * self.up.depth()
+    }
+
     fn take(&mut self, rows: usize) -> Self {
         Self { gate: self.gate.take(rows), up: self.up.take(rows), activation: self.activation }
     }
@@ -105,14 +115,16 @@ impl Rows for Gated<'_> {
 
 /// Cuts products of `outputs` values in all into claims for `threads`.
 ///
-/// Each claim takes a share of what is left. Long runs of rows keep the prefetcher ahead, and the
-/// short ones at the end let the threads finish together.
+/// Claims come in rounds of one for each thread, and a round takes half of what is left. So a slow
+/// thread is relieved by the others. Every claim starts its reading anew, which takes as long as a
+/// small one's arithmetic, so the last round takes all that is too little to halve.
 pub(super) fn claims<R: Rows>(
     threads: usize,
     mut outputs: usize,
     mut products: impl Iterator<Item = R> + Send,
 ) -> impl Iterator<Item = R> + Send {
-    let shares = if threads == 1 { 1 } else { 2 * threads };
+    const SMALL_CLAIM: usize = 1 << 19; // Multiplications: about 20 µs from memory.
+    let (mut share, mut round) = (0, 0);
     let mut current: Option<R> = None;
     std::iter::from_fn(move || {
         let has_rows = |product: &R| product.shape().1 > 0;
@@ -120,8 +132,14 @@ pub(super) fn claims<R: Rows>(
         let (tokens, left) = product.shape();
         // One token needs only one register of rows.
         let tile = if tokens == 1 { Kernels::ROW_TILE / 2 } else { Kernels::ROW_TILE };
-        let rows = (outputs / shares / tokens).max(1).next_multiple_of(tile).min(left);
+        if round == 0 {
+            let last = threads == 1 || outputs * product.depth() < 2 * threads * SMALL_CLAIM;
+            share = outputs.div_ceil(if last { threads } else { 2 * threads });
+            round = share * threads;
+        }
+        let rows = share.min(round).div_ceil(tokens).next_multiple_of(tile).min(left);
         outputs -= rows * tokens;
+        round = round.saturating_sub(rows * tokens);
         Some(current.insert(product).take(rows))
     })
 }
