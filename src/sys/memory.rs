@@ -12,6 +12,8 @@ use memmap2::{Mmap, MmapMut};
 use crate::error::{Error, Result};
 use crate::size::Size;
 
+const HUGE_PAGE: usize = 2 << 20;
+
 /// A piece of an [`Arena`]. It starts as zeros, and can move between threads.
 pub struct Buffer<T> {
     start: NonNull<T>,
@@ -41,7 +43,7 @@ impl<T> DerefMut for Buffer<T> {
     }
 }
 
-/// Huge pages read faster. Small ones cost nothing until each is used.
+/// Huge pages are read faster, and filled from the disk up to twice as fast. Small ones cost nothing until each is used.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pages {
     Huge,
@@ -67,17 +69,21 @@ impl Arena {
     /// Runs `build` twice: to measure, and then on real memory.
     pub fn allocate<R>(pages: Pages, build: impl Fn(&mut Self) -> R) -> Result<R> {
         let bytes = Self::measure(&build);
-        let mut mapping = MmapMut::map_anon(bytes.max(1) as usize)
+        // Only aligned ranges get huge pages. The slack is never touched, so it takes no memory.
+        let mut mapping = MmapMut::map_anon((bytes as usize).saturating_add(HUGE_PAGE))
             .map_err(|cause| Error::Io { action: format!("allocate {}", Size(bytes)), cause })?;
-        // This fails only where there are no huge pages.
+        let skipped = mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        // These fail only where there are no huge pages.
         #[cfg(target_os = "linux")]
-        let _ = mapping.advise(match pages {
-            Pages::Huge => memmap2::Advice::HugePage,
-            Pages::Small => memmap2::Advice::NoHugePage,
-        });
+        {
+            let _ = mapping.advise(memmap2::Advice::NoHugePage);
+            if pages == Pages::Huge {
+                let _ = mapping.advise_range(memmap2::Advice::HugePage, skipped, bytes as usize);
+            }
+        }
         #[cfg(not(target_os = "linux"))]
         let _ = pages;
-        let start = NonNull::from(&mut mapping[..]).cast();
+        let start = NonNull::from(&mut mapping[skipped..]).cast();
         Ok(build(&mut Self { mapping: Some((Arc::new(mapping), start)), used: 0 }))
     }
 
@@ -92,8 +98,8 @@ impl Arena {
         let Some((mapping, start)) = &self.mapping else {
             return Buffer { start: NonNull::dangling(), len: 0, _mapping: None };
         };
-        assert!(self.used <= mapping.len(), "the arena was measured differently");
-        // SAFETY: the assertion keeps the offset inside the mapping.
+        assert!(self.used <= mapping.len() - HUGE_PAGE, "the arena was measured differently");
+        // SAFETY: `start` is less than a huge page in, so the assertion keeps this inside the mapping.
         let start = unsafe { start.add(offset) }.cast();
         Buffer { start, len, _mapping: Some(mapping.clone()) }
     }

@@ -116,7 +116,7 @@ impl Slots {
 
     /// Adds slots in up to `bytes` of memory that will be asked back, piece by piece.
     pub fn borrow(&mut self, bytes: u64) -> Result<()> {
-        let (piece, mut allowed) = ((bytes / 64).max(4 * MIB), 0);
+        let (piece, mut allowed) = ((bytes / 64).max(8 * MIB), 0);
         while allowed < bytes {
             allowed = bytes.min(allowed + piece);
             let (mut added, borrowed) = (self.classes.clone(), self.borrowed());
