@@ -16,6 +16,8 @@ use crate::error::{Error, Result};
 
 /// Attention's buffers and a matrix product's panel live on the stack.
 pub const STACK_BYTES: usize = 256 << 10;
+/// Unoptimised kernels, as in a dependent's debug build, need more. What is not used costs nothing.
+const MOST_STACK_BYTES: usize = 1 << 20;
 /// Longer than the gaps between a token's barriers, and shorter than a read from the disk.
 const SPIN: Duration = Duration::from_micros(100);
 
@@ -57,7 +59,8 @@ impl Pool {
         let mut pool = Self { shared, workers: Vec::new() };
         for index in 0..threads - 1 {
             let shared = pool.shared.clone();
-            let builder = thread::Builder::new().name("nibmul-work".into()).stack_size(STACK_BYTES);
+            let builder =
+                thread::Builder::new().name("nibmul-work".into()).stack_size(MOST_STACK_BYTES);
             pool.workers.push(builder.spawn(move || shared.serve(index)).map_err(Error::thread)?);
         }
         Ok(pool)
