@@ -88,7 +88,10 @@ fn silence_engine_panics() {
     ONCE.call_once(|| {
         let earlier = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
-            if thread::current().name() != Some(THREAD_NAME) {
+            // A fuzzer must still hear of a panic in our own filters.
+            let is_finding =
+                cfg!(fuzzing) && info.location().is_some_and(|at| !at.file().contains("minijinja"));
+            if is_finding || thread::current().name() != Some(THREAD_NAME) {
                 earlier(info);
             }
         }));
