@@ -43,7 +43,9 @@ def llama_benchmark(address: str) -> None:
     }
     events, _ = stream(f"{address}/completion", body)
     timings = events[-1]["timings"]
-    assert (timings["cache_n"], timings["prompt_n"], timings["predicted_n"]) == (0, 512, 128)
+    assert (timings["cache_n"], timings["prompt_n"]) == (0, 512)
+    # Whether Granite ends this prompt early depends on how it was quantized.
+    assert timings["predicted_n"] in {"limit": [128], "eos": range(1, 129)}[events[-1]["stop_type"]]
     assert timings["prompt_per_second"] > 0 and timings["predicted_per_second"] > 0
     whole = post(f"{address}/completion", body | {"cache_prompt": True})
     assert whole["content"] == "".join(event["content"] for event in events)
