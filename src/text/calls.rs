@@ -109,19 +109,32 @@ impl CallReader {
     }
 }
 
+/// One call, or a list of them.
 fn read_json(text: &str) -> Option<(Vec<Call>, &str)> {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter();
-    let items = match values.next()?.ok()? {
-        Value::Array(items) if !items.is_empty() => items,
-        item => vec![item],
+    let Some(mut rest) = text.trim_start().strip_prefix('[') else {
+        return read_object(text).map(|(call, rest)| (vec![call], rest));
     };
-    let call = |item: Value| {
-        let arguments = match &item["arguments"] {
-            Value::Null => Map::new(),
-            Value::String(text) => serde_json::from_str(text).ok()?,
-            arguments => arguments.as_object()?.clone(),
-        };
-        Some(Call { name: item["name"].as_str()?.into(), arguments })
+    let mut calls = Vec::new();
+    loop {
+        let (call, after) = read_object(rest)?;
+        calls.push(call);
+        match after.trim_start().split_at_checked(1)? {
+            (",", more) => rest = more,
+            ("]", after) => return Some((calls, after)),
+            _ => return None,
+        }
+    }
+}
+
+fn read_object(text: &str) -> Option<(Call, &str)> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let item = values.next()?.ok()?;
+    let arguments = match &item["arguments"] {
+        Value::Null => Map::new(),
+        Value::String(text) => serde_json::from_str(text).ok()?,
+        arguments => arguments.as_object()?.clone(),
     };
-    Some((items.into_iter().map(call).collect::<Option<_>>()?, &text[values.byte_offset()..]))
+    // Small models lose count of their braces, and one too many leaves no doubt about the call.
+    let rest = text[values.byte_offset()..].trim_start_matches('}');
+    Some((Call { name: item["name"].as_str()?.into(), arguments }, rest))
 }

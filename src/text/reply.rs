@@ -197,6 +197,8 @@ mod tests {
             format!("<tool_call>\n{tags}\n</tool_call>\n<tool_call>\n{tags}\n</tool_call>\n"),
             format!("<|tool_call|>[{call}, {call}]"),
             format!("<tool_call>[{call}, {call}]"),
+            format!("<tool_call>[{call}}}, {call}}}]"),
+            format!("<tool_call>{call}}}</tool_call><tool_call>{call}}}</tool_call>"),
         ] {
             let parts = parse("<think>", &format!("Hm.</think>Wait.\n\n{text}"));
             assert_eq!(parts, json!(["Hm.", "Wait.", [call, call]]), "{text}");
