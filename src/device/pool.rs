@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 /// Attention's buffers and a matrix product's panel live on the stack.
 pub const STACK_BYTES: usize = 256 << 10;
 /// Unoptimised kernels, as in a dependent's debug build, need more. What is not used costs nothing.
+/// The plan leaves the difference to a debug build's larger allowance for the program.
 const MOST_STACK_BYTES: usize = 1 << 20;
 /// Longer than the gaps between a token's barriers, and shorter than a read from the disk.
 const SPIN: Duration = Duration::from_micros(100);

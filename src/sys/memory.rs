@@ -43,7 +43,8 @@ impl<T> DerefMut for Buffer<T> {
     }
 }
 
-/// Huge pages are read faster, and filled from the disk up to twice as fast. Small ones cost nothing until each is used.
+/// Huge pages are read faster, and filled from the disk up to twice as fast.
+/// Small ones cost nothing until each is used.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pages {
     Huge,

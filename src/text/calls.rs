@@ -134,7 +134,10 @@ fn read_object(text: &str) -> Option<(Call, &str)> {
         Value::String(text) => serde_json::from_str(text).ok()?,
         arguments => arguments.as_object()?.clone(),
     };
-    // Small models lose count of their braces, and one too many leaves no doubt about the call.
-    let rest = text[values.byte_offset()..].trim_start_matches('}');
+    // Small models lose count of their braces, and spare ones leave no doubt about the call.
+    let mut rest = &text[values.byte_offset()..];
+    while let Some(after) = rest.trim_start().strip_prefix('}') {
+        rest = after;
+    }
     Some((Call { name: item["name"].as_str()?.into(), arguments }, rest))
 }

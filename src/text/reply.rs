@@ -197,7 +197,7 @@ mod tests {
             format!("<tool_call>\n{tags}\n</tool_call>\n<tool_call>\n{tags}\n</tool_call>\n"),
             format!("<|tool_call|>[{call}, {call}]"),
             format!("<tool_call>[{call}, {call}]"),
-            format!("<tool_call>[{call}}}, {call}}}]"),
+            format!("<tool_call>[{call}}}, {call}\n}} }}]"),
             format!("<tool_call>{call}}}</tool_call><tool_call>{call}}}</tool_call>"),
         ] {
             let parts = parse("<think>", &format!("Hm.</think>Wait.\n\n{text}"));

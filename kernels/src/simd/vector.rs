@@ -117,7 +117,7 @@ pub fn to_halves<S: Simd>(s: S, values: &[f32], halves: &mut [u16]) {
     scalar::to_halves(&values[whole..], &mut halves[whole..]);
 }
 
-/// Four streams side by side, each fetched ahead, keep more lines in flight than one does.
+/// Sixteen streams side by side, each fetched ahead, keep more lines in flight than one does.
 #[inline(always)]
 pub fn stream<S: Simd>(s: S, bytes: &[u8]) -> u32 {
     let lines = bytes.as_chunks::<64>().0;
