@@ -88,7 +88,14 @@ pub(crate) fn excerpt(text: impl std::fmt::Display) -> String {
         let cut = text.floor_char_boundary(HEAD)..text.ceil_char_boundary(text.len() - TAIL);
         text.replace_range(cut, "…");
     }
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    escape_controls(&text, &[])
+}
+
+/// Spells out every control character but those to `keep`.
+pub(crate) fn escape_controls(text: &str, keep: &[char]) -> String {
+    let escape = |c: char| {
+        if c.is_control() && !keep.contains(&c) { c.escape_default().to_string() } else { c.into() }
+    };
     text.chars().map(escape).collect()
 }
 

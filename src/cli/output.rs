@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, escape_controls};
 
 fn stdout_error(cause: io::Error) -> Error {
     Error::Io { action: "write to stdout".into(), cause }
@@ -47,15 +47,8 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
-/// Escapes control characters but for line ends and tabs, because text from a model file could otherwise
-/// drive the terminal.
+/// Escapes control characters but for line ends and tabs, because text from a model file
+/// could otherwise drive the terminal.
 pub fn printable(text: &str) -> String {
-    let escape = |c: char| {
-        if c.is_control() && !matches!(c, '\n' | '\t') {
-            c.escape_default().to_string()
-        } else {
-            c.into()
-        }
-    };
-    text.chars().map(escape).collect()
+    escape_controls(text, &['\n', '\t'])
 }
