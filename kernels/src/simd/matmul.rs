@@ -203,22 +203,34 @@ fn many_tokens<S: Dot, B: Unpack>(
                 for first in (0..row_len).step_by(panel_blocks) {
                     let count =
                         if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
-                    for block in 0..count {
-                        for register in 0..R {
-                            let rows = &tile[register * walk.register * row_len + first + block..];
-                            let format = std::marker::PhantomData::<B>;
-                            let mut sink =
-                                Keep { s, panel: &mut panel, block, register, ahead, format };
-                            let factors =
-                                B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
-                            panel.factors[block][register] = factors;
-                        }
-                    }
+                    fill(s, &mut panel, &walk, &tile[first..], row_len, count, ahead);
                     sweep::<S, B>(s, &panel, first..first + count, tokens, totals, ahead);
                 }
                 flush(s, &walk, totals, &mut out, row);
             }
             done += walk.tiles * R * S::LANES;
+        }
+    }
+}
+
+/// Unpacks the first `count` blocks of each row of a tile.
+#[inline(always)]
+fn fill<S: Dot, B: Unpack>(
+    s: S,
+    panel: &mut Panel<S>,
+    walk: &Walk,
+    tile: &[B],
+    row_len: usize,
+    count: usize,
+    ahead: &mut Prefetcher,
+) {
+    for block in 0..count {
+        for register in 0..R {
+            let rows = &tile[register * walk.register * row_len + block..];
+            let format = std::marker::PhantomData::<B>;
+            let mut sink = Keep { s, panel, block, register, ahead, format };
+            let factors = B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
+            panel.factors[block][register] = factors;
         }
     }
 }
