@@ -88,6 +88,12 @@ pub struct Session {
     sampling: Sampling,
 }
 
+impl std::fmt::Debug for Session {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Session").field("sampling", &self.sampling).finish_non_exhaustive()
+    }
+}
+
 impl Session {
     /// Loads the GGUF file at `path`. A budget that cannot work is refused before any weight is read.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
