@@ -238,10 +238,8 @@ impl Builder<'_> {
     }
 
     pub fn router(&mut self, early: bool) -> Result<Router> {
-        Ok(Router {
-            matrix: self.dense("ffn_gate_inp", self.width, self.size("expert_count")?)?,
-            early,
-        })
+        let (name, experts) = (self.tensor("ffn_gate_inp.weight"), self.size("expert_count")?);
+        Ok(Router { matrix: self.catalog.router(&name, self.width, experts)?, early })
     }
 
     pub fn experts(

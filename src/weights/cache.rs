@@ -223,9 +223,10 @@ impl Cache {
         }
     }
 
-    /// In a very small cache, misses leave half of the slots to experts worth keeping.
+    /// In a very small cache, misses leave a quarter of the slots to experts worth keeping.
     fn window(&self, layer: usize) -> usize {
-        (self.slots.classes[self.layers[layer].class].slots / 2).clamp(2, WINDOW)
+        let slots = self.slots.classes[self.layers[layer].class].slots;
+        (slots - slots / 4).min(WINDOW)
     }
 
     /// An empty slot of this layer's size, or else the one that will be missed least.

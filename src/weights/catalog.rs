@@ -98,6 +98,8 @@ pub struct Catalog {
     /// Where the last tensor of each shard ends.
     pub(super) ends: Vec<u64>,
     pub dense: Vec<Extent>,
+    /// Which of those choose experts, in ascending order.
+    pub(super) routers: Vec<usize>,
     pub vectors: Vec<Extent>,
     pub banks: Vec<Bank>,
     /// The longest row that is read singly.
@@ -116,6 +118,7 @@ impl Catalog {
             shards,
             ends,
             dense: vec![],
+            routers: vec![],
             vectors: vec![],
             banks: vec![],
             table_row_bytes: 0,
@@ -161,6 +164,13 @@ impl Catalog {
     pub fn dense(&mut self, name: &str, columns: usize, rows: usize) -> Result<Dense> {
         let extent = self.take(name, &[columns, rows])?;
         Ok(self.add_dense(extent))
+    }
+
+    /// A dense matrix that chooses experts.
+    pub fn router(&mut self, name: &str, columns: usize, experts: usize) -> Result<Dense> {
+        let router = self.dense(name, columns, experts)?;
+        self.routers.push(router.id);
+        Ok(router)
     }
 
     fn add_dense(&mut self, extent: Extent) -> Dense {

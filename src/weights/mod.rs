@@ -174,11 +174,16 @@ impl Weights {
         Matrix::new(extent.format, extent.columns, self.resident.bytes(matrix.id, extent))
     }
 
-    /// Waits for the `chunk`th run of the rows that follow them.
-    pub fn streamed_rows(&mut self, matrix: &Dense, chunk: usize) -> Result<Matrix<'_>> {
+    pub fn is_resident(&self, matrix: &Dense) -> bool {
+        self.dense[matrix.id].0.rows == matrix.extent.rows
+    }
+
+    /// Waits for the `chunk`th run of the rows that follow them. Returns the resident rows and it.
+    pub fn streamed_rows(&mut self, matrix: &Dense, chunk: usize) -> Result<[Matrix<'_>; 2]> {
         let stream = self.stream.as_mut().expect("rows that are not resident are streamed");
         let (extent, bytes) = stream.chunk(self.dense[matrix.id].1 + chunk)?;
-        Ok(Matrix::new(extent.format, extent.columns, bytes))
+        let resident = self.resident.bytes(matrix.id, &self.dense[matrix.id].0);
+        Ok([resident, bytes].map(|bytes| Matrix::new(extent.format, extent.columns, bytes)))
     }
 
     /// Announces a layer's `distinct` experts, and the `used` that each token has `chosen`.
@@ -210,9 +215,9 @@ impl Weights {
         self.cache.iter_mut().for_each(|cache| cache.repay(bytes));
     }
 
-    /// Guesses pay when the disk would otherwise idle, which it does not while dense weights stream.
-    pub fn wants_guesses(&self) -> bool {
-        self.cache.is_some() && self.stream.is_none()
+    /// A router that streams cannot be run out of its turn.
+    pub fn wants_guesses(&self, router: &Dense) -> bool {
+        self.cache.is_some() && self.is_resident(router)
     }
 
     /// Names the experts that will probably be requested next, likeliest first.

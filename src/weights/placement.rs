@@ -61,20 +61,24 @@ impl Placement {
     }
 
     /// Streams `share` of the dense bytes, spread evenly so that the disk works all through a pass.
+    /// Routers are the last to stream, because a guess runs them out of their turn.
     fn streaming(
         catalog: &Catalog,
         share: f64,
         ring_chunks: usize,
         classes: Vec<SizeClass>,
     ) -> Self {
-        let (mut resident, mut streamed, mut owed) = (Vec::new(), Vec::new(), 0.0);
-        for matrix in &catalog.dense {
+        let (mut resident, mut streamed, mut owed) = (Vec::new(), Vec::new(), [0.0; 2]);
+        let shares = others_then_routers(catalog, share);
+        for (id, matrix) in catalog.dense.iter().enumerate() {
+            let kind = usize::from(catalog.routers.binary_search(&id).is_ok());
+            let (share, owed) = (shares[kind], &mut owed[kind]);
             let (mut kept, step) = (matrix.rows, chunk_rows(matrix));
-            owed += share * matrix.bytes() as f64;
-            while kept > 0 && (owed > 0.0 || share == 1.0) {
+            *owed += share * matrix.bytes() as f64;
+            while kept > 0 && (*owed > 0.0 || share == 1.0) {
                 let rows = (kept - 1) % step + 1;
                 kept -= rows;
-                owed -= (rows * matrix.row_bytes()) as f64;
+                *owed -= (rows * matrix.row_bytes()) as f64;
             }
             resident.push(matrix.slice(0, kept));
             let firsts = (kept..matrix.rows).step_by(step);
@@ -132,6 +136,14 @@ impl Placement {
 
 pub(super) fn kept_buffer_bytes(extent: &Extent) -> usize {
     if extent.rows == 0 { 0 } else { buffer_bytes(extent.bytes()) }
+}
+
+/// Turns a share of all dense bytes into a share of each kind, taking no router while others are left.
+fn others_then_routers(catalog: &Catalog, share: f64) -> [f64; 2] {
+    let all: f64 = catalog.dense.iter().map(|matrix| matrix.bytes() as f64).sum();
+    let routers: f64 = catalog.routers.iter().map(|&id| catalog.dense[id].bytes() as f64).sum();
+    let kept = (1.0 - share) * all;
+    if kept < routers { [1.0, 1.0 - kept / routers] } else { [share * all / (all - routers), 0.0] }
 }
 
 fn chunk_rows(matrix: &Extent) -> usize {

@@ -118,9 +118,12 @@ impl Model {
         }
         let (mut catalog, mut dense) = (Catalog::new(tensors, vec!["model".into()]), Vec::new());
         for layer in 0..LAYERS {
-            dense.push(
-                catalog.dense(&format!("dense{layer}"), WIDTH, [70, 9000][layer % 2]).unwrap(),
-            );
+            let name = format!("dense{layer}");
+            let matrix = match layer % 2 {
+                0 => catalog.router(&name, WIDTH, 70),
+                _ => catalog.dense(&name, WIDTH, 9000),
+            };
+            dense.push(matrix.unwrap());
             catalog.bank(|part| format!("{part}{layer}"), WIDTH, WIDTH, EXPERTS).unwrap();
         }
         let mut bytes = vec![0; end as usize];
@@ -168,7 +171,8 @@ impl Model {
         self.assert_holds(weights.resident_rows(dense), dense.extent);
         let (mut done, mut chunk) = (weights.resident_rows(dense).rows(), 0);
         while done < dense.extent.rows {
-            let rows = weights.streamed_rows(dense, chunk)?;
+            let [resident, rows] = weights.streamed_rows(dense, chunk)?;
+            self.assert_holds(resident, dense.extent);
             self.assert_holds(rows, dense.extent.slice(done, 0));
             (done, chunk) = (done + rows.rows(), chunk + 1);
         }
@@ -231,6 +235,22 @@ proptest! {
         drop(weights);
         prop_assert_eq!(counters.cached.load(SeqCst), 0);
     }
+}
+
+#[test]
+fn routers_are_the_last_to_stream() {
+    let model = Model::new();
+    let least = Placement::smallest(&model.catalog).bytes();
+    let mut seen = Vec::new();
+    for spare in (0..3_000_000).step_by(5000) {
+        let placement = Placement::within(&model.catalog, least + spare);
+        let rows: Vec<_> = placement.resident.iter().map(|extent| extent.rows).collect();
+        let routers = rows[0] + rows[2];
+        assert!(routers == 140 || rows[1] + rows[3] == 0, "{rows:?}");
+        seen.push(routers);
+    }
+    seen.dedup();
+    assert_eq!(seen, [0, 70, 140]);
 }
 
 /// Only the experts are paged.

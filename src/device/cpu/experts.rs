@@ -125,7 +125,7 @@ fn choose(
 }
 
 /// Computes products with one barrier. One thread first starts the queued reads.
-fn multiply<R: Rows>(
+fn read_and_multiply<R: Rows>(
     pool: &mut Pool,
     kernels: Kernels,
     weights: &Weights,
@@ -249,7 +249,7 @@ impl Cores {
             });
             Gated { gate, up, activation: mixture.activation }
         });
-        multiply(pool, *kernels, weights, total * width, products);
+        read_and_multiply(pool, *kernels, weights, total * width, products);
 
         let (encoding, run) = (down.format.encoding(), run_tokens(width));
         let stride = encoding.words(width);
@@ -280,7 +280,7 @@ impl Cores {
                 out: out.take_tokens(rows[expert].count),
             }
         });
-        multiply(&mut self.pool, self.kernels, &self.weights, len, products);
+        read_and_multiply(&mut self.pool, self.kernels, &self.weights, len, products);
     }
 }
 

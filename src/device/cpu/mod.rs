@@ -169,8 +169,8 @@ impl Device for Cpu {
     /// A layer changes the stream only a little, so the next router's answer for it now is a good
     /// guess at what to read while this layer computes.
     fn guess_route(&mut self, experts: &Experts, norm: Vector, tokens: Tokens) -> Result<()> {
-        if self.cores.weights.wants_guesses() {
-            let Experts { router, mixture, .. } = experts;
+        let Experts { router, mixture, .. } = experts;
+        if self.cores.weights.wants_guesses(&router.matrix) {
             self.score_stream(&router.matrix, (!router.early).then_some(norm), tokens)?;
             self.cores.guess_route(mixture, self.work.projected[0].view());
         }

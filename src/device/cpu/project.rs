@@ -7,7 +7,7 @@ use super::{Activations, Cores, View};
 use crate::device::{Glu, Pool};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
-use crate::weights::Dense;
+use crate::weights::{Dense, Weights};
 
 /// One batch in each quantized encoding.
 pub(super) struct Encoded([(Encoding, Buffer<u32>); 2]);
@@ -165,9 +165,7 @@ impl Cores {
     ) -> Result<()> {
         let (rows, parts) = (glu.up.extent.rows, [(&glu.gate, gates), (&glu.up, out)]);
         // Streamed rows of the two matrices do not arrive together.
-        if x.tokens() == 0
-            || parts.iter().any(|(dense, _)| self.weights.resident_rows(dense).rows() < rows)
-        {
+        if x.tokens() == 0 || parts.iter().any(|(dense, _)| !self.weights.is_resident(dense)) {
             let [(_, gates), (_, out)] = parts;
             self.project(x, [(&glu.gate, &mut *gates), (&glu.up, &mut *out)])?;
             self.update(out, gates, |kernels, ups, gates| kernels.gate(glu.activation, gates, ups));
@@ -204,27 +202,50 @@ impl Cores {
         scratch.encoded.fill(pool, *kernels, x, needed);
         let input = |dense: &Dense| scratch.encoded.input(x, encoding(dense));
 
-        let rows: usize =
-            targets.iter().flatten().map(|(dense, _)| weights.resident_rows(dense).rows()).sum();
-        let resident = targets.iter_mut().flatten().map(|(dense, out)| {
-            let matrix = weights.resident_rows(dense);
-            Product { matrix, input: input(dense), out: out.take_columns(matrix.rows()) }
+        let whole = |dense: &Dense| if weights.is_resident(dense) { dense.extent.rows } else { 0 };
+        let rows: usize = targets.iter().flatten().map(|(dense, _)| whole(dense)).sum();
+        let resident = targets.iter_mut().flatten().map(|(dense, out)| Product {
+            matrix: weights.resident_rows(dense),
+            input: input(dense),
+            out: out.take_columns(whole(dense)),
         });
         multiply(pool, *kernels, rows * x.tokens(), resident);
 
-        for (dense, mut out) in targets.into_iter().flatten() {
-            for chunk in 0.. {
-                if out.width() == 0 {
-                    break;
-                }
-                let matrix = weights.streamed_rows(dense, chunk)?;
-                let product =
-                    Product { matrix, input: input(dense), out: out.take_columns(matrix.rows()) };
-                multiply(pool, *kernels, matrix.rows() * x.tokens(), std::iter::once(product));
-            }
+        for (dense, out) in targets.into_iter().flatten().filter(|(_, out)| out.width() > 0) {
+            multiply_streamed(pool, *kernels, weights, dense, input(dense), out)?;
         }
         Ok(())
     }
+}
+
+/// Multiplies by a matrix whose later rows come from the disk. Each chunk goes with its share of
+/// the resident rows: were those done at once, the ring would fill up and the disk would idle.
+fn multiply_streamed(
+    pool: &mut Pool,
+    kernels: Kernels,
+    weights: &mut Weights,
+    dense: &Dense,
+    input: Input<'_>,
+    mut out: Grid<'_>,
+) -> Result<()> {
+    let mut resident_out = out.take_columns(weights.resident_rows(dense).rows());
+    let mut chunk = 0;
+    while out.width() > 0 {
+        let [resident, streamed] = weights.streamed_rows(dense, chunk)?;
+        let (left, done) = (resident_out.width(), resident.rows() - resident_out.width());
+        let share = left.div_ceil(out.width().div_ceil(streamed.rows()));
+        let share = share.next_multiple_of(Kernels::ROW_TILE).min(left);
+        let outputs = (streamed.rows() + share) * out.tokens();
+        let parts = [(streamed, &mut out), (resident.slice(done..done + share), &mut resident_out)];
+        let products = parts.map(|(matrix, out)| Product {
+            matrix,
+            input,
+            out: out.take_columns(matrix.rows()),
+        });
+        multiply(pool, kernels, outputs, products.into_iter());
+        chunk += 1;
+    }
+    Ok(())
 }
 
 fn encoding(dense: &Dense) -> Encoding {
