@@ -9,11 +9,11 @@ use super::load::{ModelName, Settings, count};
 use super::out_file::OutFile;
 use super::output::{note, print, print_json};
 use crate::bench;
-use crate::convert::Limits;
 use crate::error::{Error, Result, fail};
 use crate::generate::Blueprint;
 use crate::size::Size;
 use crate::sys;
+use crate::transfer::Limits;
 
 #[derive(Args)]
 #[command(mut_arg("ctx", |ctx| ctx.help("The context to plan for [default: 1024, or what the runs need]")))]
@@ -67,7 +67,8 @@ fn budget(text: &str) -> Result<Budget, String> {
 }
 
 pub fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
-    let tokens = blueprint.vocabulary.raw_prompt(&input::read_text(Some(path), None)?)?;
+    let text = input::read_text(Some(path), None)?;
+    let tokens = blueprint.vocabulary.raw_prompt(text.strip_suffix('\n').unwrap_or(&text))?;
     if tokens.is_empty() {
         fail!(InvalidInput, "{} is empty", path.display());
     }

@@ -56,7 +56,7 @@ fn gguf_files_that_come_beside_a_model() {
     }
 }
 
-/// Each of these is a small file that asks for gigabytes.
+/// Each of these is a small file that asks for gigabytes, or for hours.
 #[cfg(target_os = "linux")]
 #[test]
 fn greedy_files_are_refused_within_256_mib() {
@@ -64,9 +64,11 @@ fn greedy_files_are_refused_within_256_mib() {
 
     let refuses = |fixture: &Fixture, line: &str, cause: &str| {
         let mut command = fixture.command(line);
-        let limit = libc::rlimit { rlim_cur: 256 << 20, rlim_max: 256 << 20 };
-        // SAFETY: `setrlimit` is a bare system call, which is allowed between fork and exec.
-        unsafe { command.pre_exec(move || Ok(_ = libc::setrlimit(libc::RLIMIT_DATA, &limit))) };
+        for (resource, most) in [(libc::RLIMIT_DATA, 256 << 20), (libc::RLIMIT_CPU, 20)] {
+            let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+            // SAFETY: `setrlimit` is a bare system call, which is allowed between fork and exec.
+            unsafe { command.pre_exec(move || Ok(_ = libc::setrlimit(resource, &limit))) };
+        }
         let output = command.output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.code() == Some(1) && message.contains(cause), "{message:.500}");
@@ -76,12 +78,23 @@ fn greedy_files_are_refused_within_256_mib() {
         ("{% for i in range(100) %}{{ 'ab' * 100000 }}{% endfor %}", "grow without end"),
         ("{% macro f(s) %}{{ f(s + s) }}{% endmacro %}{{ f('ab') }}", "grow without end"),
         ("{{ raise_exception('no\n' * 50000) }}", "refuses this conversation"),
+        (
+            "{% set r = range(9999) %}{% for i in r %}{% for j in r %}{% endfor %}{% endfor %}",
+            "too long",
+        ),
     ] {
         let mut file = model("llama");
         file.set("tokenizer.chat_template", text(template));
         refuses(&Fixture::new(&file), "run hi", cause);
     }
     let mut fixture = Fixture::new(&File::default());
+    // The counts of tensors and of keys, then a key's length, in a sparse file that could hold them.
+    for numbers in [[1u64 << 26, 0, 0], [0, 1 << 26, 0], [0, 1, 1 << 30]] {
+        let header = [&b"GGUF\x03\0\0\0"[..], &numbers.map(u64::to_le_bytes).concat()].concat();
+        fs::write(&fixture.model, header).unwrap();
+        fs::File::options().write(true).open(&fixture.model).unwrap().set_len(8 << 30).unwrap();
+        refuses(&fixture, "inspect", "is damaged");
+    }
     fixture.model = fixture.path("");
     for name in ["model.safetensors", "tokenizer.json"] {
         fs::write(fixture.path(name), "{}").unwrap();
@@ -198,11 +211,22 @@ fn a_text_gives_the_same_result_however_it_was_saved() {
     let fixture = Fixture::new(&model("llama"));
     let score = |bytes: &[u8]| {
         fs::write(fixture.path("text"), bytes).unwrap();
-        fixture.json("perplexity text --ctx 4")
+        let bench = fixture.json("bench --prompt-file text -p 3 -n 3 --runs 1 --memory 64M");
+        [
+            fixture.json("perplexity text --ctx 4"),
+            fixture.json("run -f text -n 0")["prompt_tokens"].take(),
+            bench["results"][0]["runs"][0]["logits_hash"].clone(),
+        ]
     };
     let utf16: Vec<_> =
         "\u{FEFF}one\r\ntwö\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let clean = score("one\ntwö\n".as_bytes());
+    let typed = fixture.command("run -n 0 --json").arg("one\ntwö").output().unwrap().stdout;
+    assert_eq!(
+        clean[1],
+        serde_json::from_slice::<serde_json::Value>(&typed).unwrap()["prompt_tokens"]
+    );
+    assert!(clean[1].is_array() && clean[2].is_string());
     for saved in ["one\ntwö".as_bytes(), "\u{FEFF}one\r\ntwö\r\n".as_bytes(), &utf16] {
         assert_eq!(score(saved), clean);
     }
