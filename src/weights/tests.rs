@@ -32,6 +32,8 @@ enum Fault {
     Shrunk,
     /// The same, until the test sets `mended`.
     Passing,
+    /// Only reads of this byte fail, until the test sets `mended`.
+    BadByte(usize),
 }
 
 #[derive(Default)]
@@ -69,6 +71,12 @@ impl Source for FakeFile {
             Fault::Interrupted if number % 3 != 2 => return Err(ErrorKind::Interrupted.into()),
             Fault::Broken if number > 9 => return Err(io::Error::other("bad sector")),
             Fault::Passing if number > 9 && counters.mended.load(SeqCst) == 0 => rest = &[],
+            Fault::BadByte(at)
+                if (offset..offset + buffer.len()).contains(&at)
+                    && counters.mended.load(SeqCst) == 0 =>
+            {
+                return Err(io::Error::other("bad sector"));
+            }
             Fault::Shrunk if number > 9 => rest = &[],
             Fault::Slow => {
                 counters
@@ -289,6 +297,21 @@ fn a_fault_that_passes_leaves_no_trace() {
     counters.mended.store(1, SeqCst);
     weights.settle();
     (0..LAYERS).for_each(|layer| model.visit(&mut weights, layer, &all, &[]).unwrap());
+}
+
+#[test]
+fn a_failed_guess_is_only_dropped() {
+    let model = Model::new();
+    let bad = Fault::BadByte(model.catalog.banks[1].expert(10)[2].offset as usize + 100);
+    let (mut weights, counters) = model.load(&with_slots(&model, 12), bad);
+    model.visit(&mut weights, 0, &[0], &[10]).unwrap();
+    model.visit(&mut weights, 1, &[0, 19], &[]).unwrap();
+    weights.settle();
+    let error = model.visit(&mut weights, 1, &[10], &[]).unwrap_err();
+    assert!(error.to_string().contains("bad sector"));
+    weights.settle();
+    counters.mended.store(1, SeqCst);
+    model.visit(&mut weights, 1, &[10], &[]).unwrap();
 }
 
 #[test]

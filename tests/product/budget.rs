@@ -1,7 +1,7 @@
 //! The budget holds, and one that cannot is refused.
 
 use crate::gguf::text;
-use crate::models::{model, with_experts};
+use crate::models::{model, with_experts, with_hidden};
 use crate::program::Fixture;
 
 const MIB: u64 = 1 << 20;
@@ -43,6 +43,20 @@ fn the_process_stays_within_the_budget_and_more_memory_reads_less() {
         read.push(count(&paged, "bytes_read"));
     }
     assert!(read[0] > read[1] && read[1] > read[2], "{read:?}");
+}
+
+#[test]
+fn a_matrix_that_is_partly_streamed_gives_the_same_bits() {
+    // Gate and up are four chunks each and a ragged fifth.
+    let (fixture, tokens) = (Fixture::new(&with_hidden("llama", 17_000)), [5, 200, 31]);
+    let (expected, minimum) = (fixture.logits(&tokens, ""), fixture.minimum("--ctx 16 -b 3"));
+    for (extra, batch) in [(8, 1), (17, 3), (24, 1), (30, 3)] {
+        let flags = format!("--ctx 16 -b {batch} --memory {}", minimum + extra * MIB);
+        let plan = fixture.json(&format!("inspect {flags}"));
+        assert!(plan["plan"]["resident_weights"].as_u64() > Some(2 * MIB), "{plan}");
+        assert!(plan["worst_token_disk_bytes"].as_u64() > Some(2 * MIB), "{plan}");
+        assert!(fixture.logits(&tokens, &flags) == expected, "{flags}");
+    }
 }
 
 #[test]

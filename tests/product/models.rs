@@ -104,6 +104,7 @@ struct Builder {
     architecture: &'static str,
     quantized: bool,
     width: usize,
+    hidden: usize,
     experts: usize,
     matrices: usize,
 }
@@ -137,11 +138,28 @@ fn set_tokens(file: &mut File, controls: &[(u32, &str)]) {
 }
 
 pub fn with_experts(preset: &'static str, experts: usize) -> File {
+    sized(preset, experts, None)
+}
+
+/// A model whose feed-forward matrices have this many rows or columns.
+pub fn with_hidden(preset: &'static str, hidden: usize) -> File {
+    sized(preset, 8, Some(hidden))
+}
+
+fn sized(preset: &'static str, experts: usize, hidden: Option<usize>) -> File {
     let (architecture, variant) = preset.split_once('-').unwrap_or((preset, ""));
     let quantized = variant == "quantized";
     let width = if quantized { 256 } else { 64 };
-    let mut model =
-        Builder { file: File::default(), architecture, quantized, width, experts, matrices: 0 };
+    let hidden = hidden.unwrap_or(width);
+    let mut model = Builder {
+        file: File::default(),
+        architecture,
+        quantized,
+        width,
+        hidden,
+        experts,
+        matrices: 0,
+    };
     let layers = if architecture.starts_with("qwen35") { 4 } else { 3 };
     model.metadata(layers, variant == "window");
     model.tokenizer();
@@ -163,7 +181,7 @@ impl Builder {
             ("block_count", int(layers)),
             ("context_length", int(512)),
             ("embedding_length", int(self.width)),
-            ("feed_forward_length", int(self.width)),
+            ("feed_forward_length", int(self.hidden)),
             ("attention.head_count", int(self.width / 16)),
             ("attention.head_count_kv", int(2)),
             ("attention.key_length", int(32)),
@@ -253,10 +271,10 @@ impl Builder {
             }
         }
         if !self.has_experts() {
-            return self.glu(layer, "", width, &[]);
+            return self.glu(layer, "", self.hidden, &[]);
         }
         self.vector(&name("ffn_gate_inp.weight"), &[width, self.experts], -0.3, 0.3);
-        self.glu(layer, "_exps", width, &[self.experts]);
+        self.glu(layer, "_exps", self.hidden, &[self.experts]);
         if hybrid {
             self.vector(&name("ffn_gate_inp_shexp.weight"), &[width], -0.3, 0.3);
             self.glu(layer, "_shexp", 96, &[]);
