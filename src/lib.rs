@@ -95,6 +95,8 @@ mod serve;
 mod size;
 mod sys;
 mod text;
+#[cfg(feature = "convert")]
+mod transfer;
 mod weights;
 
 pub use error::{Error, Result};

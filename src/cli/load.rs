@@ -8,10 +8,10 @@ use clap::builder::RangedU64ValueParser;
 
 use super::output::note;
 use super::progress::Bar;
-use crate::convert::Limits;
 use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Options, Plan};
 use crate::size::Size;
+use crate::transfer::Limits;
 use crate::{hub, sys};
 
 /// Parses a count from 1 to `most`.

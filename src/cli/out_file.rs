@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::convert::Staged;
 use crate::error::{Error, Result, fail};
 use crate::generate::Blueprint;
+use crate::transfer::Staged;
 
 pub struct OutFile {
     path: PathBuf,

@@ -3,8 +3,8 @@
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::output::{note, printable};
-use crate::convert::Progress;
 use crate::size::Size;
+use crate::transfer::Progress;
 
 pub struct Bar(ProgressBar);
 

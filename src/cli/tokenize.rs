@@ -7,11 +7,11 @@ use clap::Args;
 
 use super::load::ModelName;
 use super::output::print_json;
-use crate::convert::Limits;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::sys;
 use crate::text::Tokenizer;
+use crate::transfer::Limits;
 
 #[derive(Args)]
 pub struct Tokenize {

@@ -6,7 +6,6 @@ mod gguf_source;
 pub(crate) mod json;
 pub(crate) mod memory;
 mod mix;
-pub(crate) mod output;
 mod pipeline;
 mod pre_tokenizer;
 mod safetensors;
@@ -26,30 +25,8 @@ pub use mix::Target;
 
 use crate::error::{Error, Result, fail};
 use crate::gguf::Writer;
-use output::PacedFile;
-pub use output::Staged;
+use crate::transfer::{Limits, PacedFile, Progress, ReleaseOnDrop, Staged};
 use source::Source;
-
-/// What a download or a conversion may use.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// The bound on the whole process's memory. With one, files also stay out of the page cache.
-    pub memory: Option<u64>,
-    /// The most threads that quantize; fewer run if the memory needs it.
-    pub threads: usize,
-}
-
-/// Hears how a download or a conversion is going. Tasks come one at a time.
-pub trait Progress: Sync {
-    /// A task begins.
-    fn start(&self, label: &str, total_bytes: u64);
-    /// `bytes` more of it are done.
-    fn advance(&self, bytes: u64);
-    /// The task has ended, in success or failure.
-    fn finish(&self);
-    /// Something that the user should know, which may come during a task.
-    fn note(&self, text: &str);
-}
 
 /// Converts a safetensors folder, or a GGUF of F32, F16 and BF16 tensors, to `target`.
 ///
@@ -74,7 +51,7 @@ pub(crate) fn convert_named(
     limits: &Limits,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let _release = memory::ReleaseOnDrop;
+    let _release = ReleaseOnDrop;
     let mut source = if source.is_dir() {
         folder::open(source, name, limits)?
     } else {

@@ -6,10 +6,10 @@ use std::thread;
 use nibmul_kernels::Format;
 
 use super::Limits;
-use super::output::CACHED_BYTES;
 use super::source::{Source, SourceTensor};
 use crate::error::{Error, Result, fail};
 use crate::gguf::TensorInfo;
+use crate::transfer::CACHED_BYTES;
 
 /// Whole blocks of every format, and few enough to stay in a core's cache.
 const PIECE_WEIGHTS: usize = 1 << 17;

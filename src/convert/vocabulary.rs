@@ -11,17 +11,12 @@ use serde_json::Value;
 use super::tree::Tree;
 use crate::error::{Result, fail};
 use crate::gguf::Strings;
-
-// GGUF's kinds of token.
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
+use crate::text::{MAX_TOKENS, TokenKind};
 
 /// Embedding tables are padded by a few hundred rows.
 const MAX_UNUSED: usize = 1 << 14;
 /// Of tokens, of added tokens, and of merges. The largest real files have about 260,000 and 510,000.
-const MAX_ENTRIES: usize = 1 << 20;
+const MAX_ENTRIES: usize = MAX_TOKENS;
 
 fn make_room<E: Error>(entries: usize) -> Result<(), E> {
     if entries == MAX_ENTRIES {
@@ -112,14 +107,14 @@ impl Vocabulary {
         for (id, position) in positions.into_iter().enumerate() {
             if position == u32::MAX {
                 texts.push(format!("[PAD{id}]").as_bytes());
-                kinds.push(UNUSED);
+                kinds.push(TokenKind::Unused as i32);
                 continue;
             }
             texts.push(self.texts.get(position as usize));
             kinds.push(match (position as usize).checked_sub(regular) {
-                None => NORMAL,
-                Some(index) if added[index].special => CONTROL,
-                Some(_) => USER_DEFINED,
+                None => TokenKind::Normal as i32,
+                Some(index) if added[index].special => TokenKind::Control as i32,
+                Some(_) => TokenKind::UserDefined as i32,
             });
         }
         Ok((texts, kinds))

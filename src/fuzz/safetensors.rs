@@ -7,9 +7,10 @@ use serde_json::json;
 use super::save;
 use crate::Result;
 use crate::convert::test_support::{Recorder, TinyModel};
-use crate::convert::{Limits, Target, convert};
+use crate::convert::{Target, convert};
 use crate::gguf::Gguf;
 use crate::text::Tokenizer;
+use crate::transfer::Limits;
 
 const FILES: [&str; 5] = [
     "config.json",

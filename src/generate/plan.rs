@@ -164,7 +164,7 @@ impl Plan {
 
     /// The experts that the device's cache holds, or `None` if none is paged.
     pub fn cache_slots(&self) -> Option<usize> {
-        let Some(GpuPlan { classes, .. }) = &self.gpu else { return self.placement.cache_slots() };
+        let classes = self.gpu.as_ref().map_or(&self.placement.classes, |gpu| &gpu.classes);
         (!classes.is_empty()).then(|| classes.iter().map(|class| class.slots).sum())
     }
 

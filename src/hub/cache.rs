@@ -10,8 +10,9 @@ use super::Job;
 use super::listing::{Listing, RemoteFile, is_conversion_input, is_hex};
 use super::reference::Reference;
 use super::settings::{Settings, required};
-use crate::convert::{Staged, Target, json};
+use crate::convert::{Target, json};
 use crate::error::{Error, Result};
+use crate::transfer::Staged;
 
 pub struct Cache {
     folder: PathBuf,

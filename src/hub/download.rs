@@ -9,9 +9,9 @@ use sha2::digest::DynDigest;
 use super::cache::{self, Cache};
 use super::client::{self, ATTEMPTS, Client, Fault};
 use super::listing::{RemoteFile, is_hex};
-use crate::convert::output::{CACHED_BYTES, PacedFile};
 use crate::error::{Error, Result, fail};
 use crate::sys;
+use crate::transfer::{CACHED_BYTES, PacedFile};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -50,15 +50,10 @@ pub fn fetch(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile) ->
 }
 
 fn link_to_blob(link: &Path, blob: &Path, file: &RemoteFile) -> io::Result<()> {
-    #[cfg(unix)]
-    use std::os::unix::fs::symlink;
-    #[cfg(windows)]
-    use std::os::windows::fs::symlink_file as symlink;
-
     let up: PathBuf = std::iter::repeat_n("..", 1 + file.path.split('/').count()).collect();
     // A link whose blob was deleted may be in the way.
     let _ = fs::remove_file(link);
-    symlink(up.join("blobs").join(&file.hash), link).or_else(|_| fs::rename(blob, link))
+    sys::link_file(&up.join("blobs").join(&file.hash), link).or_else(|_| fs::rename(blob, link))
 }
 
 /// Completes the file at `path`. If the hash is wrong, nothing is left there.

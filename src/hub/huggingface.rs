@@ -9,8 +9,9 @@ use super::reference::Reference;
 use super::select::{self, Choice};
 use super::{Job, Revision, download, folder};
 use crate::convert::folder::{DESCRIPTION_FILES, SINGLE};
-use crate::convert::{self, Target, memory};
+use crate::convert::{self, Target};
 use crate::error::{Result, fail};
+use crate::transfer::PROCESS_BYTES;
 
 pub fn locate(reference: &Reference, revision: Revision, job: Job) -> Result<PathBuf> {
     let repository = Repository { reference, cache: Cache::new(reference, job.settings)?, job };
@@ -101,7 +102,7 @@ impl Repository<'_> {
         let snapshot = self.cache.snapshot(&listing.commit);
         let target = match choice {
             Choice::Gguf(shards) => {
-                memory::check_download(self.job.limits)?;
+                self.job.limits.spare("download this model", PROCESS_BYTES)?;
                 self.cache.prepare(listing)?;
                 shards.iter().try_for_each(|shard| fetch(&shard.path))?;
                 self.cache.record(listing)?;
@@ -113,7 +114,7 @@ impl Repository<'_> {
         let described: Vec<_> = DESCRIPTION_FILES.iter().filter_map(|f| listing.file(f)).collect();
         if !is_converted {
             let bytes = described.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size));
-            memory::threads(self.job.limits, bytes)?;
+            convert::memory::threads(self.job.limits, bytes)?;
             self.cache.prepare(listing)?;
             DESCRIPTION_FILES[..2].iter().try_for_each(|name| fetch(name))?;
             described.iter().try_for_each(|file| fetch(&file.path))?;

@@ -16,10 +16,10 @@ mod tests;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use crate::convert::Target;
 use crate::convert::folder::model_name;
-use crate::convert::memory::ReleaseOnDrop;
-use crate::convert::{Limits, Progress, Target};
 use crate::error::{Error, Result, fail};
+use crate::transfer::{Limits, Progress, ReleaseOnDrop};
 use reference::Reference;
 use settings::Settings;
 

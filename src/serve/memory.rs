@@ -7,7 +7,7 @@ use super::failure::{Failure, Result};
 use super::{Settings, grammar};
 use crate::text::Tokenizer;
 
-const MIB: usize = 1 << 20;
+const MIB: usize = crate::size::MIB as usize;
 /// The code and the threads that only the server uses.
 const PROGRAM_BYTES: usize = 6 * MIB;
 /// hyper's buffers for reading and for writing are each this large, so it also bounds the headers.

@@ -1,10 +1,18 @@
-//! Positional reads, and keeping files out of the page cache.
+//! Positional reads, links, and keeping files out of the page cache.
 
 use std::fs::File;
 use std::io;
 #[cfg(unix)]
 use std::os::fd::AsRawFd;
 use std::path::Path;
+
+/// Makes a symbolic link.
+pub fn link_file(target: &Path, link: &Path) -> io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::symlink(target, link);
+    #[cfg(windows)]
+    return std::os::windows::fs::symlink_file(target, link);
+}
 
 /// One `pread`: it may be short, and returns 0 at the end of the file.
 pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {

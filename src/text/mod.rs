@@ -13,4 +13,4 @@ pub use message::Message;
 pub use reply::{END_THINK, MARKUP, Parts, ReplyParser, THINK, opens_reasoning};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Kind as TokenKind, MAX_TOKENS, Tokenizer};

@@ -223,7 +223,7 @@ impl Cache {
         }
     }
 
-    /// In a very small cache, misses leave a quarter of the slots to experts worth keeping.
+    /// In a very small cache, misses leave every fourth slot to an expert worth keeping.
     fn window(&self, layer: usize) -> usize {
         let slots = self.slots.classes[self.layers[layer].class].slots;
         (slots - slots / 4).min(WINDOW)

@@ -178,7 +178,7 @@ impl Weights {
         self.dense[matrix.id].0.rows == matrix.extent.rows
     }
 
-    /// Waits for the `chunk`th run of the rows that follow them. Returns the resident rows and it.
+    /// Waits for the `chunk`th run of the rows after the resident ones. Returns those and it.
     pub fn streamed_rows(&mut self, matrix: &Dense, chunk: usize) -> Result<[Matrix<'_>; 2]> {
         let stream = self.stream.as_mut().expect("rows that are not resident are streamed");
         let (extent, bytes) = stream.chunk(self.dense[matrix.id].1 + chunk)?;

@@ -21,7 +21,7 @@ pub struct Placement {
     pub(super) streamed: Vec<Extent>,
     pub(super) ring_chunks: usize,
     /// Empty if every expert is resident, or if there are none.
-    pub(super) classes: Vec<SizeClass>,
+    pub classes: Vec<SizeClass>,
     pub(super) resident_banks: Vec<Bank>,
 }
 
@@ -121,11 +121,6 @@ impl Placement {
 
     pub fn bytes(&self) -> u64 {
         self.resident_bytes() + self.ring_bytes() + self.cache_bytes()
-    }
-
-    /// The experts that the cache holds, or `None` if none is paged.
-    pub fn cache_slots(&self) -> Option<usize> {
-        (!self.classes.is_empty()).then(|| self.classes.iter().map(|class| class.slots).sum())
     }
 
     /// The dense bytes that every token reads from the disk.

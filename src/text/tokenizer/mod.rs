@@ -16,7 +16,8 @@ use self::byte_level::ByteLevel;
 use self::merge::Merger;
 use self::sentencepiece::SentencePiece;
 use self::special::SpecialTokens;
-use self::vocabulary::{Kind, Vocabulary};
+use self::vocabulary::Vocabulary;
+pub use self::vocabulary::{Kind, MAX_TOKENS};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
 

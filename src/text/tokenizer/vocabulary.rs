@@ -11,12 +11,13 @@ pub const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
 
 // The largest real vocabularies have about 260,000 tokens, none longer than about 1,000 bytes.
-const MAX_TOKENS: usize = 1 << 20;
+pub const MAX_TOKENS: usize = 1 << 20;
 pub const MAX_TOKEN_BYTES: usize = u16::MAX as usize;
 
+/// Numbered as in GGUF.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Normal,
+    Normal = 1,
     Unknown,
     Control,
     /// An added token that users see, such as `<think>`.
