@@ -45,7 +45,7 @@ pub fn run(input: &[u8], folder: &Path) -> Result<()> {
     };
     if let spare @ 1.. = recipe.below(256) as u64 {
         options.memory = Some(0);
-        match Session::open(&path, &options).err().expect("nothing runs in no memory") {
+        match Session::open(&path, &options).expect_err("nothing runs in no memory") {
             Error::BudgetTooSmall { minimum, .. } => {
                 options.memory = Some(minimum + ((spare - 1) << 11))
             }
