@@ -1,18 +1,36 @@
 //! The most that this machine's memory and disk deliver.
 
 use std::hint::black_box;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use nibmul_kernels::Kernels;
 
+use super::receipt::Limits;
 use crate::device::Pool;
 use crate::error::Result;
-use crate::sys::{Arena, Buffer, Pages};
-use crate::weights::disk::{self, Disk};
+use crate::size::MIB;
+use crate::sys::{self, Arena, Buffer, Pages};
+use crate::weights::disk::{self, Disk, file_bytes};
+
+/// Measures both, in at most `spare` bytes.
+pub fn measure(shards: &[PathBuf], threads: usize, spare: u64) -> Result<Limits> {
+    let sizes =
+        shards.iter().map(|path| Ok((file_bytes(path)?, path))).collect::<Result<Vec<_>>>()?;
+    let (bytes, largest) = sizes.into_iter().max().expect("a model has a file");
+    let disk = Disk::open(largest)?;
+    let buffer = spare.min(sys::available_memory().unwrap_or(u64::MAX) / 2).min(1024 * MIB);
+    Ok(Limits {
+        memory_bytes_per_second: memory(threads, buffer as usize)?,
+        disk_bytes_per_second: scattered_reads(&disk, bytes, buffer)?,
+        memory_test_bytes: buffer,
+        direct_io: disk.is_direct(),
+    })
+}
 
 /// The best of several passes over `bytes` of huge pages, in bytes a second.
-pub fn memory(threads: usize, bytes: usize) -> Result<f64> {
+fn memory(threads: usize, bytes: usize) -> Result<f64> {
     const CHUNK: usize = 4 << 20;
     let mut buffer: Buffer<u8> = Arena::allocate(Pages::Huge, |arena| arena.take(bytes))?;
     let mut pool = Pool::new(threads)?;
@@ -28,7 +46,7 @@ pub fn memory(threads: usize, bytes: usize) -> Result<f64> {
 
 /// The best rate of scattered reads of the file, over several queue depths and sizes, in
 /// `memory` bytes of buffers.
-pub fn disk(disk: &Disk, file_bytes: u64, memory: u64) -> Result<f64> {
+fn scattered_reads(disk: &Disk, file_bytes: u64, memory: u64) -> Result<f64> {
     const TIME: Duration = Duration::from_millis(300);
     let mut best = 0.0f64;
     for (threads, size) in [(4, 4 << 20), (8, 1 << 20), (16, 512 << 10)] {

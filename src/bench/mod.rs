@@ -1,6 +1,7 @@
 //! Measuring speed and memory, beside the machine's ceilings and beside other engines.
 
 mod ceilings;
+mod model_file;
 mod peer;
 mod plot;
 mod process;
@@ -8,6 +9,7 @@ mod receipt;
 pub mod replay;
 mod sweep;
 mod table;
+mod verdict;
 pub mod worker;
 
 pub use plot::plot;

@@ -1,23 +1,19 @@
 //! One benchmark: each budget in turn, interleaved with the peers.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use sha2::{Digest, Sha256};
-
-use super::ceilings;
 use super::peer::Peer;
 use super::process::Process;
-use super::receipt::{
-    Comparison, Environment, Limits, ModelFile, Outcome, Receipt, Run, Settings, Spread,
-};
+use super::receipt::{Comparison, Environment, Outcome, Receipt, Run, Settings, Spread};
+use super::verdict::judge;
 use super::worker::Job;
-use crate::error::{Error, Result};
+use super::{ceilings, model_file};
+use crate::error::Result;
 use crate::generate::{Blueprint, Plan};
 use crate::size::{MIB, Size};
-use crate::sys::{self, Arena, Buffer, Pages};
+use crate::sys;
 use crate::weights::CacheStats;
-use crate::weights::disk::Disk;
 
 struct Sweep<'a> {
     blueprint: &'a Blueprint,
@@ -49,7 +45,7 @@ pub fn sweep(
     // The measuring itself stays within the largest budget.
     let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
     let spare = most_memory.saturating_sub(blueprint.idle_bytes()).max(MIB);
-    let measure_limits = || limits(&blueprint.catalog.shards, settings.threads, spare);
+    let measure_limits = || ceilings::measure(&blueprint.catalog.shards, settings.threads, spare);
 
     // A shared machine has slow spells, so a ceiling is the best of several moments.
     note("measuring the ceilings");
@@ -67,7 +63,7 @@ pub fn sweep(
     judge(&mut results, &limits, blueprint.token_bytes() as f64 / bandwidth);
     Ok(Receipt {
         schema: 1,
-        model: model_file(blueprint)?,
+        model: model_file::describe(blueprint)?,
         environment: Environment {
             version: env!("CARGO_PKG_VERSION"),
             commit: option_env!("NIBMUL_COMMIT"),
@@ -186,125 +182,5 @@ impl Sweep<'_> {
             runs,
             ..Outcome::default()
         })
-    }
-}
-
-/// Fills in what depends on the ceilings or on the other budgets. A token's weights take
-/// `memory_seconds` to read.
-fn judge(results: &mut [Outcome], limits: &Limits, memory_seconds: f64) {
-    let hashes = |outcome: &Outcome| -> Vec<_> {
-        outcome.runs.iter().map(|run| run.logits_hash.clone()).collect()
-    };
-    let Some(reference) =
-        results.iter().max_by_key(|outcome| outcome.budget_bytes.unwrap_or(u64::MAX))
-    else {
-        return;
-    };
-    let expected = hashes(reference);
-    let resident_rate = reference.decode_rate.filter(|_| reference.bytes_read == 0);
-    let resident_seconds = resident_rate.map_or(memory_seconds, |rate| 1.0 / rate.median);
-    let reference_budget = reference.budget_bytes;
-    for outcome in results {
-        outcome.is_reference = outcome.budget_bytes == reference_budget;
-        let held = outcome.peak_rss_bytes.unwrap_or(0) + outcome.swap_bytes.unwrap_or(0);
-        outcome.within_budget = outcome.budget_bytes.is_none_or(|budget| held <= budget);
-        outcome.output_matches = hashes(outcome) == expected;
-        outcome.bandwidth_share = outcome.decode_rate.map(|rate| rate.median * memory_seconds);
-        let disk_seconds =
-            outcome.decode_disk_bytes_per_token.map(|bytes| bytes / limits.disk_bytes_per_second);
-        outcome.bound_seconds = disk_seconds.map(|seconds| seconds.max(resident_seconds));
-    }
-}
-
-fn file_bytes(path: &Path) -> Result<u64> {
-    Ok(path.metadata().map_err(Error::io("open", path))?.len())
-}
-
-fn limits(shards: &[PathBuf], threads: usize, spare: u64) -> Result<Limits> {
-    let sizes =
-        shards.iter().map(|path| Ok((file_bytes(path)?, path))).collect::<Result<Vec<_>>>()?;
-    let (bytes, largest) = sizes.into_iter().max().expect("a model has a file");
-    let disk = Disk::open(largest)?;
-    let buffer = spare.min(sys::available_memory().unwrap_or(u64::MAX) / 2).min(1024 * MIB);
-    Ok(Limits {
-        memory_bytes_per_second: ceilings::memory(threads, buffer as usize)?,
-        disk_bytes_per_second: ceilings::disk(&disk, bytes, buffer)?,
-        memory_test_bytes: buffer,
-        direct_io: disk.is_direct(),
-    })
-}
-
-fn model_file(blueprint: &Blueprint) -> Result<ModelFile> {
-    const PIECE: usize = 2 << 20;
-    let mut buffer: Buffer<u8> = Arena::allocate(Pages::Huge, |arena| arena.take(PIECE))?;
-    let (mut hash, mut bytes) = (Sha256::new(), 0);
-    for path in &blueprint.catalog.shards {
-        let (disk, len) = (Disk::open(path)?, file_bytes(path)?);
-        for offset in (0..len).step_by(PIECE) {
-            let piece = PIECE.min((len - offset) as usize);
-            disk.read(&mut buffer, offset, piece)?;
-            hash.update(&buffer[..piece]);
-        }
-        bytes += len;
-    }
-    Ok(ModelFile {
-        path: blueprint.catalog.shards[0].to_string_lossy().into(),
-        bytes,
-        sha256: format!("{:x}", hash.finalize()),
-        architecture: blueprint.model.architecture.clone(),
-        token_bytes: blueprint.token_bytes(),
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn outcome(
-        budget_bytes: Option<u64>,
-        peak: u64,
-        hash: &str,
-        rate: f64,
-        disk_bytes: u64,
-    ) -> Outcome {
-        let run = Run {
-            prefill_rate: None,
-            decode_rate: Some(rate),
-            ttft_seconds: None,
-            decode_disk_bytes: disk_bytes,
-            logits_hash: hash.into(),
-        };
-        Outcome {
-            budget_bytes,
-            decode_rate: Spread::of([Some(rate)].into_iter()),
-            peak_rss_bytes: Some(peak),
-            bytes_read: disk_bytes,
-            decode_disk_bytes_per_token: Some(disk_bytes as f64),
-            runs: vec![run],
-            ..Outcome::default()
-        }
-    }
-
-    #[test]
-    fn an_overrun_or_another_output_fails() {
-        let mut results = [
-            outcome(Some(100), 101, "a", 2.0, 1),
-            outcome(None, 900, "a", 4.0, 0),
-            outcome(Some(50), 50, "b", 1.0, 5),
-        ];
-        let limits = Limits {
-            memory_bytes_per_second: 800.0,
-            disk_bytes_per_second: 10.0,
-            direct_io: true,
-            memory_test_bytes: 0,
-        };
-        judge(&mut results, &limits, 0.125);
-        let verdicts =
-            results.each_ref().map(|o| (o.within_budget, o.output_matches, o.bound_seconds));
-        assert_eq!(
-            verdicts,
-            [(false, true, Some(0.25)), (true, true, Some(0.25)), (true, false, Some(0.5))]
-        );
-        assert_eq!(results[1].bandwidth_share, Some(0.5));
     }
 }

@@ -112,6 +112,10 @@ impl Disk {
     }
 }
 
+pub fn file_bytes(path: &Path) -> Result<u64> {
+    Ok(path.metadata().map_err(Error::io("open", path))?.len())
+}
+
 pub fn truncated(path: &Path, end: u64) -> Error {
     Error::InvalidModel(format!(
         "{} was truncated while in use: it now ends before byte {end}",
