@@ -67,8 +67,7 @@ fn budget(text: &str) -> Result<Budget, String> {
 }
 
 pub fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
-    let text = input::read_text(Some(path), None)?;
-    let tokens = blueprint.vocabulary.raw_prompt(text.strip_suffix('\n').unwrap_or(&text))?;
+    let tokens = blueprint.vocabulary.raw_prompt(&input::read_passage(Some(path), None)?)?;
     if tokens.is_empty() {
         fail!(InvalidInput, "{} is empty", path.display());
     }

@@ -31,3 +31,12 @@ pub fn read_text(path: Option<&Path>, memory: Option<u64>) -> Result<String> {
     decode_file(bytes)
         .map_err(|problem| Error::InvalidInput(format!("{}: {problem}", name.display())))
 }
+
+/// The same, without the line end that an editor or `echo` adds.
+pub fn read_passage(path: Option<&Path>, memory: Option<u64>) -> Result<String> {
+    let mut text = read_text(path, memory)?;
+    if text.ends_with('\n') {
+        text.pop();
+    }
+    Ok(text)
+}

@@ -33,12 +33,11 @@ pub struct Perplexity {
 impl Perplexity {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
-        let text = input::read_text(Some(&self.text_file), options.memory)?;
+        let text = input::read_passage(Some(&self.text_file), options.memory)?;
         let mut blueprint = Blueprint::open(&self.load.resolve()?)?;
         let context = *options.context.get_or_insert(DEFAULT_CONTEXT.min(blueprint.model.context));
         load::prepare_for_text(&mut blueprint, &options)?;
-        let mut tokens =
-            blueprint.vocabulary.raw_prompt(text.strip_suffix('\n').unwrap_or(&text))?;
+        let mut tokens = blueprint.vocabulary.raw_prompt(&text)?;
         drop(text);
         if context < 3 {
             fail!(InvalidInput, "a chunk of {context} tokens leaves none to score: raise --ctx");

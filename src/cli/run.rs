@@ -105,12 +105,8 @@ impl Run {
         if self.file.is_none() && std::io::stdin().is_terminal() {
             note("type a prompt, then Ctrl-D");
         }
-        let mut text = input::read_text(self.file.as_deref(), memory)?;
-        // The line end that an editor or `echo` adds is no part of a message.
-        if !self.raw && text.ends_with('\n') {
-            text.pop();
-        }
-        Ok(text)
+        let read = if self.raw { input::read_text } else { input::read_passage };
+        read(self.file.as_deref(), memory)
     }
 
     fn request(&self, Request { sampling: default, .. }: Request) -> Request {
