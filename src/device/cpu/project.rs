@@ -202,16 +202,14 @@ impl Cores {
         scratch.encoded.fill(pool, *kernels, x, needed);
         let input = |dense: &Dense| scratch.encoded.input(x, encoding(dense));
 
-        let whole = |dense: &Dense| if weights.is_resident(dense) { dense.extent.rows } else { 0 };
-        let rows: usize = targets.iter().flatten().map(|(dense, _)| whole(dense)).sum();
-        let resident = targets.iter_mut().flatten().map(|(dense, out)| Product {
-            matrix: weights.resident_rows(dense),
-            input: input(dense),
-            out: out.take_columns(whole(dense)),
+        let resident = targets.each_mut().map(|target| {
+            let (dense, out) = target.take_if(|(dense, _)| weights.is_resident(dense))?;
+            Some(Product { matrix: weights.resident_rows(dense), input: input(dense), out })
         });
-        multiply(pool, *kernels, rows * x.tokens(), resident);
+        let rows: usize = resident.iter().flatten().map(|product| product.out.width()).sum();
+        multiply(pool, *kernels, rows * x.tokens(), resident.into_iter().flatten());
 
-        for (dense, out) in targets.into_iter().flatten().filter(|(_, out)| out.width() > 0) {
+        for (dense, out) in targets.into_iter().flatten() {
             multiply_streamed(pool, *kernels, weights, dense, input(dense), out)?;
         }
         Ok(())

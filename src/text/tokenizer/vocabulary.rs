@@ -30,9 +30,9 @@ pub enum Kind {
 impl Kind {
     fn from_type(number: i128) -> Option<Self> {
         use Kind::*;
-        // Type 0 is "undefined".
-        let by_type = [Unused, Normal, Unknown, Control, UserDefined, Unused, Byte];
-        by_type.get(usize::try_from(number).ok()?).copied()
+        const UNDEFINED: i128 = 0;
+        let mut kinds = [Normal, Unknown, Control, UserDefined, Unused, Byte].into_iter();
+        if number == UNDEFINED { Some(Unused) } else { kinds.find(|&kind| kind as i128 == number) }
     }
 
     /// Whether the token is cut out of the text whole, before any merging.
