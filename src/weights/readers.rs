@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use super::Extent;
 use super::disk::Disk;
@@ -13,9 +12,6 @@ use crate::error::{Error, Result};
 use crate::sys::Buffer;
 
 pub const STACK_BYTES: usize = 64 << 10;
-/// How long a wait for a read keeps its core awake. An idle core is slow to wake, and the disk has
-/// nothing to do until it has. Not sleeping was 4% faster on a virtual Emerald Rapids.
-const SPIN: Duration = Duration::from_millis(5);
 
 pub struct Read {
     /// The owner's name for the buffer.
@@ -34,8 +30,6 @@ struct Shared {
     queues: Mutex<Queues>,
     submitted: Condvar,
     finished: Condvar,
-    /// The length of `Queues::finished`, to watch without taking the lock from the readers.
-    arrived: AtomicUsize,
 }
 
 impl Shared {
@@ -55,7 +49,6 @@ impl Shared {
             let outcome = disks[shard].read(&mut read.buffer, offset, read.extent.bytes());
             queues = self.lock();
             queues.finished.push_back((read, outcome));
-            self.arrived.store(queues.finished.len(), Relaxed);
             self.finished.notify_one();
         }
     }
@@ -76,8 +69,8 @@ impl Readers {
         let (waiting, finished) =
             (VecDeque::with_capacity(capacity), VecDeque::with_capacity(capacity));
         let queues = Mutex::new(Queues { waiting, finished, closing: false });
-        let (submitted, finished) = Default::default();
-        let shared = Arc::new(Shared { queues, submitted, finished, arrived: 0.into() });
+        let shared =
+            Arc::new(Shared { queues, submitted: Condvar::new(), finished: Condvar::new() });
         let mut readers =
             Self { shared, threads: Vec::new(), in_flight: 0, unstarted: 0.into(), bytes_read: 0 };
         for _ in 0..threads {
@@ -121,16 +114,12 @@ impl Readers {
         }
         if wait {
             self.start();
-            let since = Instant::now();
-            while self.shared.arrived.load(Relaxed) == 0 && since.elapsed() < SPIN {
-                std::thread::yield_now();
-            }
         }
+        // Spinning first was 4% faster on one virtual machine, and 17% slower on another, whose
+        // disk needs the same cores.
         let pending = |queues: &mut Queues| wait && queues.finished.is_empty();
         let queues = self.shared.finished.wait_while(self.shared.lock(), pending);
-        let mut queues = queues.unwrap_or_else(PoisonError::into_inner);
-        let finished = queues.finished.pop_front()?;
-        self.shared.arrived.store(queues.finished.len(), Relaxed);
+        let finished = queues.unwrap_or_else(PoisonError::into_inner).finished.pop_front()?;
         self.in_flight -= 1;
         self.bytes_read += finished.0.extent.bytes() as u64;
         Some(finished)
