@@ -98,6 +98,15 @@ pub fn main() -> ExitCode {
     let words = serve::respell(words.collect());
     let matches = examples::add_to(Arguments::command()).get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // `bench` says this itself, so its many workers need not.
+    if !matches!(arguments.command, Command::BenchWorker { .. }) {
+        crate::weights::disk::on_buffered_fallback(|path| {
+            let path = path.display();
+            output::note(&format!(
+                "warning: direct I/O does not work for {path}, so reads are buffered and may be slower"
+            ));
+        });
+    }
     let Err(error) = arguments.command.execute() else { return ExitCode::SUCCESS };
     let way_out = match &error {
         Error::Io { cause, .. } => match cause.kind() {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Extent;
@@ -11,6 +12,18 @@ use crate::sys;
 
 /// Direct reads must start, end and land on multiples of the disk's block, which is at most this.
 pub const BLOCK: usize = 4096;
+
+/// Waits for the first read that goes through the page cache, and is then gone.
+static FALLBACK_LISTENER: Mutex<Option<fn(&Path)>> = Mutex::new(None);
+
+/// Has `listener` called once, with the file, if direct I/O ever gives way to buffered reads.
+/// That can happen on any thread, while loading or long after.
+#[cfg(any(test, feature = "cli"))]
+pub fn on_buffered_fallback(listener: fn(&Path)) {
+    if let Ok(mut slot) = FALLBACK_LISTENER.lock() {
+        *slot = Some(listener);
+    }
+}
 
 /// The buffer that holds the blocks around `bytes` bytes, wherever they start.
 pub fn buffer_bytes(bytes: usize) -> usize {
@@ -107,6 +120,11 @@ impl Disk {
         self.buffered.drop_cached(start, buffer.len() as u64);
         if read.map_err(Error::io("read", &self.path))? < needed {
             return Err(truncated(&self.path, start + needed as u64));
+        }
+        if let Ok(mut slot) = FALLBACK_LISTENER.lock()
+            && let Some(listener) = slot.take()
+        {
+            listener(&self.path);
         }
         Ok(())
     }

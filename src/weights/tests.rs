@@ -269,6 +269,20 @@ fn with_slots(model: &Model, slots_of_each_size: usize) -> Placement {
 }
 
 #[test]
+fn a_fallback_to_buffered_reads_is_reported_once() {
+    static REPORTS: AtomicUsize = AtomicUsize::new(0);
+    let model = Model::new();
+    for (round, fault) in [Fault::RefusedAtOpen, Fault::RefusedLater].into_iter().enumerate() {
+        disk::on_buffered_fallback(|_| _ = REPORTS.fetch_add(1, SeqCst));
+        let (mut weights, _) = model.load(&Placement::smallest(&model.catalog), fault);
+        for layer in 0..LAYERS {
+            model.visit(&mut weights, layer, &[0, 1, 2], &[]).unwrap();
+        }
+        assert_eq!(REPORTS.load(SeqCst), round + 1);
+    }
+}
+
+#[test]
 fn a_failing_disk_gives_an_error_and_never_a_hang() {
     let model = Model::new();
     for (fault, cause) in [(Fault::Broken, "bad sector"), (Fault::Shrunk, "truncated while in use")]
