@@ -5,6 +5,7 @@ mod cpu;
 mod cuda;
 mod parts;
 mod pool;
+mod rotary;
 mod sizes;
 
 use std::ops::Range;
@@ -12,8 +13,9 @@ use std::ops::Range;
 pub use cpu::Cpu;
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, Needs};
-pub use parts::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
+pub use parts::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Router};
 pub use pool::Pool;
+pub use rotary::{RopeTables, Rotary, Yarn};
 pub use sizes::{Capacity, Demands, Memory};
 
 use crate::error::Result;

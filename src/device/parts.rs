@@ -1,33 +1,8 @@
 //! The parts of a layer, as plain data.
 
-use nibmul_kernels::{Activation, KvHead, Pairing, Rope};
+use nibmul_kernels::{Activation, KvHead};
 
 use crate::weights::{Bank, Dense, Vector};
-
-/// Rotary position embedding.
-#[derive(Clone, Debug)]
-pub struct Rotary {
-    pub pairing: Pairing,
-    /// The leading dimensions of a head that rotate.
-    pub dimensions: usize,
-    pub base: f32,
-    /// Divides every frequency.
-    pub stretch: f32,
-    /// Divides each frequency.
-    pub divisors: Option<Vector>,
-}
-
-impl Rotary {
-    /// One for each pair of dimensions, given the values of any `divisors`.
-    pub fn frequencies(&self, divisors: Option<&[f32]>) -> Vec<f64> {
-        let pairs = self.dimensions / 2;
-        let frequency = |pair| {
-            let divisor = divisors.map_or(1.0, |divisors| divisors[pair]);
-            Rope::frequency(self.base, pair, pairs) / f64::from(self.stretch) / f64::from(divisor)
-        };
-        (0..pairs).map(frequency).collect()
-    }
-}
 
 /// Grouped-query attention, between its projections.
 #[derive(Clone, Debug)]

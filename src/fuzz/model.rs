@@ -14,7 +14,7 @@ use crate::gguf::{Metadata, TensorInfo};
 use crate::{Error, Options, Result, Session};
 
 const ARCHITECTURES: [&str; 5] = ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker"];
-const RECIPE_BYTES: usize = 20;
+const RECIPE_BYTES: usize = 21;
 /// The header and the first weights.
 const DAMAGED_BYTES: usize = 4096;
 
@@ -75,6 +75,8 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
         ranks,
     ] = [3, 65, 65, 5, 3, 5, 66, 6, 6, 4, 3, 5].map(|bound| recipe.below(bound));
     let (head, hybrid) = (16 * head_steps, architecture == "qwen35moe");
+    let layout = recipe.below(8);
+    let [merged, scaled, yarn] = [1, 2, 4].map(|bit| layout & bit != 0);
     let mut metadata: Metadata = tokenizer::metadata(Some("gpt-2"));
     metadata.set("general.architecture", architecture);
     metadata.set("general.sampling.temp", 0.5);
@@ -103,6 +105,11 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
     {
         metadata.set(format!("{architecture}.{key}"), 2.0);
     }
+    if yarn {
+        metadata.set(format!("{architecture}.rope.scaling.type"), "yarn");
+        metadata.set(format!("{architecture}.rope.scaling.factor"), 4.0);
+        metadata.set(format!("{architecture}.rope.scaling.original_context_length"), window as u32);
+    }
 
     let mut shapes = vec![
         ("token_embd.weight".into(), vec![width, 8]),
@@ -112,24 +119,38 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
         let mut add = |name: &str, shape: &[usize]| {
             let ending = if matches!(name, "ssm_a" | "ssm_dt.bias") { "" } else { ".weight" };
             shapes.push((format!("blk.{layer}.{name}{ending}"), shape.to_vec()));
+            if scaled && shape.len() > 1 && name != "ssm_conv1d" {
+                let matrices = shape.get(2).copied().unwrap_or(1);
+                shapes.push((format!("blk.{layer}.{name}.scale"), vec![matrices]));
+            }
         };
         add("attn_norm", &[width]);
         add(if hybrid { "post_attention_norm" } else { "ffn_norm" }, &[width]);
         if hybrid && layer == 0 {
             let channels = (2 * groups + ranks) * head;
-            add("attn_qkv", &[width, channels]);
-            add("attn_gate", &[width, ranks * head]);
-            add("ssm_alpha", &[width, ranks]);
-            add("ssm_beta", &[width, ranks]);
+            if merged {
+                add("attn_qkv_gate", &[width, channels + ranks * head]);
+                add("ssm_beta_alpha", &[width, 2 * ranks]);
+            } else {
+                add("attn_qkv", &[width, channels]);
+                add("attn_gate", &[width, ranks * head]);
+                add("ssm_alpha", &[width, ranks]);
+                add("ssm_beta", &[width, ranks]);
+            }
             add("ssm_out", &[ranks * head, width]);
             add("ssm_conv1d", &[4, channels]);
             add("ssm_a", &[ranks]);
             add("ssm_dt.bias", &[ranks]);
             add("ssm_norm", &[head]);
         } else {
-            add("attn_q", &[width, heads * head * if hybrid { 2 } else { 1 }]);
-            add("attn_k", &[width, kv_heads * head]);
-            add("attn_v", &[width, kv_heads * head]);
+            let query_rows = heads * head * if hybrid { 2 } else { 1 };
+            if merged {
+                add("attn_qkv", &[width, query_rows + 2 * kv_heads * head]);
+            } else {
+                add("attn_q", &[width, query_rows]);
+                add("attn_k", &[width, kv_heads * head]);
+                add("attn_v", &[width, kv_heads * head]);
+            }
             add("attn_output", &[heads * head, width]);
             if architecture.starts_with("qwen") {
                 add("attn_q_norm", &[head]);
@@ -145,8 +166,12 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
             parts.push(("_shexp", 1));
         }
         for (suffix, count) in parts {
-            add(&format!("ffn_gate{suffix}"), &[width, hidden, count]);
-            add(&format!("ffn_up{suffix}"), &[width, hidden, count]);
+            if merged && suffix == "_exps" {
+                add("ffn_gate_up_exps", &[width, 2 * hidden, count]);
+            } else {
+                add(&format!("ffn_gate{suffix}"), &[width, hidden, count]);
+                add(&format!("ffn_up{suffix}"), &[width, hidden, count]);
+            }
             add(&format!("ffn_down{suffix}"), &[hidden, width, count]);
         }
     }
@@ -166,7 +191,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let recipe = |architecture: u8, spare: u8| {
         let (experts, window) = (if architecture == 0 { 0 } else { 3 }, 2 * (architecture / 4));
         let sizes = [2, 32, 4, 2, 1, 2, 8, experts, 2, window, 1, 2];
-        [&[architecture][..], &sizes, &[architecture, 1, 0x11], &[4, 2, 1, spare]].concat()
+        [&[architecture][..], &sizes, &[7 * spare, architecture, 1, 0x11], &[4, 2, 1, spare]]
+            .concat()
     };
     (0..ARCHITECTURES.len() as u8).flat_map(|index| [recipe(index, 0), recipe(index, 1)]).collect()
 }

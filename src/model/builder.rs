@@ -4,11 +4,12 @@ use nibmul_kernels::{Activation, Kernels, KvHead};
 
 use super::architectures::{self, Architecture};
 use super::keys::{Keys, MAX_LAYERS};
-use super::{Attention, DeltaNet, FeedForward, Layer, Mixer, Model, Scales};
+use super::rope_scaling::RopeScaling;
+use super::{Attention, DeltaNet, FeedForward, Layer, Mixer, Model, Scales, known_keys};
 use crate::device::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Rotary, Router};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
-use crate::weights::{Catalog, Dense, Vector};
+use crate::weights::{Catalog, Dense, Found, Vector};
 
 /// The tensors of vision towers and of multi-token prediction, which text generation never reads.
 const SKIPPED_PREFIXES: [&str; 3] = ["v.", "mm.", "mtp."];
@@ -18,7 +19,7 @@ impl Model {
     pub fn new(metadata: &Metadata, catalog: &mut Catalog) -> Result<Self> {
         let (name, Architecture { pairing, layer }) = architectures::find(metadata)?;
         let keys = Keys { metadata, architecture: name };
-        keys.refuse_unimplemented()?;
+        let mut warnings = known_keys::check(keys)?;
         let (width, blocks) = (keys.size("embedding_length", 0)?, keys.size("block_count", 0)?);
         if blocks > MAX_LAYERS {
             fail!(
@@ -50,12 +51,23 @@ impl Model {
                 "RoPE cannot rotate {dimensions} dimensions of a head of {head_size}"
             );
         }
+        let context = metadata.get::<u32>(&keys.name("context_length"))?;
+        let context = context.filter(|&tokens| tokens > 0).unwrap_or(u32::MAX) as usize;
+        let RopeScaling { stretch, yarn, attention_factor } =
+            RopeScaling::read(keys, context, &mut warnings)?;
+        let base = keys.factor("rope.freq_base", 10_000.0)?;
+        let window = keys.optional_size("attention.sliding_window", 0)?;
+        if window.is_some() {
+            keys.expect("rope.freq_base_swa", &[base])?;
+        }
         let divisors = "rope_freqs.weight";
         let rotary = Rotary {
             pairing,
             dimensions,
-            base: keys.factor("rope.freq_base", 10_000.0)?,
-            stretch: keys.rope_stretch()?,
+            base,
+            stretch,
+            yarn,
+            attention_factor,
             divisors: catalog
                 .contains(divisors)
                 .then(|| catalog.vector(divisors, &[dimensions / 2]))
@@ -68,14 +80,10 @@ impl Model {
         let slides =
             |layer: &Layer| matches!(&layer.mixer, Mixer::Attention(a) if a.heads.window.is_some());
         Ok(Self {
-            ignored_window: keys
-                .optional_size("attention.sliding_window", 0)?
-                .filter(|_| !layers.iter().any(slides)),
+            ignored_window: window.filter(|_| !layers.iter().any(slides)),
             architecture: name.into(),
-            context: metadata
-                .get::<u32>(&keys.name("context_length"))?
-                .filter(|&n| n > 0)
-                .unwrap_or(u32::MAX) as usize,
+            context,
+            warnings,
             epsilon: keys.epsilon()?,
             rotary,
             scales: Scales {
@@ -147,6 +155,28 @@ impl Builder<'_> {
         self.catalog.dense(&(self.tensor(name) + ".weight"), columns, rows)
     }
 
+    /// Finds matrices that share an input: in the tensor `merged`, which holds their rows in the
+    /// order of `parts`, or else each under its own name.
+    fn merged_or_apart<const N: usize>(
+        &mut self,
+        merged: &str,
+        parts: [(&str, usize); N],
+    ) -> Result<[Found; N]> {
+        let merged = self.tensor(merged) + ".weight";
+        if self.catalog.contains(&merged) {
+            return self.catalog.find(&merged, self.width, parts.map(|(_, rows)| rows));
+        }
+        let mut found = Vec::new();
+        for (name, rows) in parts {
+            found.extend(self.catalog.find(
+                &(self.tensor(name) + ".weight"),
+                self.width,
+                [rows],
+            )?);
+        }
+        Ok(std::array::from_fn(|part| found[part]))
+    }
+
     fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
         self.catalog.vector(&self.tensor(name), shape)
     }
@@ -185,10 +215,14 @@ impl Builder<'_> {
             ]);
         }
         let scale = self.keys.factor("attention.scale", 1.0 / (size as f32).sqrt())?;
+        let query_rows = queries * size * if gated { 2 } else { 1 };
+        let parts = [("attn_q", query_rows), ("attn_k", keys * size), ("attn_v", keys * size)];
+        let [query, key, value] =
+            self.merged_or_apart("attn_qkv", parts)?.map(|part| self.catalog.add_dense(part));
         Ok(Attention {
-            query: self.dense("attn_q", self.width, queries * size * if gated { 2 } else { 1 })?,
-            key: self.dense("attn_k", self.width, keys * size)?,
-            value: self.dense("attn_v", self.width, keys * size)?,
+            query,
+            key,
+            value,
             output: self.dense("attn_output", queries * size, self.width)?,
             heads: Heads { queries, keys, size, scale, rotated: true, window: None, norms, gated },
         })
@@ -209,11 +243,17 @@ impl Builder<'_> {
         }
         let (channels, inner) = ((2 * key_heads + value_heads) * size, value_heads * size);
         self.keys.expect("ssm.conv_kernel", &[Kernels::CONVOLUTION_TAPS as f32])?;
+        let [qkv, gate] =
+            self.merged_or_apart("attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", inner)])?;
+        let [beta, alpha] = self.merged_or_apart(
+            "ssm_beta_alpha",
+            [("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
+        )?;
         Ok(DeltaNet {
-            channels: self.dense("attn_qkv", self.width, channels)?,
-            gate: self.dense("attn_gate", self.width, inner)?,
-            step: self.dense("ssm_alpha", self.width, value_heads)?,
-            rate: self.dense("ssm_beta", self.width, value_heads)?,
+            channels: self.catalog.add_dense(qkv),
+            gate: self.catalog.add_dense(gate),
+            step: self.catalog.add_dense(alpha),
+            rate: self.catalog.add_dense(beta),
             output: self.dense("ssm_out", inner, self.width)?,
             recurrence: Recurrence {
                 key_heads,

@@ -1,27 +1,13 @@
 //! An architecture's metadata, checked as it is read.
 
 use crate::error::{Result, fail};
-use crate::gguf::{Metadata, Value};
+use crate::gguf::{Metadata, Number, Value};
 
 /// No real size comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: i128 = 1 << 24;
 
 /// The deepest real models have about 130.
 pub const MAX_LAYERS: usize = 1024;
-
-/// Keys that change the answer in ways that we do not implement, each with its harmless value.
-const UNIMPLEMENTED: &[(&str, f32)] = &[
-    ("attention.causal", 1.0),
-    ("attention.clamp_kqv", 0.0),
-    ("attention.max_alibi_bias", 0.0),
-    ("attn_logit_softcapping", 0.0),
-    ("final_logit_softcapping", 0.0),
-    ("expert_weights_norm", 1.0),
-    ("leading_dense_block_count", 0.0),
-    ("norm_top_k_prob", 1.0),
-    ("rope.scaling.attn_factor", 1.0),
-    ("use_parallel_residual", 0.0),
-];
 
 /// Keys are given without the architecture's prefix.
 #[derive(Clone, Copy)]
@@ -38,13 +24,8 @@ impl Keys<'_> {
     /// An integer, which may be given for each layer. Zero and absence are both `None`.
     pub fn optional_size(self, key: &str, layer: usize) -> Result<Option<usize>> {
         let name = self.name(key);
-        let number = match self.metadata.value(&name) {
-            None => return Ok(None),
-            Some(Value::Number(number)) => Some(*number),
-            Some(Value::Numbers(numbers)) => numbers.iter().nth(layer),
-            Some(_) => None,
-        };
-        match number.and_then(|number| number.integer()) {
+        let Some(value) = self.metadata.value(&name) else { return Ok(None) };
+        match for_layer(value, layer).and_then(Number::integer) {
             Some(0) => Ok(None),
             Some(size @ 1..=MAX_SIZE) => Ok(Some(size as usize)),
             _ => fail!(
@@ -85,32 +66,39 @@ impl Keys<'_> {
         )
     }
 
-    /// Refuses a number or flag that is present and none of `harmless`.
-    pub fn expect(self, key: &str, harmless: &[f32]) -> Result<()> {
+    /// A flag, which may be given for each layer.
+    pub fn optional_flag(self, key: &str, layer: usize) -> Result<Option<bool>> {
         let name = self.name(key);
-        let value = match self.metadata.get::<bool>(&name) {
-            Ok(flag) => flag.map(f32::from),
-            Err(_) => self.metadata.get::<f32>(&name)?,
-        };
-        value
-            .filter(|value| !harmless.contains(value))
-            .map_or(Ok(()), |value| self.unsupported(key, value))
-    }
-
-    pub fn refuse_unimplemented(self) -> Result<()> {
-        self.expect("expert_weights_scale", &[0.0, 1.0])?;
-        self.expect("expert_group_count", &[0.0, 1.0])?;
-        UNIMPLEMENTED.iter().try_for_each(|&(key, harmless)| self.expect(key, &[harmless]))
-    }
-
-    /// The factor of linear RoPE scaling, the only kind that we implement.
-    pub fn rope_stretch(self) -> Result<f32> {
-        match self.metadata.get::<&str>(&self.name("rope.scaling.type"))? {
-            Some("none") => Ok(1.0),
-            Some("linear") | None => {
-                self.factor("rope.scaling.factor", self.factor("rope.scale_linear", 1.0)?)
-            }
-            Some(other) => self.unsupported("rope.scaling.type", other),
+        let Some(value) = self.metadata.value(&name) else { return Ok(None) };
+        match for_layer(value, layer).map(float) {
+            Some(flag @ (0.0 | 1.0)) => Ok(Some(flag == 1.0)),
+            _ => fail!(InvalidModel, "the model's {name} is not true or false for layer {layer}"),
         }
     }
+
+    /// Refuses a number or flag that is present and none of `harmless`, in any layer.
+    pub fn expect(self, key: &str, harmless: &[f32]) -> Result<()> {
+        let is_harmful = |value: &f32| !harmless.contains(value);
+        let harmful = match self.metadata.value(&self.name(key)) {
+            None => None,
+            Some(Value::Number(number)) => Some(float(*number)).filter(is_harmful),
+            Some(Value::Numbers(numbers)) => numbers.iter().map(float).find(is_harmful),
+            Some(_) => fail!(InvalidModel, "the model's {} is not a number", self.name(key)),
+        };
+        harmful.map_or(Ok(()), |value| self.unsupported(key, value))
+    }
+}
+
+/// The one number for all layers, or this layer's in an array.
+fn for_layer(value: &Value, layer: usize) -> Option<Number> {
+    match value {
+        Value::Number(number) => Some(*number),
+        Value::Numbers(numbers) => numbers.iter().nth(layer),
+        _ => None,
+    }
+}
+
+/// A flag counts as 0 or 1.
+fn float(number: Number) -> f32 {
+    number.float().unwrap_or_else(|| f32::from(Value::Number(number) != Value::from(false)))
 }

@@ -5,6 +5,8 @@ mod builder;
 mod demands;
 mod forward;
 mod keys;
+mod known_keys;
+mod rope_scaling;
 
 use crate::device::{Experts, Glu, Heads, Mixture, Recurrence, Rotary};
 use crate::weights::{Dense, Table, Vector};
@@ -15,6 +17,7 @@ pub struct Model {
     pub context: usize,
     /// A sliding window that the file sets and no layer applies. A context within it is still right.
     pub ignored_window: Option<usize>,
+    warnings: Vec<String>,
     epsilon: f32,
     rotary: Rotary,
     scales: Scales,
@@ -77,6 +80,12 @@ impl Layer {
 }
 
 impl Model {
+    /// One line for each thing in the file that we do not apply and that could change the answer.
+    #[allow(dead_code, reason = "only the command line shows them")]
+    pub(crate) fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     pub fn vocabulary_len(&self) -> usize {
         self.head.extent.rows
     }

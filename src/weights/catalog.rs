@@ -38,6 +38,15 @@ impl Extent {
 pub struct Dense {
     pub(crate) id: usize,
     pub extent: Extent,
+    /// One factor for all of its weights.
+    pub scale: Option<Vector>,
+}
+
+/// A matrix that was found in the file, and has no place in the order of use yet.
+#[derive(Clone, Copy)]
+pub struct Found {
+    extent: Extent,
+    scale: Option<Vector>,
 }
 
 /// A few floats that always stay in memory.
@@ -60,6 +69,8 @@ pub struct Bank {
     pub count: usize,
     /// The first expert's gate, up and down matrices.
     pub first: [Extent; 3],
+    /// For the gate, up and down matrices, a factor for each expert's weights.
+    pub scales: [Option<Vector>; 3],
     /// Whether one tensor holds each expert's gate and then its up matrix.
     fused: bool,
 }
@@ -102,6 +113,8 @@ pub struct Catalog {
     pub(super) routers: Vec<usize>,
     pub vectors: Vec<Extent>,
     pub banks: Vec<Bank>,
+    /// Whether any matrix or bank has a scale.
+    pub has_scales: bool,
     /// The longest row that is read singly.
     pub(super) table_row_bytes: usize,
 }
@@ -121,6 +134,7 @@ impl Catalog {
             routers: vec![],
             vectors: vec![],
             banks: vec![],
+            has_scales: false,
             table_row_bytes: 0,
         }
     }
@@ -161,9 +175,45 @@ impl Catalog {
         Ok(Extent { format, columns, rows, shard: tensor.shard, offset: tensor.offset })
     }
 
+    /// Takes a tensor of `count` matrices, and any `.scale` tensor, which has a factor for each.
+    /// NVFP4 needs those, because the scales in its blocks have only eight bits.
+    fn take_scaled(&mut self, name: &str, shape: &[usize], count: usize) -> Result<Found> {
+        let extent = self.take(name, shape)?;
+        let stem = name.strip_suffix(".weight").unwrap_or(name);
+        // These tell other engines how to round activations and the KV cache to 4 or 8 bits.
+        for hint in ["input_scale", "k_scale", "v_scale"] {
+            self.unused.remove(&format!("{stem}.{hint}"));
+        }
+        let scale = format!("{stem}.scale");
+        let scale = self.contains(&scale).then(|| self.vector(&scale, &[count])).transpose()?;
+        self.has_scales |= scale.is_some();
+        Ok(Found { extent, scale })
+    }
+
+    /// Finds the matrices whose `rows` lie one after another in a tensor. Each is read in place.
+    pub fn find<const N: usize>(
+        &mut self,
+        name: &str,
+        columns: usize,
+        rows: [usize; N],
+    ) -> Result<[Found; N]> {
+        let whole = self.take_scaled(name, &[columns, rows.iter().sum()], 1)?;
+        let mut end = 0;
+        Ok(rows.map(|rows| {
+            end += rows;
+            Found { extent: whole.extent.slice(end - rows, rows), ..whole }
+        }))
+    }
+
+    /// Makes a matrix the next that a token uses.
+    pub fn add_dense(&mut self, Found { extent, scale }: Found) -> Dense {
+        self.dense.push(extent);
+        Dense { id: self.dense.len() - 1, extent, scale }
+    }
+
     pub fn dense(&mut self, name: &str, columns: usize, rows: usize) -> Result<Dense> {
-        let extent = self.take(name, &[columns, rows])?;
-        Ok(self.add_dense(extent))
+        let [matrix] = self.find(name, columns, [rows])?;
+        Ok(self.add_dense(matrix))
     }
 
     /// A dense matrix that chooses experts.
@@ -171,11 +221,6 @@ impl Catalog {
         let router = self.dense(name, columns, experts)?;
         self.routers.push(router.id);
         Ok(router)
-    }
-
-    fn add_dense(&mut self, extent: Extent) -> Dense {
-        self.dense.push(extent);
-        Dense { id: self.dense.len() - 1, extent }
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
@@ -195,8 +240,11 @@ impl Catalog {
         let extent = self.take(table, &[width, rows.unwrap_or(1) as usize])?;
         self.table_row_bytes = extent.row_bytes();
         let tied = !self.contains(head);
-        let head =
-            if tied { self.add_dense(extent) } else { self.dense(head, width, extent.rows)? };
+        let head = if tied {
+            self.add_dense(Found { extent, scale: None })
+        } else {
+            self.dense(head, width, extent.rows)?
+        };
         Ok((Table { extent, head: tied.then_some(head) }, head))
     }
 
@@ -209,19 +257,23 @@ impl Catalog {
         count: usize,
     ) -> Result<Bank> {
         let fused = self.contains(&name("gate_up"));
-        let mut take = |part: &str, columns, rows| self.take(&name(part), &[columns, rows, count]);
+        let mut take = |part: &str, columns, rows| {
+            self.take_scaled(&name(part), &[columns, rows, count], count)
+        };
         let (gate, up) = if fused {
             let both = take("gate_up", width, 2 * hidden)?;
-            (both, both.slice(hidden, 0))
+            (both, Found { extent: both.extent.slice(hidden, 0), ..both })
         } else {
             (take("gate", width, hidden)?, take("up", width, hidden)?)
         };
-        let first = [
-            gate.slice(0, hidden),
-            up.slice(0, hidden),
-            take("down", hidden, width)?.slice(0, width),
-        ];
-        let bank = Bank { layer: self.banks.len(), count, first, fused };
+        let parts = [(gate, hidden), (up, hidden), (take("down", hidden, width)?, width)];
+        let bank = Bank {
+            layer: self.banks.len(),
+            count,
+            first: parts.map(|(part, rows)| part.extent.slice(0, rows)),
+            scales: parts.map(|(part, _)| part.scale),
+            fused,
+        };
         self.banks.push(bank);
         Ok(bank)
     }

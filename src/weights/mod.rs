@@ -18,7 +18,7 @@ use nibmul_kernels::Matrix;
 
 use cache::Cache;
 pub use cache::CacheStats;
-pub use catalog::{Bank, Catalog, Dense, Extent, Table, Vector};
+pub use catalog::{Bank, Catalog, Dense, Extent, Found, Table, Vector};
 use disk::Disk;
 pub use placement::Placement;
 use resident::Kept;
@@ -158,6 +158,11 @@ impl Weights {
 
     pub fn vector(&self, vector: Vector) -> &[f32] {
         &self.vectors[vector.0]
+    }
+
+    /// The factor of a dense matrix (`index` 0) or of expert number `index`, which is usually 1.
+    pub fn scale(&self, scales: Option<Vector>, index: usize) -> f32 {
+        scales.map_or(1.0, |scales| self.vector(scales)[index])
     }
 
     pub fn embedding(&mut self, table: &Table, token: usize, values: &mut [f32]) -> Result<()> {

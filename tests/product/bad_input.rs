@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::gguf::{File, Value, flag, float, int, ints, text};
-use crate::logits::as_ollama_lays_it_out;
+use crate::gguf::{File, Value, flag, flags, float, int, ints, text};
+use crate::logits::{as_ollama_lays_it_out, merged};
 use crate::models::model;
 use crate::program::Fixture;
 
@@ -106,14 +106,19 @@ fn greedy_files_are_refused_within_256_mib() {
 
 #[test]
 fn metadata_that_is_wrong_or_would_change_the_answer() {
-    let cases: [(&str, Value, &str); 19] = [
+    let cases: [(&str, Value, &str); 24] = [
         ("general.architecture", text("mamba\x1b[2J"), r#"architecture "mamba\u{1b}[2J""#),
         ("general.architecture", text(&"x".repeat(257)), "at most 256 bytes"),
         ("split.count", int(1 << 20), "1048576 shards"),
         ("qwen3moe.attention.layer_norm_rms_epsilon", float(-1e-9), "is negative"),
         ("qwen3moe.block_count", int(1 << 20), "1048576 layers"),
         ("tokenizer.ggml.eos_token_id", int(258), "out of range"),
-        ("qwen3moe.rope.scaling.type", text("yarn"), "rope.scaling.type"),
+        ("qwen3moe.rope.scaling.type", text("longrope"), "rope.scaling.type"),
+        ("prism.hadamard.version", int(1), "prism.hadamard.version"),
+        ("qwen3moe.swiglu_clamp_exp", ints([0, 0, 7]), "swiglu_clamp_exp to 7"),
+        ("qwen3moe.attention.rope_pattern", flags([true, false, true]), "rope_pattern"),
+        ("qwen3moe.attention.causal", flag(false), "attention.causal"),
+        ("qwen3moe.attention.clamp_kqv", text("8"), "clamp_kqv is not a number"),
         ("qwen3moe.final_logit_softcapping", float(30.0), "final_logit_softcapping"),
         ("qwen3moe.attention.sliding_window", int(8), "sliding_window"),
         ("qwen3moe.expert_gating_func", int(2), "expert_gating_func"),
@@ -136,6 +141,11 @@ fn metadata_that_is_wrong_or_would_change_the_answer() {
     let mut without_rope = model("granitemoe");
     without_rope.set("granitemoe.rope.scaling.finetuned", flag(false));
     Fixture::new(&without_rope).refuses("run hi", "rope.scaling.finetuned");
+    for key in ["yarn_ext_factor", "yarn_log_multiplier"] {
+        let mut file = model("qwen3-yarn");
+        file.set(&format!("qwen3.rope.scaling.{key}"), float(0.5));
+        Fixture::new(&file).refuses("run hi", key);
+    }
     let mut ollama = as_ollama_lays_it_out(model("qwen35"));
     ollama.keys.remove("qwen35.ssm.v_head_reordered");
     Fixture::new(&ollama).refuses("run hi", "v_head_reordered");
@@ -162,13 +172,26 @@ fn tensors_that_are_wrong() {
         Fixture::new(&file).refuses("run hi", cause);
     };
     let query = "blk.1.attn_q.weight";
-    refused(&|file| file.tensors.get_mut(query).unwrap().kind = 10, "unsupported type Q2_K");
+    refused(&|file| file.tensors.get_mut(query).unwrap().kind = 34, "unsupported type TQ1_0");
     refused(&|file| file.tensors.get_mut(query).unwrap().kind = 777, "type number 777");
     refused(&|file| _ = file.tensors.remove(query), query);
     refused(
         &|file| _ = file.tensors.insert("blk.1.attn_q.bias".into(), file.tensors[query].clone()),
         "attn_q.bias",
     );
+    // A scale must belong to a matrix that is multiplied, and have one value for each expert.
+    for (name, cause) in [
+        ("token_embd.scale", "token_embd.scale"),
+        ("blk.1.attn_q.scale", "implies [1]"),
+        ("blk.1.ffn_up_exps.scale", "implies [8]"),
+    ] {
+        let norm = |file: &File| file.tensors["output_norm.weight"].clone();
+        refused(&|file| _ = file.tensors.insert(name.into(), norm(file)), cause);
+    }
+    // A matrix is either in a merged tensor or in its own, and a merged tensor holds all its parts.
+    let (qkv, all_merged) = ("blk.1.attn_qkv.weight", merged(model("granitemoe")));
+    refused(&|file| _ = file.tensors.insert(qkv.into(), all_merged.tensors[qkv].clone()), "attn_k");
+    refused(&|file| _ = file.tensors.insert(qkv.into(), file.tensors[query].clone()), "[64, 256]");
     for name in [query, "blk.0.ffn_gate_inp.weight", "blk.2.attn_v.weight"] {
         refused(&|file| file.tensors.get_mut(name).unwrap().data[400..404].fill(0xff), "NaN");
     }

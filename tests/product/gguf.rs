@@ -42,6 +42,10 @@ pub fn ints(numbers: impl IntoIterator<Item = i32>) -> Value {
     array(5, numbers.into_iter().map(|number| number.to_le_bytes().into()).collect())
 }
 
+pub fn flags(flags: impl IntoIterator<Item = bool>) -> Value {
+    array(7, flags.into_iter().map(|flag| vec![flag.into()]).collect())
+}
+
 pub fn texts(texts: &[String]) -> Value {
     array(8, texts.iter().map(|text| string(text)).collect())
 }

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use crate::gguf::int;
-use crate::logits::{assert_matches_float64, tokens};
+use crate::logits::{assert_matches_float64, merged, tokens, with_scales};
 use crate::models::{PRESETS, model};
 use crate::program::Fixture;
 
@@ -76,6 +76,24 @@ fn a_shape_that_the_gpu_lacks_is_refused() {
     let mut file = crate::models::with_experts("qwen3moe", 40);
     file.set("qwen3moe.expert_used_count", int(33));
     Fixture::new(&file).refuses(&format!("run hi {CUDA}"), "at most 32");
+}
+
+#[test]
+fn scale_tensors_are_refused_and_auto_takes_the_cpu() {
+    let fixture = Fixture::new(&with_scales(model("granitemoe")));
+    fixture.refuses(&format!("run hi {CUDA}"), "`.scale` tensors");
+    assert_eq!(fixture.json("run hi -n 1 --device auto --gpu-memory 1G")["device"], "cpu");
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn merged_tensors_give_the_same_bits() {
+    let expected = Fixture::new(&model("qwen35moe")).logits(&tokens(5), CUDA);
+    let fixture = Fixture::new(&merged(model("qwen35moe")));
+    let paged = format!("{CUDA} --gpu-memory {}", least_gpu_memory(&fixture, ""));
+    for flags in [CUDA, &paged] {
+        assert!(fixture.logits(&tokens(5), flags) == expected, "{flags}");
+    }
 }
 
 #[test]

@@ -2,13 +2,14 @@
 //!
 //! `recorded/PRESET.f32` holds the logits at `POSITIONS`, as little-endian floats. They come from
 //! a separate NumPy program that evaluates each architecture's equations in float64 on the
-//! weights as the `gguf` Python package dequantizes them. Its inputs are the files that
+//! weights as the `gguf` Python package dequantizes them, with YaRN's frequencies from
+//! `transformers`. Its inputs are the files that
 //! `cargo test --test product -- --ignored write_presets` writes to `target/tmp/presets`.
 
-use nibmul_kernels::Kernels;
+use nibmul_kernels::{Format, Kernels};
 
-use crate::gguf::{File, Tensor, flag, int, ints, text};
-use crate::models::{PRESETS, Random, VOCABULARY, model};
+use crate::gguf::{File, Tensor, flag, flags, float, int, ints, text};
+use crate::models::{PRESETS, Random, VOCABULARY, all_in, model};
 use crate::program::{Fixture, floats, scratch_folder};
 
 /// They cross the edge of the sliding window, and that of attention's first piece.
@@ -49,10 +50,9 @@ pub fn assert_matches_float64(preset: &'static str, flags: &str) {
     let mut errors: Vec<_> = POSITIONS.iter().zip(expected.chunks(VOCABULARY)).map(error).collect();
     errors.sort_by(f32::total_cmp);
     // The logits deviate by about 2. With floats, only the half-precision cache rounds much.
-    // Rounded activations do more, and now and then flip a router's choice.
-    let (error, limit) =
-        if preset.ends_with("quantized") { (errors[6], 0.25) } else { (errors[8], 0.01) };
-    assert!(error < limit, "{preset}: {errors:?}");
+    // Rounded activations do more, and a sharp softmax magnifies that at a position or two.
+    let (most, worst) = if preset.ends_with("quantized") { (0.25, 0.75) } else { (0.01, 0.01) };
+    assert!(errors[6] < most && errors[8] < worst, "{preset}: {errors:?}");
 }
 
 #[test]
@@ -118,22 +118,103 @@ fn other_layouts_of_the_same_weights_give_the_same_bits() {
     assert!(logits(&ollama) != logits(&plain));
 }
 
+/// The same weights, merged in every way that llama.cpp's converter can. Only matrices of one
+/// format share a tensor.
+pub fn merged(mut file: File) -> File {
+    let merges: [(&str, &[&str]); 4] = [
+        ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
+        ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
+        ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
+        ("ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
+    ];
+    let before = file.tensors.len();
+    for (layer, (whole, parts)) in (0..4).flat_map(|layer| merges.map(|merge| (layer, merge))) {
+        let name = |part: &str| format!("blk.{layer}.{part}.weight");
+        let parts: Vec<_> =
+            parts.iter().filter_map(|part| file.tensors.remove(&name(part))).collect();
+        let Some(Tensor { mut shape, kind, .. }) = parts.first().cloned() else { continue };
+        assert!(parts.iter().all(|part| part.kind == kind));
+        shape[1] = parts.iter().map(|part| part.shape[1]).sum();
+        let (experts, mut data) = (shape.get(2).copied().unwrap_or(1), Vec::new());
+        for expert in 0..experts {
+            for part in &parts {
+                data.extend(part.data.chunks(part.data.len() / experts).nth(expert).unwrap());
+            }
+        }
+        file.tensors.insert(name(whole), Tensor { shape, kind, data });
+    }
+    assert!(file.tensors.len() < before);
+    file
+}
+
+/// Asserts that `changed` gives the bits of `plain`, when mapped, read whole and streamed.
+fn assert_same_bits(plain: &File, changed: &File) {
+    let (expected, fixture) = (Fixture::new(plain).logits(&tokens(9), ""), Fixture::new(changed));
+    let least = format!("--memory {}", fixture.minimum(""));
+    for flags in ["", "--memory 1G -b 4", &least] {
+        assert!(fixture.logits(&tokens(9), flags) == expected, "{flags}");
+    }
+}
+
 #[test]
-fn fused_gate_and_up_tensors_give_the_same_bits() {
-    let mut file = model("qwen35moe");
-    let expected = Fixture::new(&file).logits(&tokens(9), "");
-    for layer in 1..4 {
-        let name = |part: &str| format!("blk.{layer}.ffn_{part}_exps.weight");
-        let [gate, up] = ["gate", "up"].map(|part| file.tensors.remove(&name(part)).unwrap().data);
-        let pairs = gate.chunks(gate.len() / 8).zip(up.chunks(up.len() / 8));
-        let data = pairs.flat_map(|(gate, up)| [gate, up].concat()).collect();
-        file.tensors.insert(name("gate_up"), Tensor { shape: vec![64, 128, 8], kind: 0, data });
+fn merged_tensors_give_the_same_bits() {
+    for preset in ["llama", "granitemoe", "smallthinker", "qwen3moe", "qwen35", "qwen35moe"] {
+        assert_same_bits(&model(preset), &merged(model(preset)));
     }
-    let fixture = Fixture::new(&file);
-    for flags in [String::new(), "--memory 1G".into(), format!("--memory {}", fixture.minimum(""))]
-    {
-        assert!(fixture.logits(&tokens(9), &flags) == expected, "{flags}");
+    let quantized = all_in("qwen35moe-quantized", Format::Q5_0);
+    assert_same_bits(&quantized, &merged(quantized.clone()));
+}
+
+/// The same F32 model, with every matrix and expert divided by a factor that a `.scale` tensor
+/// gives back. The factors are powers of two, so no rounding changes.
+pub fn with_scales(mut file: File) -> File {
+    let mut random = Random::new("scales");
+    let vector = |values: &[f32]| Tensor {
+        shape: vec![values.len()],
+        kind: 0,
+        data: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+    };
+    for (name, Tensor { shape, kind, data }) in file.tensors.clone() {
+        if shape.len() == 1 || name.contains("token_embd") || name.contains("conv1d") {
+            continue;
+        }
+        let matrices = shape.get(2).copied().unwrap_or(1);
+        let scales: Vec<_> = (0..matrices).map(|_| (2 << (random.bits() % 5)) as f32).collect();
+        let mut weights = floats(&data);
+        for (matrix, scale) in weights.chunks_mut(shape[0] * shape[1]).zip(&scales) {
+            matrix.iter_mut().for_each(|weight| *weight /= scale);
+        }
+        file.tensors.insert(name.replace(".weight", ".scale"), vector(&scales));
+        file.tensors.insert(name.replace(".weight", ".input_scale"), vector(&scales));
+        file.tensors.insert(name, Tensor { shape, kind, ..vector(&weights) });
     }
+    file
+}
+
+#[test]
+fn scale_tensors_multiply_their_matrices_and_experts() {
+    for preset in ["llama", "qwen35moe"] {
+        assert_same_bits(&model(preset), &with_scales(model(preset)));
+        assert_same_bits(&model(preset), &with_scales(merged(model(preset))));
+    }
+}
+
+#[test]
+fn linear_rope_scaling_divides_every_frequency() {
+    let (mut divided, mut stretched) = (model("llama"), model("llama"));
+    let divisors = &mut divided.tensors.get_mut("rope_freqs.weight").unwrap().data;
+    *divisors = floats(divisors).iter().flat_map(|divisor| (4.0 * divisor).to_le_bytes()).collect();
+    stretched.set("llama.rope.scaling.type", text("linear"));
+    stretched.set("llama.rope.scaling.factor", float(4.0));
+    assert_same_bits(&divided, &stretched);
+}
+
+#[test]
+fn a_list_of_recurrent_layers_overrides_the_interval() {
+    let mut listed = model("qwen35");
+    listed.set("qwen35.full_attention_interval", int(2));
+    listed.set("qwen35.attention.recurrent_layers", flags([true, true, true, false]));
+    assert_same_bits(&model("qwen35"), &listed);
 }
 
 #[test]

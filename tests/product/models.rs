@@ -11,13 +11,14 @@ pub const END: u32 = 257;
 /// In place of a byte that UTF-8 never has.
 pub const END_THINK: u32 = 255;
 
-/// A name that ends in `-quantized` gets every format; the others are all F32.
-pub const PRESETS: [&str; 10] = [
+/// A name that ends in `-quantized` gets each of `FORMATS`; the others are all F32.
+pub const PRESETS: [&str; 11] = [
     "llama",
     "granitemoe",
     "smallthinker",
     "smallthinker-window",
     "qwen3",
+    "qwen3-yarn",
     "qwen3moe",
     "qwen35",
     "qwen35moe",
@@ -25,6 +26,7 @@ pub const PRESETS: [&str; 10] = [
     "granitemoe-quantized",
 ];
 
+/// The recorded logits depend on this list and its order, so a new format does not go in it.
 const FORMATS: [(Format, u32); 12] = [
     (Q4_K, 12),
     (Q6_K, 14),
@@ -102,7 +104,8 @@ fn blocks(random: &mut Random, format: Format, len: usize, deviation: f32) -> Ve
 struct Builder {
     file: File,
     architecture: &'static str,
-    quantized: bool,
+    /// The matrices take these in turn.
+    formats: Vec<(Format, u32)>,
     width: usize,
     hidden: usize,
     experts: usize,
@@ -138,15 +141,26 @@ fn set_tokens(file: &mut File, controls: &[(u32, &str)]) {
 }
 
 pub fn with_experts(preset: &'static str, experts: usize) -> File {
-    sized(preset, experts, None)
+    sized(preset, experts, None, &FORMATS)
 }
 
 /// A model whose feed-forward matrices have this many rows or columns.
 pub fn with_hidden(preset: &'static str, hidden: usize) -> File {
-    sized(preset, 8, Some(hidden))
+    sized(preset, 8, Some(hidden), &FORMATS)
 }
 
-fn sized(preset: &'static str, experts: usize, hidden: Option<usize>) -> File {
+/// A `-quantized` model whose matrices all have one of `FORMATS`.
+pub fn all_in(preset: &'static str, format: Format) -> File {
+    let entry = FORMATS.into_iter().find(|entry| entry.0 == format).unwrap();
+    sized(preset, 8, None, &[entry])
+}
+
+fn sized(
+    preset: &'static str,
+    experts: usize,
+    hidden: Option<usize>,
+    formats: &[(Format, u32)],
+) -> File {
     let (architecture, variant) = preset.split_once('-').unwrap_or((preset, ""));
     let quantized = variant == "quantized";
     let width = if quantized { 256 } else { 64 };
@@ -154,14 +168,14 @@ fn sized(preset: &'static str, experts: usize, hidden: Option<usize>) -> File {
     let mut model = Builder {
         file: File::default(),
         architecture,
-        quantized,
+        formats: if quantized { formats.into() } else { vec![(F32, 0)] },
         width,
         hidden,
         experts,
         matrices: 0,
     };
     let layers = if architecture.starts_with("qwen35") { 4 } else { 3 };
-    model.metadata(layers, variant == "window");
+    model.metadata(layers, variant);
     model.tokenizer();
     model.matrix("token_embd", &[width, VOCABULARY], 2.0);
     if architecture != "granitemoe" {
@@ -176,7 +190,7 @@ fn sized(preset: &'static str, experts: usize, hidden: Option<usize>) -> File {
 }
 
 impl Builder {
-    fn metadata(&mut self, layers: usize, window: bool) {
+    fn metadata(&mut self, layers: usize, variant: &str) {
         let mut keys = vec![
             ("block_count", int(layers)),
             ("context_length", int(512)),
@@ -198,9 +212,15 @@ impl Builder {
                 ("attention.scale", float(0.125)),
                 ("logit_scale", float(2.0)),
             ]),
-            "smallthinker" if window => {
+            "smallthinker" if variant == "window" => {
                 keys.extend([("expert_gating_func", int(1)), ("attention.sliding_window", int(8))])
             }
+            "qwen3" if variant == "yarn" => keys.extend([
+                ("context_length", int(2048)),
+                ("rope.scaling.type", text("yarn")),
+                ("rope.scaling.factor", float(4.0)),
+                ("rope.scaling.original_context_length", int(512)),
+            ]),
             "smallthinker" => keys.push(("expert_gating_func", int(2))),
             "qwen35" | "qwen35moe" => keys.extend([
                 ("rope.dimension_count", int(8)),
@@ -296,8 +316,7 @@ impl Builder {
 
     /// `gain` is the size of its output, for an input of size 1.
     fn matrix(&mut self, name: &str, shape: &[usize], gain: f32) {
-        let (format, kind) =
-            if self.quantized { FORMATS[self.matrices % FORMATS.len()] } else { (F32, 0) };
+        let (format, kind) = self.formats[self.matrices % self.formats.len()];
         self.matrices += 1;
         let data = blocks(
             &mut Random::new(name),

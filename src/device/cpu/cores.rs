@@ -1,11 +1,11 @@
 //! Kernels on a thread pool. How the work is shared out never changes a bit of it.
 
-use nibmul_kernels::{Kernels, Rope};
+use nibmul_kernels::Kernels;
 
 use super::experts::Routing;
 use super::project::Encoded;
 use super::{Activations, View, attention};
-use crate::device::{Batch, Demands, Pool, Rotary, pool};
+use crate::device::{Batch, Demands, Pool, RopeTables, Rotary, pool};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::{Table, Vector, Weights};
@@ -38,7 +38,7 @@ pub(super) struct Cores {
     pub scratch: Scratch,
     pub epsilon: f32,
     pub rotary: Rotary,
-    frequencies: Vec<f64>,
+    rope_tables: RopeTables,
 }
 
 impl Cores {
@@ -59,8 +59,8 @@ impl Cores {
         let scratch = Arena::allocate(Pages::Huge, |arena| {
             Scratch::new(arena, demands, batch, pool.threads())
         })?;
-        let frequencies = rotary.frequencies(rotary.divisors.map(|vector| weights.vector(vector)));
-        Ok(Self { kernels, weights, pool, scratch, epsilon, rotary, frequencies })
+        let rope_tables = rotary.tables(rotary.divisors.map(|vector| weights.vector(vector)));
+        Ok(Self { kernels, weights, pool, scratch, epsilon, rotary, rope_tables })
     }
 
     pub fn embed(
@@ -71,14 +71,14 @@ impl Cores {
         x: &mut Activations,
     ) -> Result<()> {
         let positions = spans.iter().flat_map(|span| span.position..span.position + span.tokens);
-        let rotations = self.scratch.rotations.chunks_mut(2 * self.rotary.dimensions);
+        let rotations = self.scratch.rotations.chunks_mut(self.rope_tables.table_len());
         let rows = x.reshape(tokens.len(), table.extent.columns).chunks_mut(table.extent.columns);
         for ((&token, position), (row, rotation)) in
             tokens.iter().zip(positions).zip(rows.zip(rotations))
         {
             self.weights.embedding(table, token as usize, row)?;
             row.iter_mut().for_each(|value| *value *= scale);
-            Rope::fill(self.rotary.pairing, &self.frequencies, position, rotation);
+            self.rope_tables.fill(position, rotation);
         }
         Ok(())
     }

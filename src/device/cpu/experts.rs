@@ -245,7 +245,8 @@ impl Cores {
                 let matrix = weights.expert(&mixture.bank, expert, part);
                 let input = scratch.encoded.input(x, matrix.format().encoding());
                 let input = input.pick(&picks[pick..][..count]);
-                Product { matrix, input, out: outs[part].take_tokens(count) }
+                let scale = weights.scale(mixture.bank.scales[part], expert);
+                Product { matrix, scale, input, out: outs[part].take_tokens(count) }
             });
             Gated { gate, up, activation: mixture.activation }
         });
@@ -276,6 +277,7 @@ impl Cores {
             let words = &hidden[rows[expert].hidden * stride..][..rows[expert].count * stride];
             Product {
                 matrix: self.weights.expert(&mixture.bank, expert, 2),
+                scale: self.weights.scale(mixture.bank.scales[2], expert),
                 input: Input::new(down.format.encoding(), down.columns, words),
                 out: out.take_tokens(rows[expert].count),
             }

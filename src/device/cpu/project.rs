@@ -47,8 +47,24 @@ impl Encoded {
 
 pub(super) struct Product<'a> {
     pub matrix: Matrix<'a>,
+    /// Multiplies every output.
+    pub scale: f32,
     pub input: Input<'a>,
     pub out: Grid<'a>,
+}
+
+impl<'a> Product<'a> {
+    /// Fills the outputs, and returns them.
+    fn evaluate(self, kernels: Kernels) -> Grid<'a> {
+        let Self { matrix, scale, input, mut out } = self;
+        kernels.matmul(matrix, input, out.reborrow());
+        if scale != 1.0 {
+            for token in 0..out.tokens() {
+                out.token(token).iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        out
+    }
 }
 
 /// Work that can be cut between its rows.
@@ -73,11 +89,11 @@ impl Rows for Product<'_> {
     fn take(&mut self, rows: usize) -> Self {
         let matrix = self.matrix.slice(0..rows);
         self.matrix = self.matrix.slice(rows..self.out.width());
-        Self { matrix, input: self.input, out: self.out.take_columns(rows) }
+        Self { matrix, scale: self.scale, input: self.input, out: self.out.take_columns(rows) }
     }
 
     fn compute(self, kernels: Kernels) {
-        kernels.matmul(self.matrix, self.input, self.out);
+        self.evaluate(kernels);
     }
 }
 
@@ -102,11 +118,7 @@ impl Rows for Gated<'_> {
     }
 
     fn compute(self, kernels: Kernels) {
-        let [mut gates, mut ups] =
-            [self.gate, self.up].map(|Product { matrix, input, mut out }| {
-                kernels.matmul(matrix, input, out.reborrow());
-                out
-            });
+        let [mut gates, mut ups] = [self.gate, self.up].map(|product| product.evaluate(kernels));
         for token in 0..ups.tokens() {
             kernels.gate(self.activation, gates.token(token), ups.token(token));
         }
@@ -176,6 +188,7 @@ impl Cores {
         scratch.encoded.fill(pool, *kernels, x, |kind| needed.contains(&kind));
         let [gate, up] = parts.map(|(dense, out)| Product {
             matrix: weights.resident_rows(dense),
+            scale: weights.scale(dense.scale, 0),
             input: scratch.encoded.input(x, encoding(dense)),
             out: out.grid(x.tokens(), rows),
         });
@@ -204,7 +217,8 @@ impl Cores {
 
         let resident = targets.each_mut().map(|target| {
             let (dense, out) = target.take_if(|(dense, _)| weights.is_resident(dense))?;
-            Some(Product { matrix: weights.resident_rows(dense), input: input(dense), out })
+            let (matrix, scale) = (weights.resident_rows(dense), weights.scale(dense.scale, 0));
+            Some(Product { matrix, scale, input: input(dense), out })
         });
         let rows: usize = resident.iter().flatten().map(|product| product.out.width()).sum();
         multiply(pool, *kernels, rows * x.tokens(), resident.into_iter().flatten());
@@ -227,7 +241,7 @@ fn multiply_streamed(
     mut out: Grid<'_>,
 ) -> Result<()> {
     let mut resident_out = out.take_columns(weights.resident_rows(dense).rows());
-    let mut chunk = 0;
+    let (scale, mut chunk) = (weights.scale(dense.scale, 0), 0);
     while out.width() > 0 {
         let [resident, streamed] = weights.streamed_rows(dense, chunk)?;
         let (left, done) = (resident_out.width(), resident.rows() - resident_out.width());
@@ -237,6 +251,7 @@ fn multiply_streamed(
         let parts = [(streamed, &mut out), (resident.slice(done..done + share), &mut resident_out)];
         let products = parts.map(|(matrix, out)| Product {
             matrix,
+            scale,
             input,
             out: out.take_columns(matrix.rows()),
         });

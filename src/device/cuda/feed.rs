@@ -5,11 +5,10 @@
 use std::sync::Arc;
 
 use nibmul_cuda::{Gpu, Region, Span};
-use nibmul_kernels::{Pairing, Rope};
 
 use super::Needs;
 use super::upload::whole_pages;
-use crate::device::Batch;
+use crate::device::{Batch, RopeTables};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::disk::{self, Disk};
@@ -30,8 +29,7 @@ pub struct Feed {
     table: Extent,
     /// Without it, rows are read singly.
     kept_table: Option<Resident>,
-    pairing: Pairing,
-    frequencies: Vec<f64>,
+    rope_tables: RopeTables,
     pub spans: Vec<Span>,
     outgoing: Buffer<f32>,
     incoming: Buffer<u32>,
@@ -81,16 +79,16 @@ impl Feed {
             disks: disks.clone(),
             table,
             kept_table: keep_table.then(read_table).transpose()?,
-            pairing: rotary.pairing,
-            frequencies: Vec::new(),
+            rope_tables: rotary.tables(None),
             spans: Vec::with_capacity(needs.capacity.sequences),
             outgoing,
             incoming,
             row,
         };
-        let divisors =
-            rotary.divisors.map(|vector| feed.read_vector(&needs.catalog.vectors[vector.0]));
-        feed.frequencies = rotary.frequencies(divisors.transpose()?.as_deref());
+        if let Some(divisors) = rotary.divisors {
+            let divisors = feed.read_vector(&needs.catalog.vectors[divisors.0])?;
+            feed.rope_tables = rotary.tables(Some(&divisors));
+        }
         Ok(feed)
     }
 
@@ -110,7 +108,7 @@ impl Feed {
             self.spans.push(Span { first, tokens, position, sequence });
             first += tokens;
         }
-        let (table_len, width) = (4 * self.frequencies.len(), self.table.columns);
+        let (table_len, width) = (self.rope_tables.table_len(), self.table.columns);
         let spans_end = self.spans.len() * SPAN_WORDS;
         let rotations_end = spans_end + batch.tokens.len() * table_len;
         let end = rotations_end + batch.tokens.len() * width;
@@ -119,7 +117,7 @@ impl Feed {
         let positions =
             batch.spans.iter().flat_map(|span| span.position..span.position + span.tokens);
         for (position, table) in positions.zip(self.outgoing[spans_end..].chunks_mut(table_len)) {
-            Rope::fill(self.pairing, &self.frequencies, position, table);
+            self.rope_tables.fill(position, table);
         }
         for (&token, values) in
             batch.tokens.iter().zip(self.outgoing[rotations_end..].chunks_mut(width))

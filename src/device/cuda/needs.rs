@@ -20,6 +20,12 @@ impl Needs<'_> {
     /// Refuses the shapes that only the CPU's kernels take.
     pub fn check(&self) -> Result<()> {
         let Self { catalog, demands, .. } = self;
+        if catalog.has_scales {
+            fail!(
+                Unsupported,
+                "the GPU's kernels cannot apply the `.scale` tensors beside this model's matrices"
+            );
+        }
         for extent in layout::matrices(catalog) {
             let (format, rows, columns) = (extent.format, extent.rows, extent.columns);
             if !Matrix::is_supported(format, rows, columns) {

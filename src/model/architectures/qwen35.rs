@@ -24,9 +24,12 @@ fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
     parts.layer(mixer, "post_attention_norm", feed_forward)
 }
 
-/// Ollama gives the key heads of each layer, and none to a delta net.
 fn is_recurrent(parts: &Builder<'_>) -> Result<bool> {
     const KEY_HEADS: &str = "attention.head_count_kv";
+    if let Some(listed) = parts.keys.optional_flag("attention.recurrent_layers", parts.index)? {
+        return Ok(listed);
+    }
+    // Ollama gives the key heads of each layer, and none to a delta net.
     if let Some(Value::Numbers(counts)) = parts.keys.metadata.value(&parts.keys.name(KEY_HEADS))
         && counts.iter().take(MAX_LAYERS).any(|count| count.integer() == Some(0))
     {

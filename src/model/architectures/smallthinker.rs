@@ -18,9 +18,6 @@ fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
     let mut attention = parts.attention(Variant::default())?;
     if let Some(window) = parts.optional_size("attention.sliding_window")? {
         parts.keys.expect("attention.sliding_window_pattern", &[GLOBAL_INTERVAL as f32])?;
-        parts
-            .keys
-            .expect("rope.freq_base_swa", &[parts.keys.factor("rope.freq_base", 10_000.0)?])?;
         let local = !parts.index.is_multiple_of(GLOBAL_INTERVAL);
         (attention.heads.window, attention.heads.rotated) = (local.then_some(window), local);
     }

@@ -1,0 +1,127 @@
+//! The `rope.scaling.*` keys.
+
+use super::keys::Keys;
+use crate::device::Yarn;
+use crate::error::Result;
+
+/// See the fields of [`Rotary`](crate::device::Rotary).
+pub struct RopeScaling {
+    pub stretch: f32,
+    pub yarn: Option<Yarn>,
+    pub attention_factor: f32,
+}
+
+impl RopeScaling {
+    pub fn read(keys: Keys<'_>, context: usize, warnings: &mut Vec<String>) -> Result<Self> {
+        let linear = Self {
+            stretch: keys.factor("rope.scaling.factor", keys.factor("rope.scale_linear", 1.0)?)?,
+            yarn: None,
+            attention_factor: keys.factor("rope.scaling.attn_factor", 1.0)?,
+        };
+        match keys.metadata.get::<&str>(&keys.name("rope.scaling.type"))? {
+            Some("none") => Ok(Self { stretch: 1.0, ..linear }),
+            Some("linear") | None => Ok(linear),
+            Some("yarn") => Ok(Self {
+                yarn: Some(yarn(keys, context)?),
+                attention_factor: linear.attention_factor
+                    * yarn_attention_factor(keys, linear.stretch, warnings)?,
+                ..linear
+            }),
+            Some(other) => keys.unsupported("rope.scaling.type", other),
+        }
+    }
+}
+
+fn yarn(keys: Keys<'_>, context: usize) -> Result<Yarn> {
+    // In llama.cpp, -1 means "not set".
+    keys.expect("rope.scaling.yarn_ext_factor", &[1.0, -1.0])?;
+    keys.expect("rope.scaling.yarn_log_multiplier", &[0.0])?;
+    let original_context = keys.optional_size("rope.scaling.original_context_length", 0)?;
+    Ok(Yarn {
+        original_context: original_context.unwrap_or(context),
+        beta_fast: keys.factor("rope.scaling.yarn_beta_fast", 32.0)?,
+        beta_slow: keys.factor("rope.scaling.yarn_beta_slow", 1.0)?,
+        truncate: keys.metadata.get(&keys.name("rope.scaling.yarn_truncate"))?.unwrap_or(true),
+    })
+}
+
+/// llama.cpp's converter writes two of a publisher's settings to one key: `attention_factor`,
+/// which replaces YaRN's own factor, and `attn_factor`, which `transformers` ignores. YaRN's factor
+/// is never below 1, so only a value above that is surely the first.
+fn yarn_attention_factor(keys: Keys<'_>, stretch: f32, warnings: &mut Vec<String>) -> Result<f32> {
+    const KEY: &str = "rope.scaling.yarn_attn_factor";
+    let usual = 1.0 + 0.1 * libm::logf(stretch.max(1.0));
+    let given = keys.factor(KEY, usual)?;
+    if given > 1.0 || given == usual {
+        return Ok(given);
+    }
+    warnings.push(format!(
+        "the model sets {} to {given}, which engines read in different ways; like llama.cpp, \
+         nibmul uses {usual} instead",
+        keys.name(KEY)
+    ));
+    Ok(usual)
+}
+
+#[cfg(test)]
+mod tests {
+    use nibmul_kernels::Pairing;
+
+    use super::*;
+    use crate::device::Rotary;
+    use crate::gguf::{Metadata, Value};
+
+    /// Asserts the frequencies and the attention factor of a head of 16 with a base of 10,000 and
+    /// a context of 4,096. Returns the warnings.
+    fn assert_yarn(settings: &[(&str, Value)], frequencies: [f32; 8], factor: f32) -> Vec<String> {
+        let (mut metadata, mut warnings) = (Metadata::default(), Vec::new());
+        metadata.set("qwen3.rope.scaling.type", "yarn");
+        metadata.set("qwen3.rope.scaling.factor", 4.0);
+        for (key, value) in settings {
+            metadata.set(format!("qwen3.rope.scaling.{key}"), value.clone());
+        }
+        let keys = Keys { metadata: &metadata, architecture: "qwen3" };
+        let RopeScaling { stretch, yarn, attention_factor } =
+            RopeScaling::read(keys, 4096, &mut warnings).unwrap();
+        let (pairing, dimensions, base, divisors) = (Pairing::Halves, 16, 1e4, None);
+        let rotary =
+            Rotary { pairing, dimensions, base, stretch, yarn, attention_factor, divisors };
+        let mut table = [0.0; 32];
+        rotary.tables(None).fill(1, &mut table);
+        for (pair, frequency) in frequencies.into_iter().enumerate() {
+            let (cos, sin) = (table[pair], table[24 + pair]);
+            assert!((sin.atan2(cos) / frequency - 1.0).abs() < 1e-5, "pair {pair}: {table:?}");
+            assert!((sin.hypot(cos) / factor - 1.0).abs() < 1e-5, "pair {pair}: {table:?}");
+        }
+        warnings
+    }
+
+    // The expected frequencies and factors are recorded from `transformers` 5.
+    const USUAL: [f32; 8] =
+        [1.0, 0.316228, 0.1, 0.0256935, 0.00625, 0.0013835, 0.00025, 7.90569e-5];
+    const USUAL_FACTOR: f32 = 1.138629;
+
+    #[test]
+    fn yarn_matches_transformers() {
+        assert!(assert_yarn(&[], USUAL, USUAL_FACTOR).is_empty());
+        let short = [1.0, 0.237171, 0.05, 0.00790569, 0.0025, 0.000790569, 0.00025, 7.90569e-5];
+        assert_yarn(&[("original_context_length", 64.into())], short, USUAL_FACTOR);
+        let settings = [
+            ("factor", 8.0.into()),
+            ("yarn_beta_fast", 16.0.into()),
+            ("yarn_beta_slow", 2.0.into()),
+            ("yarn_truncate", false.into()),
+            ("yarn_attn_factor", 1.3.into()),
+        ];
+        let frequencies =
+            [1.0, 0.316228, 0.1, 0.0316228, 0.00622189, 0.000435576, 0.000125, 3.95285e-5];
+        assert!(assert_yarn(&settings, frequencies, 1.3).is_empty());
+    }
+
+    #[test]
+    fn one_attention_factor_multiplies_and_an_ambiguous_one_is_a_warning() {
+        assert_yarn(&[("attn_factor", 0.5.into())], USUAL, 0.5 * USUAL_FACTOR);
+        let warnings = assert_yarn(&[("yarn_attn_factor", 0.875.into())], USUAL, USUAL_FACTOR);
+        assert!(warnings[0].contains("qwen3.rope.scaling.yarn_attn_factor to 0.875"));
+    }
+}
