@@ -8,7 +8,7 @@ use nibmul_kernels::Format;
 use super::config::Config;
 use super::safetensors::Tensors;
 pub use super::safetensors::{INDEX, SINGLE, file_names as weight_files};
-use super::source::{Order, Source, SourceFile, SourceTensor, Weights};
+use super::source::{self, Order, Source, SourceFile, SourceTensor, Weights};
 use super::{Limits, memory, tokenizer};
 use crate::error::{Result, fail};
 
@@ -77,25 +77,37 @@ pub(super) fn open(folder: &Path, name: &str, limits: &Limits) -> Result<Source>
         SourceFile::open(&path, limits)
     };
     let files = weight_files(folder)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    let tensors = rename(&config, Tensors::read(&files)?)?;
+    let tensors = rename(&config, Tensors::read(&files)?, &files, limits)?;
     Ok(Source { metadata: config.metadata, files, tensors, threads })
 }
 
 /// Every tensor that the configuration calls for, as GGUF names and orders it.
-fn rename(config: &Config, stored: Tensors) -> Result<Vec<SourceTensor>> {
+fn rename(
+    config: &Config,
+    stored: Tensors,
+    files: &[SourceFile],
+    limits: &Limits,
+) -> Result<Vec<SourceTensor>> {
+    const HEAD: &str = "lm_head.weight";
     let mut model = Renamer { stored, renamed: Vec::new() };
     let (table, width) = ([config.vocabulary, config.width], config.width);
-    model.add("model.embed_tokens", "token_embd", &table, Order::Same)?;
+    let embeddings = model.stored.take("model.embed_tokens.weight", &table)?;
+    model.push("token_embd", &table, Weights::Stored(embeddings, Order::Same));
     model.add("model.norm", "output_norm", &[width], Order::Same)?;
-    if !config.is_tied {
-        model.add("lm_head", "output", &table, Order::Same)?;
+    if !config.is_tied || model.stored.names().any(|name| name == HEAD) {
+        let head = model.stored.take(HEAD, &table)?;
+        // As in transformers, a head that differs is kept even if config.json ties it.
+        let count = config.vocabulary * width;
+        if !config.is_tied || !source::are_equal(files, [embeddings, head], count, limits)? {
+            model.push("output", &table, Weights::Stored(head, Order::Same));
+        }
     }
     if let Some(divisors) = &config.rope_divisors {
         model.push("rope_freqs", &[divisors.len() as u64], Weights::Computed(divisors.clone()));
     }
     (0..config.layers).try_for_each(|layer| model.add_layer(config, layer))?;
 
-    let is_redundant = |name: &str| name == "lm_head.weight" || name.ends_with("emb.inv_freq");
+    let is_redundant = |name: &str| name.ends_with("emb.inv_freq");
     if let Some(name) = model.stored.names().find(|name| !is_redundant(name)) {
         fail!(
             Unsupported,

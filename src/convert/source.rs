@@ -137,3 +137,31 @@ impl Source {
         self.files.iter().for_each(|source| sys::drop_cached(&source.file, 0, 0));
     }
 }
+
+/// Whether two tensors of `count` weights hold the same values, in whatever formats.
+pub fn are_equal(
+    files: &[SourceFile],
+    tensors: [Stored; 2],
+    count: u64,
+    limits: &Limits,
+) -> Result<bool> {
+    // The three buffers are smaller than one thread's in the pipeline, which has not started.
+    const PIECE: usize = 1 << 15;
+    let mut scratch = vec![0; Format::F32.bytes(PIECE)];
+    let mut pieces = [vec![0.0; PIECE], vec![0.0; PIECE]];
+    for start in (0..count).step_by(PIECE) {
+        let len = (count - start).min(PIECE as u64) as usize;
+        for (Stored { file, offset, format }, values) in tensors.into_iter().zip(&mut pieces) {
+            let bytes = &mut scratch[..format.bytes(len)];
+            files[file].read(bytes, offset + start * format.block_bytes() as u64)?;
+            format.dequantize(bytes, &mut values[..len]);
+            if limits.memory.is_some() && start.is_multiple_of(8 * PIECE as u64) {
+                sys::drop_cached(&files[file].file, 0, 0);
+            }
+        }
+        if pieces[0][..len] != pieces[1][..len] {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

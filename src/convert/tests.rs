@@ -219,6 +219,64 @@ fn a_tokenizer_like_llama3s_is_recognised() {
 }
 
 #[test]
+fn a_pre_tokenizer_is_named_only_if_it_splits_and_merges_alike() {
+    let name = |splits: &[Value], use_regex: bool, ignore_merges| {
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "use_regex": use_regex});
+        let steps = [splits, &[bytes]].concat();
+        pre_tokenizer::identify(&json!({"pretokenizers": steps}), &Value::Null, ignore_merges)
+    };
+    let split = |x: &str| json!({"type": "Split", "pattern": {"Regex": x}, "behavior": "Isolated"});
+    let keep = |x: &str| json!({"pattern": {"Regex": x}, "behavior": "Removed", "invert": true});
+    let gpt4 = concat!(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    );
+    assert_eq!(name(&[split(gpt4)], false, Some(true)).unwrap(), "llama-bpe");
+    assert_eq!(name(&[keep(gpt4)], false, Some(false)).unwrap(), "dbrx");
+    let digits = json!({"type": "Digits", "individual_digits": true});
+    assert_eq!(name(&[digits], true, None).unwrap(), "smollm");
+    let deepseek = [
+        r"\p{N}{1,3}",
+        "[一-龥\u{3040}-ゟ゠-ヿ]+",
+        concat!(
+            "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?",
+            "[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+        ),
+    ];
+    assert_eq!(name(&deepseek.map(split), false, None).unwrap(), "deepseek-v3");
+    assert_refused(name(&deepseek.map(split), false, Some(true)), "ignore_merges");
+    assert_refused(name(&deepseek.map(keep), false, None), "none that a GGUF names");
+    assert_refused(name(&[split(gpt4)], true, None), "none that a GGUF names");
+    assert_refused(name(&[], false, None), "none that a GGUF names");
+}
+
+#[test]
+fn a_tied_head_is_kept_only_if_it_differs() {
+    // The table is longer than one piece of the comparison.
+    let mut model = TinyModel::new(1, 4128, 32, None);
+    let mut head = model.tensors["model.embed_tokens.weight"].clone();
+    model.tensors.insert("lm_head.weight".into(), head.clone());
+    assert_eq!(f16(&model).unwrap().tensor("output"), None);
+    *head.1.last_mut().unwrap() = 2.0;
+    model.tensors.insert("lm_head.weight".into(), head.clone());
+    assert!(f16(&model).unwrap().weights("output") == head.1);
+}
+
+#[test]
+fn a_merge_must_be_of_known_tokens() {
+    for (merge, cause) in [
+        (json!(["x", "a"]), r#"needs the token "x""#),
+        (json!("a \u{1b}"), r#"needs the token "\u{1b}""#),
+        (json!(["a", "a"]), r#"needs the token "aa""#),
+        (json!("a"), "is not two tokens"),
+    ] {
+        let mut model = TinyModel::llama();
+        model.json.get_mut("tokenizer.json").unwrap()["model"]["merges"] = json!([merge]);
+        assert_refused(f16(&model), cause);
+    }
+}
+
+#[test]
 fn text_files_may_be_as_windows_saves_them() {
     let scene = Scene::new(&TinyModel::llama());
     scene.edit("chat_template.jinja", |_| "a\nb".into());

@@ -29,7 +29,7 @@ struct Model {
     vocab: Vocabulary,
     merges: Merges,
     byte_fallback: bool,
-    ignore_merges: bool,
+    ignore_merges: Option<bool>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
 }
@@ -105,6 +105,7 @@ pub fn describe(folder: &Path, size: usize, metadata: &mut Metadata) -> Result<(
     }
     let pre =
         pre_tokenizer::identify(&file.pre_tokenizer.0, &file.normalizer.0, model.ignore_merges)?;
+    model.vocab.check_merges(&model.merges)?;
     let (tokens, kinds) = model.vocab.in_order(&file.added_tokens.0, size)?;
 
     let mut config: TokenizerConfig = json::read_or_default(&folder.join("tokenizer_config.json"))?;

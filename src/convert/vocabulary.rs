@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::tree::Tree;
-use crate::error::{Result, fail};
+use crate::error::{Result, excerpt, fail};
 use crate::gguf::Strings;
 use crate::text::{MAX_TOKENS, TokenKind};
 
@@ -72,6 +72,40 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// Refuses a merge whose parts or result are not tokens, as the `tokenizers` library does. The
+    /// GGUF would load, and would tokenize as no publisher's model does.
+    pub fn check_merges(&self, merges: &Merges) -> Result<()> {
+        let text = |&position: &u32| self.texts.get(position as usize);
+        let mut sorted: Vec<u32> = (0..self.texts.len() as u32).collect();
+        sorted.sort_unstable_by_key(text);
+        // The first line of a merges.txt may have been copied in with the merges.
+        for merge in merges.0.iter().filter(|merge| !merge.starts_with(b"#version")) {
+            let quote =
+                |bytes: &[u8]| excerpt(format_args!("{:?}", String::from_utf8_lossy(bytes)));
+            let mut parts = merge.split(|&byte| byte == b' ');
+            let (Some(left), Some(right), None) = (parts.next(), parts.next(), parts.next()) else {
+                fail!(
+                    InvalidModel,
+                    "the merge {} in tokenizer.json is not two tokens",
+                    quote(merge)
+                );
+            };
+            let joined = [left, right].concat();
+            let is_unknown =
+                |token: &&[u8]| sorted.binary_search_by(|x| text(x).cmp(token)).is_err();
+            if let Some(token) = [left, right, &joined].into_iter().find(is_unknown) {
+                fail!(
+                    InvalidModel,
+                    "the merge {} in tokenizer.json needs the token {}, which its vocabulary \
+                     lacks: fix or download it again",
+                    quote(merge),
+                    quote(token)
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// The texts and kinds of tokens `0..size`.
     pub fn in_order(mut self, added: &[AddedToken], size: usize) -> Result<(Strings, Vec<i32>)> {
         let regular = self.ids.len();

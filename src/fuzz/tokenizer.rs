@@ -63,6 +63,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
             Some("qwen35"),
             "{{ range(1, 9, 2)|batch(2)|map('first')|select('odd')|sort|slice(2)|list }}",
         ),
+        (Some("tekken-num3"), "{{ messages|length }}"),
+        (Some("gemma4"), "{{ bos_token }}"),
         (
             Some("llama3"),
             "{% if tools is none %}{{ strftime_now('%Y') ~ {'a': 2.5|round(1)}.items()|list }}{% endif %}",

@@ -4,36 +4,34 @@
 //! smallest parts are merged, best pair first, into tokens.
 
 mod byte_level;
+mod expression;
+mod fast_path;
+mod keys;
 mod merge;
+mod merge_list;
+#[cfg(feature = "convert")]
+mod recognize;
+mod roles;
 mod sentencepiece;
 mod special;
 mod split;
+mod table;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 
 use self::byte_level::ByteLevel;
 use self::merge::Merger;
+use self::merge_list::MergeList;
+use self::roles::{Roles, Spellings};
 use self::sentencepiece::SentencePiece;
 use self::special::SpecialTokens;
+use self::split::Splitter;
+use self::table::PreTokenizer;
 use self::vocabulary::Vocabulary;
 pub use self::vocabulary::{Kind, MAX_TOKENS};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
-
-/// Spellings that end a turn, whether or not the metadata names them.
-const END_SPELLINGS: [&str; 10] = [
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "</s>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-];
 
 #[derive(Debug)]
 enum Model {
@@ -41,70 +39,98 @@ enum Model {
     SentencePiece(SentencePiece),
 }
 
+/// What a text is cut into.
+enum Part<'a> {
+    Special(u32),
+    /// `is_first` is whether it starts the text or follows a special token.
+    Word {
+        bytes: &'a [u8],
+        is_first: bool,
+    },
+}
+
 #[derive(Debug)]
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     special: SpecialTokens,
     model: Model,
-    bos: Option<u32>,
-    eos: Option<u32>,
+    roles: Roles,
     adds_bos: bool,
-    end_tokens: Vec<u32>,
+    warnings: Vec<String>,
+}
+
+/// The model's pre-tokenizer. SentencePiece with scores has none.
+fn pre_tokenizer(metadata: &Metadata) -> Result<Option<&'static PreTokenizer>> {
+    match metadata.require("tokenizer.ggml.model")? {
+        "gpt2" | table::GEMMA4 => PreTokenizer::of_model(metadata).map(Some),
+        "llama" => Ok(None),
+        other => fail!(
+            Unsupported,
+            "the tokenizer {other:?} (tokenizer.ggml.model) is not supported: only gpt2 \
+             (byte-level BPE), llama (SentencePiece) and gemma4 are"
+        ),
+    }
 }
 
 impl Tokenizer {
     /// Takes the tokens, their types and their merges or scores out of `metadata`.
     pub fn new(metadata: &mut Metadata) -> Result<Self> {
-        let (vocabulary, model) = match metadata.require("tokenizer.ggml.model")? {
-            "gpt2" => {
-                let vocabulary = Vocabulary::new(metadata, byte_level::unescape)?;
-                let model = ByteLevel::new(metadata, &vocabulary)?;
-                (vocabulary, Model::ByteLevel(model))
-            }
-            "llama" => {
-                let vocabulary = Vocabulary::new(metadata, sentencepiece::unescape)?;
-                let model = SentencePiece::new(metadata, &vocabulary)?;
-                (vocabulary, Model::SentencePiece(model))
-            }
-            other => fail!(
-                Unsupported,
-                "the tokenizer {other:?} (tokenizer.ggml.model) is not supported: only gpt2 \
-                 (byte-level BPE) and llama (SentencePiece) are"
-            ),
-        };
-        let named = |name| vocabulary.named_token(metadata, name);
-        // Unused here, but an id out of range shows that the file is damaged.
-        for name in ["unknown", "padding", "seperator"] {
-            named(name)?;
+        let pre = pre_tokenizer(metadata)?;
+        let is = |name| pre.is_some_and(|pre| pre.is(name));
+        let mut warnings = keys::warnings(metadata);
+        if is("default") && metadata.get::<&str>(table::KEY)?.is_none_or(str::is_empty) {
+            warnings.push(format!(
+                "the model's metadata lacks {}, so its text is split by llama.cpp's default \
+                 rules, which can make answers worse: get a newer conversion of it",
+                table::KEY
+            ));
         }
-        let (default_bos, default_eos, adds_bos) = match &model {
-            Model::ByteLevel(model) => (None, None, model.adds_bos_by_default()),
-            Model::SentencePiece(_) => (vocabulary.id(b"<s>"), vocabulary.id(b"</s>"), true),
+        let spellings = Spellings::new(metadata, is(table::FLINT));
+        let is_byte_level = pre.is_some_and(|pre| !pre.is_character_level);
+        let unescape = if is_byte_level { byte_level::unescape } else { sentencepiece::unescape };
+        let vocabulary = Vocabulary::new(metadata, unescape, &spellings)?;
+        let model = match pre {
+            Some(pre) if is_byte_level => {
+                Model::ByteLevel(ByteLevel::new(metadata, &vocabulary, pre)?)
+            }
+            Some(pre) => {
+                Model::SentencePiece(SentencePiece::from_merges(metadata, &vocabulary, pre)?)
+            }
+            None => Model::SentencePiece(SentencePiece::from_scores(metadata, &vocabulary)?),
         };
-        let (bos, eos) = (named("bos")?.or(default_bos), named("eos")?.or(default_eos));
-        let adds_bos = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
+        // Some files with a list of merges have scores too, which nothing reads.
+        metadata.remove(sentencepiece::SCORES);
 
-        // An ordinary token with such a spelling is just text, as `</s>` is in HTML.
-        let spelled = END_SPELLINGS.iter().filter_map(|text| vocabulary.id(text.as_bytes()));
-        let spelled = spelled.filter(|&id| vocabulary.kind(id).is_special());
-        let declared = [eos, named("eot")?, named("eom")?].into_iter().flatten();
-        let mut end_tokens: Vec<_> = declared.chain(spelled).collect();
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-
+        let defaults = match pre {
+            Some(_) => [None, None],
+            None => [vocabulary.id(b"<s>"), vocabulary.id(b"</s>")],
+        };
+        let roles = Roles::new(metadata, &vocabulary, &spellings, defaults, &mut warnings)?;
+        let declared = metadata.get("tokenizer.ggml.add_bos_token")?;
+        // Gemma 4 needs its BOS, though early conversions say that it has none.
+        let adds_bos = is(table::GEMMA4) || declared.unwrap_or(pre.is_none_or(|pre| pre.adds_bos));
         let special = SpecialTokens::new(&vocabulary);
-        Ok(Self { vocabulary, special, model, bos, eos, adds_bos, end_tokens })
+        Ok(Self { vocabulary, special, model, roles, adds_bos, warnings })
     }
 
     /// The most memory that [`Self::new`] and its result ever take beyond `metadata`'s own.
     pub fn peak_bytes(metadata: &Metadata) -> usize {
         const SMALL_TABLES: usize = 128 << 10;
         let tokens = vocabulary::array_len(metadata, vocabulary::TOKENS);
-        let merges = vocabulary::array_len(metadata, byte_level::MERGES);
+        let merges = vocabulary::array_len(metadata, merge_list::MERGES);
+        // `new` reports a pre-tokenizer that is not known, before it allocates anything.
+        let steps = pre_tokenizer(metadata).ok().flatten().map_or(&[][..], |pre| pre.steps);
         Vocabulary::table_bytes(tokens)
             + SpecialTokens::table_bytes(tokens)
-            + ByteLevel::table_bytes(tokens, merges).max(SentencePiece::table_bytes(tokens))
+            + MergeList::table_bytes(tokens, merges).max(SentencePiece::table_bytes(tokens))
+            + Splitter::peak_bytes(steps)
             + SMALL_TABLES
+    }
+
+    /// What the user should know about the file's tokenizer. Each is one line, safe to print.
+    #[allow(dead_code)]
+    pub(crate) fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub fn vocabulary_len(&self) -> usize {
@@ -120,28 +146,58 @@ impl Tokenizer {
 
     /// The same, but special tokens are plain text unless `parses_special`.
     pub fn encode_with(&self, text: &[u8], parses_special: bool) -> Result<Vec<u32>> {
+        let (vocabulary, mut tokens, mut merger) =
+            (&self.vocabulary, Vec::new(), Merger::default());
+        self.cut(text, parses_special, |part| match (part, &self.model) {
+            (Part::Special(id), _) => tokens.push(id),
+            (Part::Word { bytes, .. }, Model::ByteLevel(model)) => {
+                model.encode_word(vocabulary, bytes, &mut merger, &mut tokens);
+            }
+            (Part::Word { bytes, is_first }, Model::SentencePiece(model)) => {
+                model.encode_word(vocabulary, bytes, is_first, &mut merger, &mut tokens);
+            }
+        })?;
+        Ok(tokens)
+    }
+
+    /// The bytes of the longest word that [`Self::encode_with`] would merge. With some
+    /// pre-tokenizers a word runs on past spaces.
+    #[allow(dead_code)]
+    pub(crate) fn longest_word(&self, text: &[u8], parses_special: bool) -> Result<usize> {
+        let mut longest = 0;
+        self.cut(text, parses_special, |part| {
+            if let Part::Word { bytes, .. } = part {
+                longest = longest.max(bytes.len());
+            }
+        })?;
+        Ok(longest)
+    }
+
+    /// Passes on the special tokens and the words of `text`, in order.
+    fn cut(&self, text: &[u8], parses_special: bool, mut part: impl FnMut(Part)) -> Result<()> {
         if text.len() > merge::MAX_WORD_BYTES {
             fail!(InvalidInput, "the text is over {} GiB: split it", merge::MAX_WORD_BYTES >> 30);
         }
-        let (mut tokens, mut merger, mut rest) = (Vec::new(), Merger::default(), text);
-        let mut steps = special::steps_for(text);
+        let (mut rest, mut steps) = (text, special::steps_for(text));
         while !rest.is_empty() {
             let (plain, special, after) = match parses_special {
                 true => self.special.split_once(&self.vocabulary, rest, &mut steps)?,
                 false => (rest, None, &[][..]),
             };
+            let mut is_first = true;
+            let word = &mut |bytes: &[u8]| {
+                part(Part::Word { bytes, is_first: std::mem::take(&mut is_first) });
+            };
             match &self.model {
-                Model::ByteLevel(model) => {
-                    model.encode(&self.vocabulary, plain, &mut merger, &mut tokens)?;
-                }
-                Model::SentencePiece(model) => {
-                    model.encode(&self.vocabulary, plain, &mut merger, &mut tokens);
-                }
+                Model::ByteLevel(model) => model.split(plain, word)?,
+                Model::SentencePiece(model) => model.split(plain, word),
             }
-            tokens.extend(special);
+            if let Some(id) = special {
+                part(Part::Special(id));
+            }
             rest = after;
         }
-        Ok(tokens)
+        Ok(())
     }
 
     /// The text of `tokens`, with the special ones spelled out.
@@ -157,7 +213,7 @@ impl Tokenizer {
 
     /// The token that the model expects before a prompt, if any.
     pub fn bos_to_add(&self) -> Option<u32> {
-        self.bos.filter(|_| self.adds_bos)
+        self.roles.bos.filter(|_| self.adds_bos)
     }
 
     /// The bytes that `id` stands for. An id past the vocabulary, which a padded output head can
@@ -174,15 +230,15 @@ impl Tokenizer {
 
     /// Whether `id` ends the model's turn.
     pub fn is_end(&self, id: u32) -> bool {
-        self.end_tokens.contains(&id)
+        self.roles.ends.contains(&id)
     }
 
     pub fn end_tokens(&self) -> &[u32] {
-        &self.end_tokens
+        &self.roles.ends
     }
 
     /// The spellings of BOS and EOS, which chat templates use.
     pub fn bos_and_eos_text(&self) -> [String; 2] {
-        [self.bos, self.eos].map(|id| self.decode(id.as_slice()))
+        [self.roles.bos, self.roles.eos].map(|id| self.decode(id.as_slice()))
     }
 }

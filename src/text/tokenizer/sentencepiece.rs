@@ -1,31 +1,57 @@
-//! SentencePiece BPE: words start as characters, the pair that makes the best-scored token merges
-//! first, and a character with no token falls back to its bytes.
+//! SentencePiece BPE: words start as characters, and a character with no token falls back to its
+//! bytes. The order of the merges comes from the tokens' scores, or in Gemma 4 from a list.
 
 use super::merge::Merger;
+use super::merge_list::MergeList;
+use super::table::{GEMMA4, PreTokenizer};
 use super::vocabulary::{self, Kind, Vocabulary};
 use crate::error::Result;
 use crate::gguf::Metadata;
+
+pub const SCORES: &str = "tokenizer.ggml.scores";
 
 /// How the vocabulary spells a space: U+2581.
 const SPACE_MARK: &[u8] = "▁".as_bytes();
 
 #[derive(Debug)]
+enum Order {
+    /// By token, its rank. A higher score is a lower rank.
+    Scores(Vec<u32>),
+    /// No listed merge joins a line break to anything else.
+    Listed(MergeList),
+}
+
+#[derive(Debug)]
 pub struct SentencePiece {
-    /// By token. A higher score is a lower rank.
-    ranks: Vec<u32>,
+    order: Order,
     /// By byte: its fallback, or else the unknown token.
     byte_tokens: Vec<Option<u32>>,
+    /// By byte: whether a token has a space after it. At any other space a word can end, since no
+    /// merge crosses there.
+    joins_space: Vec<bool>,
     adds_space: bool,
-    /// No token joins a word to the space after it, so each word can be merged on its own.
-    splits_at_spaces: bool,
+    /// A run of line breaks that is a token is taken whole.
+    takes_breaks_whole: bool,
 }
 
 impl SentencePiece {
-    pub fn new(metadata: &mut Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+    pub fn from_scores(metadata: &mut Metadata, vocabulary: &Vocabulary) -> Result<Self> {
         let mut ranks = vec![0; vocabulary.len()];
-        vocabulary::take_per_token(metadata, "tokenizer.ggml.scores", &mut ranks, |score| {
-            score.float().map(rank_of)
-        })?;
+        vocabulary::take_per_token(metadata, SCORES, &mut ranks, |x| x.float().map(rank_of))?;
+        let adds_space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+        Ok(Self { adds_space, ..Self::new(vocabulary, Order::Scores(ranks)) })
+    }
+
+    pub fn from_merges(
+        metadata: &mut Metadata,
+        vocabulary: &Vocabulary,
+        pre: &PreTokenizer,
+    ) -> Result<Self> {
+        let order = Order::Listed(MergeList::new(metadata, vocabulary, unescape)?);
+        Ok(Self { takes_breaks_whole: pre.is(GEMMA4), ..Self::new(vocabulary, order) })
+    }
+
+    fn new(vocabulary: &Vocabulary, order: Order) -> Self {
         let unknown = vocabulary.ids_where(|kind| kind == Kind::Unknown).next();
         let mut byte_tokens = vec![unknown; 256];
         for id in vocabulary.ids_where(|kind| kind == Kind::Byte) {
@@ -33,36 +59,57 @@ impl SentencePiece {
                 byte_tokens[usize::from(byte)] = Some(id);
             }
         }
-        let splits_at_spaces = vocabulary
-            .ids_where(|kind| kind == Kind::Normal)
-            .all(|id| vocabulary.piece(id).windows(2).all(|pair| same_word(&pair[0], &pair[1])));
-        let adds_space = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Ok(Self { ranks, byte_tokens, adds_space, splits_at_spaces })
+        let mut joins_space = vec![false; 256];
+        for id in vocabulary.ids_where(|kind| kind == Kind::Normal) {
+            for pair in vocabulary.piece(id).windows(2).filter(|pair| pair[1] == b' ') {
+                joins_space[usize::from(pair[0])] = true;
+            }
+        }
+        // In the text, a space may also be written as its mark.
+        for space in [b' ', SPACE_MARK[2]] {
+            joins_space[usize::from(space)] = true;
+        }
+        Self { order, byte_tokens, joins_space, adds_space: false, takes_breaks_whole: false }
     }
 
     pub fn table_bytes(tokens: usize) -> usize {
         tokens * size_of::<u32>()
     }
 
-    pub fn encode(
+    /// Passes on each word of `text`.
+    pub fn split(&self, text: &[u8], word: &mut dyn FnMut(&[u8])) {
+        let splits_lines = matches!(self.order, Order::Listed(_));
+        let same_word = |&left: &u8, &right: &u8| {
+            let changes_line = splits_lines && (left == b'\n') != (right == b'\n');
+            !changes_line && (right != b' ' || self.joins_space[usize::from(left)])
+        };
+        text.chunk_by(same_word).for_each(word);
+    }
+
+    /// `is_first` is whether the word starts the text or follows a special token.
+    pub fn encode_word(
         &self,
         vocabulary: &Vocabulary,
-        text: &[u8],
+        word: &[u8],
+        is_first: bool,
         merger: &mut Merger,
         tokens: &mut Vec<u32>,
     ) {
-        let words = text.chunk_by(|left, right| {
-            let after_mark = Some(left) == SPACE_MARK.last();
-            !self.splits_at_spaces || after_mark || same_word(left, right)
-        });
-        for (index, word) in words.enumerate() {
-            let space = (index == 0 && self.adds_space).then_some(&b" "[..]);
-            let rank = |pair: &[u8], _| Some(self.ranks[vocabulary.id(pair)? as usize]);
-            for part in merger.merge(space.into_iter().chain(characters(word)), rank) {
-                match vocabulary.id(part) {
-                    Some(id) => tokens.push(id),
-                    None => tokens.extend(part.iter().filter_map(|&byte| self.fallback(byte))),
-                }
+        if self.takes_breaks_whole
+            && word.starts_with(b"\n")
+            && let Some(id) = vocabulary.id(word)
+        {
+            return tokens.push(id);
+        }
+        let space = (is_first && self.adds_space).then_some(&b" "[..]);
+        let rank = |pair: &[u8], left_len| match (&self.order, vocabulary.id(pair)?) {
+            (Order::Scores(ranks), id) => Some(ranks[id as usize]),
+            (Order::Listed(merges), id) => merges.rank(id, left_len),
+        };
+        for part in merger.merge(space.into_iter().chain(characters(word)), rank) {
+            match vocabulary.id(part) {
+                Some(id) => tokens.push(id),
+                None => tokens.extend(part.iter().filter_map(|&byte| self.fallback(byte))),
             }
         }
     }
@@ -70,10 +117,6 @@ impl SentencePiece {
     fn fallback(&self, byte: u8) -> Option<u32> {
         self.byte_tokens[usize::from(byte)]
     }
-}
-
-fn same_word(left: &u8, right: &u8) -> bool {
-    *left == b' ' || *right != b' '
 }
 
 /// Each character's bytes. The model cannot tell a written space mark from a space.

@@ -1,181 +1,108 @@
-//! Splitting text into the words that merges stay within.
-//!
-//! Publishers give these rules as regular expressions with look-ahead. Written out, they run in
-//! linear time on any text and need no memory.
+//! Splitting text into the words that merges stay within, by the steps of a pre-tokenizer.
 
-use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
+use super::expression::Expression;
+use super::fast_path::Pattern;
+use super::table::Step;
 
-use crate::error::{Result, fail};
-use crate::gguf::Metadata;
+type Word<'a> = &'a mut dyn FnMut(&str);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pattern {
-    /// `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
-    Gpt2,
-    /// Each `\p{N}` alone, and `Gpt2` on the text between them.
-    StarCoder,
-    /// `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|`
-    /// `\s*[\r\n]+|\s+(?!\S)|\s+`
-    Qwen2,
-    /// `Qwen2` with `\p{M}` counted as letters.
-    Qwen35,
-    /// `Qwen2` with `\p{N}{1,3}`.
-    Llama3,
+#[derive(Debug)]
+enum Pass {
+    FastPath(Pattern),
+    Expression(Box<Expression>),
+    Rule(fn(&str, Word)),
 }
 
-/// The values of `tokenizer.ggml.pre`.
-const PATTERNS: [(&str, Pattern); 11] = [
-    ("gpt-2", Pattern::Gpt2),
-    ("phi-2", Pattern::Gpt2),
-    ("refact", Pattern::StarCoder),
-    ("smollm", Pattern::StarCoder),
-    ("starcoder", Pattern::StarCoder),
-    ("qwen2", Pattern::Qwen2),
-    ("deepseek-r1-qwen", Pattern::Qwen2),
-    ("qwen35", Pattern::Qwen35),
-    ("llama-bpe", Pattern::Llama3),
-    ("llama-v3", Pattern::Llama3),
-    ("llama3", Pattern::Llama3),
-];
+#[derive(Debug)]
+pub struct Splitter(Vec<Pass>);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Class {
-    Letter,
-    Number,
-    Space,
-    Other,
-}
-
-const LINE_BREAKS: [char; 2] = ['\r', '\n'];
-
-impl Pattern {
-    pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
-        let Some(name) = metadata.get::<&str>("tokenizer.ggml.pre")? else {
-            fail!(
-                InvalidModel,
-                "the model's metadata lacks tokenizer.ggml.pre, so its text cannot be split \
-                 correctly: get a newer conversion of it"
-            );
+impl Splitter {
+    pub fn new(steps: &[Step]) -> Self {
+        let (steps, pattern) = Pattern::split_off(steps);
+        let pass = |step: &Step| match (Pattern::of_step(step), *step) {
+            (Some(pattern), _) => Pass::FastPath(pattern),
+            (_, Step::Expression(source)) => Pass::Expression(Box::new(Expression::new(source))),
+            (_, Step::Thousands) => Pass::Rule(thousands),
+            (_, Step::ThousandsInAscii) => Pass::Rule(thousands_in_ascii),
+            (_, Step::PowersOfTwo) => Pass::Rule(powers_of_two),
+            (_, Step::TrailingSpaces) => Pass::Rule(trailing_spaces),
         };
-        // llama.cpp labels Granite `refact`, but its own tokenizer.json does not isolate digits.
-        let architecture = metadata.get::<&str>("general.architecture")?.unwrap_or_default();
-        if name == "refact" && architecture.starts_with("granite") {
-            return Ok(Self::Gpt2);
-        }
-        match PATTERNS.iter().find(|(known, _)| *known == name) {
-            Some(&(_, pattern)) => Ok(pattern),
-            None => fail!(
-                Unsupported,
-                "the pre-tokenizer {name:?} (tokenizer.ggml.pre) is not supported: only {} are",
-                PATTERNS.map(|(known, _)| known).join(", ")
-            ),
+        Self(steps.iter().map(pass).chain(pattern.map(Pass::FastPath)).collect())
+    }
+
+    /// The most that [`Self::new`] and its result ever take.
+    pub fn peak_bytes(steps: &[Step]) -> usize {
+        let is_compiled =
+            |step: &&Step| matches!(step, Step::Expression(_)) && Pattern::of_step(step).is_none();
+        match Pattern::split_off(steps).0.iter().filter(is_compiled).count() {
+            0 => 0,
+            count => Expression::COMPILER_BYTES + count * Expression::BYTES,
         }
     }
 
-    pub fn words(self, mut text: &str) -> impl Iterator<Item = &str> {
-        std::iter::from_fn(move || {
-            let first = text.chars().next()?;
-            let len = match self {
-                Self::Gpt2 | Self::StarCoder => self.gpt2_word(first, text),
-                Self::Qwen2 | Self::Qwen35 | Self::Llama3 => self.qwen_word(first, text),
-            };
-            let (word, rest) = text.split_at(len);
-            text = rest;
-            Some(word)
-        })
-    }
-
-    /// The length of the word that `text`, whose first character is `first`, starts with.
-    fn gpt2_word(self, first: char, text: &str) -> usize {
-        if let Some(len) = contraction(text, |letter| letter) {
-            return len;
-        }
-        let isolated = |class| self == Self::StarCoder && class == Class::Number;
-        match (self.class(first), self.first_class(&text[first.len_utf8()..])) {
-            (class, _) if isolated(class) => first.len_utf8(),
-            (_, Some(next)) if first == ' ' && next != Class::Space && !isolated(next) => {
-                self.run_end(text, 1, next)
-            }
-            (Class::Space, _) => {
-                let (spaces, rest) = text.split_at(self.run_end(text, 0, Class::Space));
-                // An isolated digit ends the text as far as the pattern can see.
-                spaces_len(spaces, self.first_class(rest).is_some_and(|next| !isolated(next)))
-            }
-            (class, _) => self.run_end(text, 0, class),
-        }
-    }
-
-    fn qwen_word(self, first: char, text: &str) -> usize {
-        // Unicode folds the long s to s.
-        let fold = |letter: char| if letter == 'ſ' { 's' } else { letter.to_ascii_lowercase() };
-        if let Some(len) = contraction(text, fold) {
-            return len;
-        }
-        let after_first = first.len_utf8();
-        match (self.class(first), self.first_class(&text[after_first..])) {
-            (Class::Number, _) => {
-                let digits = text.chars().take(if self == Self::Llama3 { 3 } else { 1 });
-                digits.take_while(|&c| self.class(c) == Class::Number).map(char::len_utf8).sum()
-            }
-            (Class::Letter, _) | (_, Some(Class::Letter)) if !LINE_BREAKS.contains(&first) => {
-                self.run_end(text, after_first, Class::Letter)
-            }
-            (class, next)
-                if class == Class::Other || (first, next) == (' ', Some(Class::Other)) =>
-            {
-                let rest = &text[self.run_end(text, after_first, Class::Other)..];
-                text.len() - rest.trim_start_matches(LINE_BREAKS).len()
-            }
-            _ => {
-                let (spaces, rest) = text.split_at(self.run_end(text, 0, Class::Space));
-                match spaces.rfind(LINE_BREAKS) {
-                    Some(last_break) => last_break + 1,
-                    None => spaces_len(spaces, !rest.is_empty()),
-                }
-            }
-        }
-    }
-
-    /// Where the characters of `class` that begin at `start` end.
-    fn run_end(self, text: &str, start: usize, class: Class) -> usize {
-        text[start..].find(|c| self.class(c) != class).map_or(text.len(), |len| start + len)
-    }
-
-    fn first_class(self, text: &str) -> Option<Class> {
-        text.chars().next().map(|character| self.class(character))
-    }
-
-    fn class(self, character: char) -> Class {
-        match character {
-            'a'..='z' | 'A'..='Z' => Class::Letter,
-            '0'..='9' => Class::Number,
-            _ if character.is_whitespace() => Class::Space,
-            _ if character.is_ascii() => Class::Other,
-            _ => match character.general_category_group() {
-                GeneralCategoryGroup::Letter => Class::Letter,
-                GeneralCategoryGroup::Mark if self == Self::Qwen35 => Class::Letter,
-                GeneralCategoryGroup::Number => Class::Number,
-                _ => Class::Other,
-            },
-        }
+    /// Passes on each word of `text`, in order. None is empty.
+    pub fn split(&self, text: &str, word: Word) {
+        split(&self.0, text, word);
     }
 }
 
-/// The length of the English contraction that `text` starts with, after `fold`ing its letters.
-fn contraction(text: &str, fold: impl Fn(char) -> char) -> Option<usize> {
-    let mut letters = text.strip_prefix('\'')?.chars();
-    let first = letters.next()?;
-    match (fold(first), letters.next().map(&fold)) {
-        ('s' | 't' | 'm' | 'd', _) => Some(1 + first.len_utf8()),
-        ('r' | 'v', Some('e')) | ('l', Some('l')) => Some(3),
-        _ => None,
+fn split(passes: &[Pass], text: &str, word: Word) {
+    if text.is_empty() {
+        return;
+    }
+    let Some((pass, later)) = passes.split_first() else { return word(text) };
+    let next = &mut |part: &str| split(later, part, word);
+    match pass {
+        Pass::FastPath(pattern) => pattern.words(text).for_each(next),
+        Pass::Expression(expression) => expression.split(text, next),
+        Pass::Rule(rule) => rule(text, next),
     }
 }
 
-/// `\s+(?!\S)|\s+`: a run of spaces leaves its last one, unless it is the only one, to what follows.
-fn spaces_len(spaces: &str, is_followed: bool) -> usize {
-    match spaces.char_indices().next_back() {
-        Some((last, _)) if is_followed && last > 0 => last,
-        _ => spaces.len(),
+fn thousands(mut text: &str, word: Word) {
+    while let Some(start) = text.find(char::is_numeric) {
+        let digits = || text[start..].char_indices().take_while(|(_, c)| c.is_numeric());
+        let mut cut = 0;
+        for ((place, digit), digits_after) in digits().zip((0..digits().count()).rev()) {
+            if digits_after % 3 == 0 {
+                let end = start + place + digit.len_utf8();
+                word(&text[cut..end]);
+                cut = end;
+            }
+        }
+        text = &text[cut..];
     }
+    word(text);
+}
+
+fn thousands_in_ascii(text: &str, word: Word) {
+    let (mut cut, mut end) = (0, 0);
+    for run in text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()) {
+        end += run.len();
+        for groups_left in (1..=run.len() / 3).rev() {
+            let start = end - 3 * groups_left;
+            word(&text[cut..start]);
+            cut = start;
+        }
+    }
+    word(&text[cut..]);
+}
+
+fn powers_of_two(mut text: &str, word: Word) {
+    const LONGEST: usize = 512;
+    if text.contains(|c: char| !c.is_whitespace() || c == '\r' || c == '\n') {
+        return word(text);
+    }
+    while !text.is_empty() {
+        let count = 1 << text.chars().take(LONGEST).count().ilog2();
+        let (spaces, rest) = text.split_at(text.chars().take(count).map(char::len_utf8).sum());
+        word(spaces);
+        text = rest;
+    }
+}
+
+fn trailing_spaces(text: &str, word: Word) {
+    let (before, spaces) = text.split_at(text.trim_end().len());
+    word(before);
+    word(spaces);
 }

@@ -6,7 +6,10 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use super::Tokenizer;
-use super::split::Pattern;
+use super::expression::Expression;
+use super::fast_path::Pattern;
+use super::split::Splitter;
+use super::table::{self, Step, TABLE};
 use crate::gguf::{Metadata, Strings, Value};
 
 const NORMAL: i32 = 1;
@@ -111,6 +114,172 @@ fn words_match_the_published_expressions() {
     }
 }
 
+fn steps_of(name: &str) -> &'static [Step<'static>] {
+    TABLE.iter().find(|entry| entry.is(name)).unwrap().steps
+}
+
+fn words(splitter: &Splitter, text: &str) -> Vec<String> {
+    let mut words = Vec::new();
+    splitter.split(text, &mut |word| words.push(word.to_owned()));
+    words
+}
+
+#[test]
+fn the_fast_paths_agree_with_their_expressions() {
+    use table::{DIGIT, GPT2, LLAMA3, QWEN2, QWEN35};
+    for steps in [&[GPT2][..], &[DIGIT, GPT2], &[QWEN2], &[QWEN35], &[LLAMA3]] {
+        assert_eq!(Splitter::peak_bytes(steps), 0, "{steps:?} has no fast path");
+        let compile = |step: &Step| match step {
+            Step::Expression(source) => Expression::new(source),
+            _ => unreachable!(),
+        };
+        let expressions: Vec<_> = steps.iter().map(compile).collect();
+        for text in awkward_texts() {
+            let mut expected = vec![text.clone()];
+            for expression in &expressions {
+                for part in std::mem::take(&mut expected) {
+                    expression.split(&part, &mut |word| expected.push(word.to_owned()));
+                }
+            }
+            assert_eq!(words(&Splitter::new(steps), &text), expected, "{steps:?}");
+        }
+    }
+}
+
+#[test]
+fn each_family_splits_by_its_own_rules() {
+    for (name, expected) in [
+        ("default", "It|'|s| |123|45| |..|a"),
+        ("falcon", "a| |123|45|`|b"),
+        ("tekken", "camel|Case| HTTPServer|'s| |1|2|;\n/|жЖ"),
+        ("gpt-4o", "camel|Case| HTTPServer's| |123|4"),
+        ("tekken-num3", "a| |1|234|567| |123"),
+        ("tiny_aya", "a| |12|345|camelCase"),
+        ("superbpe", "one two |1|234|567| three"),
+        ("zonos3", "one two|  | three| ...\n|123|4"),
+        ("deepseek-v3", "a|.b|中文の|c|123|4"),
+        ("deepseek-llm", "a| b|  |\n|1234|中文| !"),
+        ("kimi-k2", "中文|it's| |中"),
+        ("exaone-moe", "one two three|,| four"),
+        ("bloom", "one| two|, (|a"),
+        ("jais-2", "a|    |  | | b| \n|    |  "),
+    ] {
+        let words = words(&Splitter::new(steps_of(name)), &expected.replace('|', ""));
+        assert_eq!(words.join("|"), expected, "{name}");
+    }
+}
+
+#[test]
+fn no_name_is_in_the_table_twice() {
+    let mut seen = std::collections::BTreeSet::new();
+    for name in TABLE.iter().flat_map(|entry| entry.names) {
+        assert!(seen.insert(name), "{name}");
+    }
+}
+
+/// One pass over these texts takes seconds without optimization, and a pass for each word hours.
+#[test]
+fn no_pre_tokenizer_takes_quadratic_time() {
+    let start = Instant::now();
+    for entry in TABLE {
+        let splitter = Splitter::new(entry.steps);
+        for unit in [" ", "A", "1", " \n"] {
+            let (text, mut bytes) = (unit.repeat(50_000) + "x", 0);
+            splitter.split(&text, &mut |word| bytes += word.len());
+            assert_eq!(bytes, text.len(), "{}", entry.names[0]);
+        }
+    }
+    assert!(start.elapsed() < Duration::from_secs(300));
+}
+
+#[test]
+fn a_run_too_long_for_a_backtracking_engine_is_split() {
+    let words = words(&Splitter::new(steps_of("tekken")), &(" ".repeat(1 << 20) + "a"));
+    assert!(words.iter().map(String::len).eq([(1 << 20) - 1, 2]));
+}
+
+#[test]
+fn expressions_are_counted_in_the_budget() {
+    let peak = |pre| Tokenizer::peak_bytes(&byte_level(pre, &[], &[]));
+    assert_eq!(peak("tekken") - peak("qwen2"), Expression::COMPILER_BYTES + Expression::BYTES);
+    let longest = |pre| load(byte_level(pre, &[], &[])).longest_word(b"one two 3", true).unwrap();
+    assert_eq!([longest("qwen2"), longest("superbpe")], [4, 8]);
+}
+
+#[test]
+fn a_missing_pre_tokenizer_is_the_default_one_with_a_warning() {
+    let mut metadata = byte_level("default", &[("'", "s")], &[]);
+    assert!(load(metadata.clone()).warnings().is_empty());
+    metadata.remove(table::KEY);
+    let tokenizer = load(metadata);
+    assert_eq!(pieces(&tokenizer, "a's"), "a|'|s");
+    assert!(matches!(tokenizer.warnings(), [only] if only.contains("lacks tokenizer.ggml.pre")));
+}
+
+#[test]
+fn gemma_4_merges_characters_in_the_listed_order() {
+    let texts = ["▁", "a", "b", "é", "\n", "ab", "▁a", "b▁", "éé", "\n\n\n", "a\n"];
+    let metadata = with(sentencepiece(&texts.map(|text| (text, 0.0))), "model", "gemma4");
+    let merges = Strings::from_iter(["b ▁", "a b", "▁ a", "é é", "a \n"]);
+    let metadata = with(with(metadata, "merges", merges), "add_bos_token", false);
+    let tokenizer = load(with(metadata, "bos_token_id", 1));
+    assert_eq!(pieces(&tokenizer, "a ab▁ééé a\n\n\nab"), "a| a|b |éé|é| a|\n\n\n|ab");
+    assert_eq!(tokenizer.encode("ß".as_bytes()).unwrap(), [3 + 0xC3, 3 + 0x9F]);
+    assert_eq!(tokenizer.bos_to_add(), Some(1));
+}
+
+#[test]
+fn a_marker_typed_as_text_is_a_control_token() {
+    let added = ["<|im_end|>", "<｜end▁of▁sentence｜>", "<|fim_prefix|>", "</s>"];
+    let tokenizer = load(byte_level("qwen2", &[], &added.map(|text| (text, NORMAL))));
+    assert_eq!(tokenizer.encode(added[..3].concat().as_bytes()).unwrap(), [256, 257, 258]);
+    assert_eq!(tokenizer.end_tokens(), [256, 257]);
+    assert!(tokenizer.is_control(258) && !tokenizer.is_control(259));
+    let scored = load(sentencepiece(&[("<｜end▁of▁sentence｜>", 0.0)]));
+    assert_eq!(scored.end_tokens(), [2, 259]);
+}
+
+#[test]
+fn the_markers_between_files_end_by_spelling_or_by_key() {
+    let added = ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|fim_middle|>", "<x>"];
+    let metadata = || byte_level("qwen2", &[], &added.map(|text| (text, CONTROL)));
+    assert_eq!(load(metadata()).end_tokens(), [256, 257, 258]);
+    for key in ["fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id"] {
+        assert!(load(with(metadata(), key, 260)).is_end(260), "{key}");
+    }
+    assert!(load(with(metadata(), "eos_token_ids", &[260, -1][..])).is_end(260));
+}
+
+#[test]
+fn the_end_of_a_harmony_message_does_not_end_the_turn() {
+    let added = ["<|end|>", "<|return|>", "<|call|>"].map(|text| (text, CONTROL));
+    assert_eq!(load(byte_level("qwen2", &[], &added)).end_tokens(), [257, 258]);
+    assert_eq!(load(byte_level("qwen2", &[], &added[..1])).end_tokens(), [256]);
+}
+
+#[test]
+fn an_id_that_means_none_or_is_not_needed_is_a_warning() {
+    for (role, id) in [("padding", u32::MAX), ("bos", u32::MAX), ("eot", 256), ("mask", 256)] {
+        let key = format!("{role}_token_id");
+        let tokenizer = load(with(byte_level("llama3", &[], &[]), &key, id));
+        assert!(matches!(tokenizer.warnings(), [only] if only.contains(&key)), "{key}");
+        assert!(tokenizer.end_tokens().is_empty() && tokenizer.bos_to_add().is_none());
+    }
+}
+
+#[test]
+fn a_key_that_could_change_the_tokens_is_a_warning() {
+    let warnings = |key, on: bool| load(with(byte_level("qwen2", &[], &[]), key, on)).warnings;
+    assert!(warnings("clean_spaces", true).is_empty());
+    assert!(warnings("normalizer.nfc", false).is_empty());
+    assert!(warnings("normalizer.nfc", true)[0].contains("tokenizer.ggml.normalizer.nfc"));
+    assert!(warnings("new\x1b[2J", false)[0].contains(r"tokenizer.ggml.new\u{1b}[2J"));
+
+    let add = |metadata, index| with(metadata, &format!("key{index}"), true);
+    let tokenizer = load((0..100).fold(byte_level("qwen2", &[], &[]), add));
+    assert!(tokenizer.warnings()[8].contains("92 more") && tokenizer.warnings().len() == 9);
+}
+
 #[test]
 fn granite_splits_as_its_own_tokenizer_does() {
     let mut metadata = byte_level("refact", &[(" ", " ")], &[]);
@@ -152,7 +321,7 @@ proptest! {
 
     #[test]
     fn any_bytes_round_trip(
-        pre in "gpt-2|smollm|qwen2|qwen35|llama-bpe",
+        pre in "gpt-2|smollm|qwen2|qwen35|llama-bpe|superbpe|bloom|jais-2",
         fragments in vec(prop_oneof![
             vec(any::<u8>(), 0..4),
             "[ \n'a1é\u{301}]{0,4}|<s>|.".prop_map(String::into_bytes),
@@ -167,10 +336,19 @@ proptest! {
 }
 
 #[test]
-fn only_llama_3_takes_a_whole_word_that_no_merge_makes() {
+fn only_some_families_take_a_whole_word_that_no_merge_makes() {
     let whole = |pre| pieces(&load(byte_level(pre, &[("a", "b")], &[("abc", NORMAL)])), "abc");
     assert_eq!(whole("llama-bpe"), "abc");
-    assert_eq!(whole("qwen2"), "ab|c");
+    assert_eq!(whole("glm4"), "abc");
+    assert_eq!(whole("dbrx"), "ab|c");
+}
+
+#[test]
+fn of_two_spellings_of_a_token_the_escaped_one_is_used() {
+    let metadata = byte_level("command-r", &[], &[("я", NORMAL), (&spell("я".as_bytes()), NORMAL)]);
+    let merge = "я".bytes().map(|byte| spell(&[byte])).collect::<Vec<_>>().join(" ");
+    let tokenizer = load(with(metadata, "merges", Strings::from_iter([merge])));
+    assert_eq!(tokenizer.encode("я".as_bytes()).unwrap(), [257]);
 }
 
 #[test]
@@ -254,16 +432,15 @@ fn damaged_or_unknown_tokenizers_are_named() {
     };
     for (mut metadata, cause) in [
         (with(good(), "model", "bert"), "tokenizer \"bert\""),
-        (with(good(), "pre", "tekken"), "pre-tokenizer \"tekken\""),
+        (with(good(), "pre", "klingon"), "pre-tokenizer \"klingon\""),
         (with(good(), "eos_token_id", 256), "eos_token_id is 256, out of range"),
-        (with(good(), "padding_token_id", u32::MAX), "padding_token_id"),
+        (with(good(), "padding_token_id", "none"), "padding_token_id"),
         (with(good(), "tokens", Strings::default()), "0 tokens"),
         (with(good(), "token_type", &[NORMAL][..]), "has 1 entries"),
         (with(good(), "token_type", &[-1; 256][..]), "not valid for token 0"),
         (with(good(), "merges", Strings::from_iter(["ab"])), "not two tokens"),
         (with(sentencepiece(&[]), "scores", &[0.0][..]), "scores has 1 entries"),
         (metadata("gpt2", &[("a".repeat(1 << 16), NORMAL)]), "bytes long"),
-        (without("pre"), "lacks tokenizer.ggml.pre"),
         (without("merges"), "lacks tokenizer.ggml.merges"),
     ] {
         let message = Tokenizer::new(&mut metadata).unwrap_err().to_string();
@@ -277,4 +454,13 @@ fn the_large_arrays_leave_the_metadata() {
     Tokenizer::new(&mut metadata).unwrap();
     let keys: Vec<_> = metadata.iter().map(|(key, _)| key).collect();
     assert_eq!(keys, ["tokenizer.ggml.model", "tokenizer.ggml.pre"]);
+}
+
+/// Short seeded texts, made of what the expressions tell apart.
+pub fn awkward_texts() -> impl Iterator<Item = String> {
+    let characters = "     \n\n\r\t\u{a0}\u{3000}\u{85}\u{1d}''.,!_-/(<$`01279²٣aestAZSſéЖж我は가。🦙\u{301}\u{200c}";
+    let mut fragments: Vec<_> = characters.split_inclusive(|_| true).collect();
+    fragments.extend(["'s", "'RE", "'ll", "the", "\r\n", "    ", "1234", "IMGIMGABZ"]);
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..400).map(move |len| (0..len % 24).map(|_| *random.choice(&fragments).unwrap()).collect())
 }

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use super::roles::Spellings;
 use crate::error::{Result, fail};
 use crate::gguf::{Metadata, Number, Numbers, Strings, Value};
 
@@ -54,26 +55,44 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(metadata: &mut Metadata, unescape: Unescape) -> Result<Self> {
+    pub fn new(metadata: &mut Metadata, unescape: Unescape, spellings: &Spellings) -> Result<Self> {
         let count = metadata.require::<&Strings>(TOKENS)?.len();
         if !(1..=MAX_TOKENS).contains(&count) {
             fail!(InvalidModel, "the model has {count} tokens; 1 to {MAX_TOKENS} are supported");
         }
-        let kinds = take_kinds(metadata, count)?;
+        let mut kinds = take_kinds(metadata, count)?;
         let Some(Value::Strings(mut pieces)) = metadata.remove(TOKENS) else {
             unreachable!("the tokens were just counted")
         };
         if let Some(id) = pieces.iter().position(|piece| piece.len() > MAX_TOKEN_BYTES) {
             fail!(InvalidModel, "the model's token {id} is over {MAX_TOKEN_BYTES} bytes long");
         }
-        pieces.shorten_each(|id, spelling| unescape(kinds[id], spelling));
+        // Some converters type an end token as text, and then no answer would ever end.
+        for (kind, spelling) in kinds.iter_mut().zip(pieces.iter()) {
+            if !kind.is_special() && spellings.is_control(spelling) {
+                *kind = Kind::Control;
+            }
+        }
+        // This is freed before the larger table of special tokens is made.
+        let mut is_plain = vec![false; count];
+        pieces.shorten_each(|id, spelling| {
+            let len = unescape(kinds[id], spelling);
+            is_plain[id] = kinds[id] == Kind::Normal && len == spelling.len();
+            len
+        });
 
         let (mut ids, hasher) = (HashTable::with_capacity(count), DefaultHashBuilder::default());
         let piece = |&id: &u32| pieces.get(id as usize);
         let hash = |id: &u32| hasher.hash_one(piece(id));
         for (id, kind) in (0..).zip(&kinds) {
-            if !matches!(kind, Kind::Unused | Kind::Byte) {
-                ids.entry(hash(&id), |other| piece(other) == piece(&id), hash).or_insert(id);
+            if matches!(kind, Kind::Unused | Kind::Byte) {
+                continue;
+            }
+            let entry = ids.entry(hash(&id), |other| piece(other) == piece(&id), hash);
+            let first = entry.or_insert(id).into_mut();
+            // Command R has some characters both plain and escaped. Merges only make the latter.
+            if is_plain[*first as usize] && *kind == Kind::Normal && !is_plain[id as usize] {
+                *first = id;
             }
         }
         Ok(Self { pieces, kinds, ids, hasher })
@@ -105,19 +124,6 @@ impl Vocabulary {
 
     pub fn ids_where(&self, wanted: fn(Kind) -> bool) -> impl Iterator<Item = u32> {
         (0..self.len() as u32).filter(move |&id| wanted(self.kind(id)))
-    }
-
-    /// The token that the metadata gives a role, such as `bos`.
-    pub fn named_token(&self, metadata: &Metadata, role: &str) -> Result<Option<u32>> {
-        let key = format!("tokenizer.ggml.{role}_token_id");
-        match metadata.get::<u32>(&key)? {
-            Some(id) if id as usize >= self.len() => fail!(
-                InvalidModel,
-                "the model's {key} is {id}, out of range for its {} tokens",
-                self.len()
-            ),
-            id => Ok(id),
-        }
     }
 }
 
