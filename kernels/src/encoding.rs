@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Format;
-
-/// A way to store activations. Each weight [`Format`] asks for one.
+/// A way to store activations. Each weight [`Format`](crate::Format) asks for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Encoding {
@@ -33,17 +31,6 @@ impl Encoding {
             Self::F32 => 1,
             Self::Q8x32 => 32,
             Self::Q8x256 => 256,
-        }
-    }
-}
-
-impl Format {
-    /// The form in which these weights take their activations.
-    pub fn encoding(self) -> Encoding {
-        match self.block_len() {
-            1 => Encoding::F32,
-            32 => Encoding::Q8x32,
-            _ => Encoding::Q8x256,
         }
     }
 }
@@ -104,12 +91,13 @@ impl<'a> Input<'a> {
 /// work out again.
 pub(crate) trait Q8: Pod {
     const LEN: usize;
+    const ENCODING: Encoding;
 
     fn scale(&self) -> f32;
     fn codes(&self) -> &[i8];
     fn codes_mut(&mut self) -> &mut [i8];
-    /// See [`negated_halves`]. A group is 16 codes of a large block, or all of a small one.
-    fn negated_halves(&self, group: usize) -> i32;
+    /// See [`negated_halves`]. The block is cut into groups of `len` codes, which is 16 or 32.
+    fn negated_halves(&self, group: usize, len: usize) -> i32;
     /// Stores the scale, and derives the sums from the codes.
     fn seal(&mut self, scale: f32);
 }
@@ -119,7 +107,8 @@ pub(crate) trait Q8: Pod {
 pub(crate) struct Q8x32 {
     scale: f32,
     pub sum: f32,
-    negated_halves: [i16; 2],
+    halves_of_32: [[i16; 2]; 1],
+    halves_of_16: [[i16; 2]; 2],
     codes: [i8; 32],
 }
 
@@ -129,8 +118,11 @@ pub(crate) struct Q8x256 {
     codes: [i8; 256],
     scale: f32,
     /// One for every 32 codes, paired.
-    pub sums: [[i16; 2]; 4],
-    negated_halves: [[i16; 2]; 16],
+    pub sums_of_32: [[i16; 2]; 4],
+    /// One for every 16 codes, paired.
+    pub sums_of_16: [[i16; 2]; 8],
+    halves_of_32: [[i16; 2]; 8],
+    halves_of_16: [[i16; 2]; 16],
 }
 
 /// Minus the sum of codes 0 and 1 of every four, and minus that of codes 2 and 3: the two 16-bit
@@ -147,8 +139,34 @@ fn negated_halves(codes: &[i8]) -> [i16; 2] {
     [excess - pairs as i16, excess - (pairs >> 16) as i16]
 }
 
+/// Fills in a block's [`negated_halves`], for its groups of both lengths.
+#[inline(always)]
+fn sum_halves(codes: &[i8], of_16: &mut [[i16; 2]], of_32: &mut [[i16; 2]]) {
+    for group in 0..of_16.len() {
+        of_16[group] = negated_halves(&codes[16 * group..][..16]);
+    }
+    for group in 0..of_32.len() {
+        let ([a, b], [c, d]) = (of_16[2 * group], of_16[2 * group + 1]);
+        of_32[group] = [a + c, b + d];
+    }
+}
+
+#[inline(always)]
+fn sum([first, second]: [i16; 2]) -> i16 {
+    -first - second
+}
+
 macro_rules! q8_fields {
     () => {
+        #[inline(always)]
+        fn negated_halves(&self, group: usize, len: usize) -> i32 {
+            bytemuck::cast(if len == 16 {
+                self.halves_of_16[group]
+            } else {
+                self.halves_of_32[group]
+            })
+        }
+
         #[inline(always)]
         fn scale(&self) -> f32 {
             self.scale
@@ -168,41 +186,33 @@ macro_rules! q8_fields {
 
 impl Q8 for Q8x32 {
     const LEN: usize = 32;
+    const ENCODING: Encoding = Encoding::Q8x32;
 
     q8_fields!();
 
     #[inline(always)]
-    fn negated_halves(&self, _group: usize) -> i32 {
-        bytemuck::cast(self.negated_halves)
-    }
-
-    #[inline(always)]
     fn seal(&mut self, scale: f32) {
         self.scale = scale;
-        self.negated_halves = negated_halves(&self.codes);
-        self.sum = f32::from(-self.negated_halves[0] - self.negated_halves[1]);
+        sum_halves(&self.codes, &mut self.halves_of_16, &mut self.halves_of_32);
+        self.sum = f32::from(sum(self.halves_of_32[0]));
     }
 }
 
 impl Q8 for Q8x256 {
     const LEN: usize = 256;
+    const ENCODING: Encoding = Encoding::Q8x256;
 
     q8_fields!();
 
     #[inline(always)]
-    fn negated_halves(&self, group: usize) -> i32 {
-        bytemuck::cast(self.negated_halves[group])
-    }
-
-    #[inline(always)]
     fn seal(&mut self, scale: f32) {
         self.scale = scale;
+        sum_halves(&self.codes, &mut self.halves_of_16, &mut self.halves_of_32);
         for group in 0..16 {
-            self.negated_halves[group] = negated_halves(&self.codes[16 * group..][..16]);
+            self.sums_of_16[group / 2][group % 2] = sum(self.halves_of_16[group]);
         }
-        for sub in 0..8 {
-            let ([a, b], [c, d]) = (self.negated_halves[2 * sub], self.negated_halves[2 * sub + 1]);
-            self.sums[sub / 2][sub % 2] = -(a + b + c + d);
+        for group in 0..8 {
+            self.sums_of_32[group / 2][group % 2] = sum(self.halves_of_32[group]);
         }
     }
 }

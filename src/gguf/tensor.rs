@@ -10,41 +10,22 @@ use crate::error::{Result, fail};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TensorType(pub u32);
 
-const SUPPORTED: [(u32, Format); 13] = [
-    (0, Format::F32),
-    (1, Format::F16),
-    (2, Format::Q4_0),
-    (3, Format::Q4_1),
-    (6, Format::Q5_0),
-    (7, Format::Q5_1),
-    (8, Format::Q8_0),
-    (12, Format::Q4_K),
-    (13, Format::Q5_K),
-    (14, Format::Q6_K),
-    (20, Format::IQ4_NL),
-    (23, Format::IQ4_XS),
-    (30, Format::BF16),
-];
-
 /// Types that we know only by name, for error messages.
 #[rustfmt::skip]
-const NAMED: [(u32, &str); 19] = [
-    (9, "Q8_1"), (10, "Q2_K"), (11, "Q3_K"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"),
-    (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"), (22, "IQ2_S"), (24, "I8"), (25, "I16"),
-    (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"),
-    (39, "MXFP4"),
+const NAMED: [(u32, &str); 11] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"), (43, "F8_E4M3"),
 ];
 
 impl TensorType {
     pub fn format(self) -> Option<Format> {
-        SUPPORTED.iter().find(|(id, _)| *id == self.0).map(|(_, format)| *format)
+        Format::ALL.iter().copied().find(|format| format.gguf_type() == self.0)
     }
 }
 
 impl From<Format> for TensorType {
     fn from(format: Format) -> Self {
-        let entry = SUPPORTED.iter().find(|(_, supported)| *supported == format);
-        Self(entry.expect("every format has a GGUF number").0)
+        Self(format.gguf_type())
     }
 }
 

@@ -75,7 +75,7 @@ impl<const ALONE: bool> Dot for Arm<1, ALONE> {
         // A panel loses its bias once for all tokens. For one token, it is cheaper to cancel it.
         if ALONE && let Codes::Biased { shift } = group.kind {
             for t in 0..T {
-                partials[t] = [self.bias(tokens[t].negated_halves(group.index), shift); R];
+                partials[t] = [self.bias(group.negated_halves(tokens[t]), shift); R];
             }
         }
         for_each_quad!(quad in group {

@@ -1,6 +1,6 @@
 //! The inner loop with `smmla`, which multiplies eight columns of two tokens by two rows.
 //!
-//! While a block lasts, the sums of tokens `t` and `t + 1` are kept as `smmla` leaves them: rows 0
+//! While a span lasts, the sums of tokens `t` and `t + 1` are kept as `smmla` leaves them: rows 0
 //! and 1 of both in the place of `t`, and rows 2 and 3 of both in the place of `t + 1`.
 
 use std::arch::aarch64::*;

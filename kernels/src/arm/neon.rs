@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use crate::simd::{Simd, read, register_ops, write};
+use crate::simd::{Simd, Words, read, register_ops, write};
 
 /// Proof that this CPU has NEON; from level 1 also `sdot`, and from level 2 also `smmla`.
 ///
@@ -163,6 +163,7 @@ impl<const LEVEL: u8, const ALONE: bool> Simd for Arm<LEVEL, ALONE> {
         fn splat_int(value: i32) -> I { vdupq_n_s32(value) }
         fn and(a: I, b: I) -> I { vandq_s32(a, b) }
         fn or(a: I, b: I) -> I { vorrq_s32(a, b) }
+        fn xor(a: I, b: I) -> I { veorq_s32(a, b) }
         fn add_int(a: I, b: I) -> I { vaddq_s32(a, b) }
         fn mul_int(a: I, b: I) -> I { vmulq_s32(a, b) }
         fn max_int(a: I, b: I) -> I { vmaxq_s32(a, b) }
@@ -183,6 +184,25 @@ impl<const LEVEL: u8, const ALONE: bool> Simd for Arm<LEVEL, ALONE> {
             }
             vreinterpretq_s32_u8(if from + count == 8 && to == 0 { bytes } else { vandq_u8(bytes, mask) })
         }
+    }
+
+    #[inline(always)]
+    fn repeat_byte(self, bytes: I, index: usize) -> I {
+        self.pick_bytes(bytes, [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12], index)
+    }
+
+    // NEON has no gather. The integer units are idle, so they fetch the entries, four to a register.
+    #[inline(always)]
+    fn look_up_words<const N: usize>(self, table: &Words<N>, indices: [I; 2]) -> [I; 2] {
+        let mut fours: [u64; 4] = bytemuck::cast(indices);
+        for four in &mut fours {
+            let mut entries = 0;
+            for shift in [0, 16, 32, 48] {
+                entries |= u64::from(table.entries[(*four >> shift) as usize % N]) << shift;
+            }
+            *four = entries;
+        }
+        bytemuck::cast(fours)
     }
 
     #[inline(always)]

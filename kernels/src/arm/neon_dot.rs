@@ -88,8 +88,8 @@ impl Dot for Neon {
         group: Group<'_, Self, R>,
         tokens: [&impl Q8; T],
     ) {
-        // Sixteen bits hold only two products of whole bytes.
-        let run = if group.kind == Codes::Signed { 2 } else { group.quads.len() };
+        // Each 16-bit sum takes one product from each quad.
+        let run = group.kind.products_in_16_bits(group.quads.len()).min(group.quads.len());
         let mut partials = [[self.no_products(); R]; T];
         for_each_quad!(quad in group {
             for t in 0..T {

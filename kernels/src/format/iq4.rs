@@ -36,7 +36,7 @@ impl Quantized for Iq4Nl {
     type Input = Q8x32;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, 0.0);
+        let mut block = Integers::new(self.d.get(), 0.0);
         look_up(&self.nibbles, &mut block.codes);
         block
     }
@@ -46,7 +46,7 @@ impl Quantized for Iq4Xs {
     type Input = Q8x256;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, 0.0);
+        let mut block = Integers::new(self.d.get(), 0.0);
         for (sub, nibbles) in self.nibbles.iter().enumerate() {
             let low = self.scales_low[sub / 2] >> (sub % 2 * 4) & 15;
             let high = self.scales_high[sub / 4] >> (sub % 4 * 2) & 3;

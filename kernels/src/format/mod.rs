@@ -3,81 +3,51 @@
 //! Every block type has alignment 1, because a GGUF file promises little more.
 
 pub(crate) mod float;
+pub(crate) mod fp4;
+pub(crate) mod grids;
+pub(crate) mod iq1;
+pub(crate) mod iq2;
+pub(crate) mod iq3;
 pub(crate) mod iq4;
+pub(crate) mod q2_0;
+pub(crate) mod q2_k;
+pub(crate) mod q3_k;
 pub(crate) mod q4_0;
 pub(crate) mod q4_k;
 pub(crate) mod q5_0;
 pub(crate) mod q5_k;
 pub(crate) mod q6_k;
 pub(crate) mod q8_0;
+mod signs;
+pub(crate) mod table;
 
 use bytemuck::{Pod, Zeroable};
+pub use table::Format;
+pub(crate) use table::with_block;
 
+use crate::Encoding;
 use crate::encoding::Q8;
 
-/// A way to store weights, named as in GGUF.
-#[allow(non_camel_case_types, missing_docs)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Format {
-    F32,
-    F16,
-    BF16,
-    Q4_0,
-    Q4_1,
-    Q5_0,
-    Q5_1,
-    Q8_0,
-    IQ4_NL,
-    Q4_K,
-    Q5_K,
-    Q6_K,
-    IQ4_XS,
-}
-
-/// Evaluates an expression with `$B` naming the block type of `$format`.
-macro_rules! with_block {
-    ($format:expr, $B:ident => $any:expr) => {
-        $crate::format::with_block!($format, $B => float: $any, quantized: $any)
-    };
-    ($format:expr, $B:ident => float: $float:expr, quantized: $quantized:expr) => {{
-        use $crate::format::*;
-        match $format {
-            Format::F32 => { type $B = float::F32; $float }
-            Format::F16 => { type $B = float::F16; $float }
-            Format::BF16 => { type $B = float::Bf16; $float }
-            Format::Q4_0 => { type $B = q4_0::Q4_0; $quantized }
-            Format::Q4_1 => { type $B = q4_0::Q4_1; $quantized }
-            Format::Q5_0 => { type $B = q5_0::Q5_0; $quantized }
-            Format::Q5_1 => { type $B = q5_0::Q5_1; $quantized }
-            Format::Q8_0 => { type $B = q8_0::Q8_0; $quantized }
-            Format::IQ4_NL => { type $B = iq4::Iq4Nl; $quantized }
-            Format::Q4_K => { type $B = q4_k::Q4K; $quantized }
-            Format::Q5_K => { type $B = q5_k::Q5K; $quantized }
-            Format::Q6_K => { type $B = q6_k::Q6K; $quantized }
-            Format::IQ4_XS => { type $B = iq4::Iq4Xs; $quantized }
-        }
-    }};
-}
-pub(crate) use with_block;
-
 impl Format {
-    /// Every format.
-    pub const ALL: &[Self] = &[
-        Self::F32,
-        Self::F16,
-        Self::BF16,
-        Self::Q4_0,
-        Self::Q4_1,
-        Self::Q5_0,
-        Self::Q5_1,
-        Self::Q8_0,
-        Self::IQ4_NL,
-        Self::Q4_K,
-        Self::Q5_K,
-        Self::Q6_K,
-        Self::IQ4_XS,
-    ];
+    /// The form in which these weights take their activations.
+    pub fn encoding(self) -> Encoding {
+        with_block!(self, B => B::ENCODING)
+    }
+
+    /// For the GPU's kernels: the levels and the 16-bit entries of an IQ format's grid. Weight `i`
+    /// of an entry is the level that its `i`th field picks, of 4 bits in IQ3 and otherwise of 2.
+    #[doc(hidden)]
+    pub fn grid(self) -> Option<(&'static [i8], &'static [u16])> {
+        Some(match self {
+            Self::IQ3_S => (grids::IQ3_S.levels, &grids::IQ3_S.entries),
+            Self::IQ3_XXS => (grids::IQ3_XXS.levels, &grids::IQ3_XXS.entries),
+            Self::IQ2_S => (grids::IQ2_S.levels, &grids::IQ2_S.entries),
+            Self::IQ2_XS => (grids::IQ2_XS.levels, &grids::IQ2_XS.entries),
+            Self::IQ2_XXS => (grids::IQ2_XXS.levels, &grids::IQ2_XXS.entries),
+            Self::IQ1_S | Self::IQ1_M => (grids::IQ1.levels, &grids::IQ1.entries),
+            _ => return None,
+        })
+    }
 
     /// Weights in one block. A row's length must be a multiple of it.
     pub fn block_len(self) -> usize {
@@ -119,6 +89,7 @@ impl std::fmt::Display for Format {
 /// The unit in which a format stores weights.
 pub(crate) trait Block: Pod {
     const LEN: usize;
+    const ENCODING: Encoding = Encoding::F32;
 
     /// Writes the block's `LEN` weights.
     fn dequantize(&self, values: &mut [f32]);
@@ -127,7 +98,8 @@ pub(crate) trait Block: Pod {
 /// A quantized block as plain integers. With `g = i / 16`, weight `i` is
 /// `d * scales[g] * codes[i] + m * mins[g]`.
 pub(crate) struct Integers {
-    pub d: f32,
+    /// One for each [span](Quantized::SPAN).
+    pub d: [f32; 4],
     pub m: f32,
     pub scales: [i8; 16],
     pub mins: [i8; 16],
@@ -136,15 +108,18 @@ pub(crate) struct Integers {
 
 impl Integers {
     /// Zero codes, with unit scales and mins: formats fill in what they store.
-    fn new(d: Half, m: f32) -> Self {
-        Self { d: d.get(), m, scales: [1; 16], mins: [1; 16], codes: [0; 256] }
+    fn new(d: f32, m: f32) -> Self {
+        Self { d: [d; 4], m, scales: [1; 16], mins: [1; 16], codes: [0; 256] }
     }
 }
 
 /// A block of integer codes. `integers` is the format's definition.
 pub(crate) trait Quantized: Pod {
-    /// The block of activations that has as many values.
     type Input: Q8;
+    /// The weights in a *span*: a run that has one factor `d`, and meets activations of one scale.
+    /// Its products are summed as integers. Most blocks are a single span.
+    const SPAN: usize = Self::Input::LEN;
+    const SPANS: usize = 1;
     /// Whether the format has the `m * mins` term.
     const HAS_MIN: bool = false;
 
@@ -152,12 +127,13 @@ pub(crate) trait Quantized: Pod {
 }
 
 impl<Q: Quantized> Block for Q {
-    const LEN: usize = Q::Input::LEN;
+    const LEN: usize = Q::SPANS * Q::SPAN;
+    const ENCODING: Encoding = Q::Input::ENCODING;
 
     fn dequantize(&self, values: &mut [f32]) {
         let Integers { d, m, scales, mins, codes } = self.integers();
         for (i, (value, code)) in values.iter_mut().zip(codes).enumerate() {
-            *value = d * f32::from(scales[i / 16]) * f32::from(code);
+            *value = d[i / Q::SPAN] * f32::from(scales[i / 16]) * f32::from(code);
             if Q::HAS_MIN {
                 *value += m * f32::from(mins[i / 16]);
             }

@@ -26,7 +26,7 @@ impl Quantized for Q4_0 {
     type Input = Q8x32;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, 0.0);
+        let mut block = Integers::new(self.d.get(), 0.0);
         for i in 0..32 {
             block.codes[i] = nibble(&self.nibbles, i) as i8 - 8;
         }
@@ -39,7 +39,7 @@ impl Quantized for Q4_1 {
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, self.min.get());
+        let mut block = Integers::new(self.d.get(), self.min.get());
         for i in 0..32 {
             block.codes[i] = nibble(&self.nibbles, i) as i8;
         }

@@ -19,7 +19,7 @@ pub(crate) struct Factors {
 impl Factors {
     /// The block with everything but its codes.
     pub(super) fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, -self.dmin.get());
+        let mut block = Integers::new(self.d.get(), -self.dmin.get());
         let bytes = &self.packed;
         for sub in 0..8 {
             let (scale, min) = if sub < 4 {

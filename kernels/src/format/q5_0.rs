@@ -40,7 +40,7 @@ impl Quantized for Q5_0 {
     type Input = Q8x32;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, 0.0);
+        let mut block = Integers::new(self.d.get(), 0.0);
         for i in 0..32 {
             block.codes[i] = self.codes.get(i) - 16;
         }
@@ -53,7 +53,7 @@ impl Quantized for Q5_1 {
     const HAS_MIN: bool = true;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, self.min.get());
+        let mut block = Integers::new(self.d.get(), self.min.get());
         for i in 0..32 {
             block.codes[i] = self.codes.get(i);
         }

@@ -20,7 +20,7 @@ impl Quantized for Q6K {
     type Input = Q8x256;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers { scales: self.scales, ..Integers::new(self.d, 0.0) };
+        let mut block = Integers { scales: self.scales, ..Integers::new(self.d.get(), 0.0) };
         for (half, codes) in block.codes.chunks_exact_mut(128).enumerate() {
             for (i, code) in codes.iter_mut().enumerate() {
                 let high = self.high[half][i % 32] >> (i / 32 * 2) & 3;

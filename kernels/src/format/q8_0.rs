@@ -17,7 +17,7 @@ impl Quantized for Q8_0 {
     type Input = Q8x32;
 
     fn integers(&self) -> Integers {
-        let mut block = Integers::new(self.d, 0.0);
+        let mut block = Integers::new(self.d.get(), 0.0);
         block.codes[..32].copy_from_slice(&self.codes);
         block
     }

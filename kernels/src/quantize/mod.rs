@@ -14,7 +14,7 @@ use crate::Format;
 impl Format {
     /// Whether [`quantize`](Self::quantize) can write this format.
     pub fn can_quantize(self) -> bool {
-        !matches!(self, Self::Q4_0 | Self::Q4_1 | Self::IQ4_NL | Self::IQ4_XS)
+        self.try_quantize(&[], &mut [])
     }
 
     /// The largest magnitude that [`quantize`](Self::quantize) preserves.
@@ -37,24 +37,29 @@ impl Format {
     /// `values.len()` weights.
     pub fn quantize(self, values: &[f32], bytes: &mut [u8]) {
         assert_eq!(bytes.len(), self.bytes(values.len()), "bytes and values differ in length");
+        assert!(self.try_quantize(values, bytes), "there is no quantizer for {self}");
+    }
+
+    /// Returns whether the format has a quantizer.
+    fn try_quantize(self, values: &[f32], bytes: &mut [u8]) -> bool {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             // SAFETY: AVX2 was detected on the line above.
             return unsafe { quantize_avx2(self, values, bytes) };
         }
-        quantize_portable(self, values, bytes);
+        quantize_portable(self, values, bytes)
     }
 }
 
 /// The same arithmetic in wider registers. Everything below is `inline(always)` to land in here.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn quantize_avx2(format: Format, values: &[f32], bytes: &mut [u8]) {
-    quantize_portable(format, values, bytes);
+fn quantize_avx2(format: Format, values: &[f32], bytes: &mut [u8]) -> bool {
+    quantize_portable(format, values, bytes)
 }
 
 #[inline(always)]
-fn quantize_portable(format: Format, values: &[f32], bytes: &mut [u8]) {
+fn quantize_portable(format: Format, values: &[f32], bytes: &mut [u8]) -> bool {
     match format {
         Format::F32 => floats(values, bytes, f32::to_le_bytes),
         Format::F16 => floats(values, bytes, |value| f16::from_f32(value).to_le_bytes()),
@@ -65,8 +70,12 @@ fn quantize_portable(format: Format, values: &[f32], bytes: &mut [u8]) {
         Format::Q4_K => blocks::q4_k(values, cast_slice_mut(bytes)),
         Format::Q5_K => blocks::q5_k(values, cast_slice_mut(bytes)),
         Format::Q6_K => blocks::q6_k(values, cast_slice_mut(bytes)),
-        _ => panic!("there is no quantizer for {format}"),
+        Format::Q4_0 | Format::Q4_1 | Format::IQ4_NL | Format::IQ4_XS => return false,
+        Format::Q2_K | Format::Q3_K | Format::Q2_0 | Format::MXFP4 | Format::NVFP4 => return false,
+        Format::IQ3_S | Format::IQ3_XXS | Format::IQ1_S | Format::IQ1_M => return false,
+        Format::IQ2_S | Format::IQ2_XS | Format::IQ2_XXS => return false,
     }
+    true
 }
 
 fn floats<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {

@@ -14,8 +14,19 @@ pub enum Codes {
     Unsigned,
     /// Less `1 << shift`.
     Biased { shift: usize },
-    /// As two's complement.
-    Signed,
+    /// As two's complement, of magnitude `largest` at most, once [`Simd::SIGN_FLIP`] is undone.
+    Signed { largest: usize },
+}
+
+impl Codes {
+    /// How many products with activations are sure to sum within 16 bits: a power of two.
+    #[inline(always)]
+    pub fn products_in_16_bits(self, quads: usize) -> usize {
+        match self {
+            Self::Signed { largest } => 1 << (i16::MAX as usize / (127 * largest)).ilog2(),
+            _ => 2 * quads,
+        }
+    }
 }
 
 /// Four or eight quads that share a scale, from `R` registers of rows.
@@ -24,7 +35,7 @@ pub enum Codes {
 /// bias, sum within 16 bits.
 pub struct Group<'a, S: Simd, const R: usize> {
     pub kind: Codes,
-    /// Among the groups of its block.
+    /// Among the groups that meet one block of activations.
     pub index: usize,
     pub quads: &'a [[S::Int; R]],
     pub scales: Option<[S::Int; R]>,
@@ -35,6 +46,12 @@ impl<S: Simd, const R: usize> Group<'_, S, R> {
     #[inline(always)]
     pub fn activations<'x>(&self, block: &'x impl Q8) -> &'x [[i8; 4]] {
         &block.codes().as_chunks().0[self.index * self.quads.len()..][..self.quads.len()]
+    }
+
+    /// The sums of those activations that cancel a bias.
+    #[inline(always)]
+    pub fn negated_halves(&self, block: &impl Q8) -> i32 {
+        block.negated_halves(self.index, 4 * self.quads.len())
     }
 
     /// Adds register `r`'s products, one integer in each lane, times their scales.
@@ -73,7 +90,7 @@ pub trait Dot: Simd {
         tokens: [&impl Q8; T],
     );
 
-    /// After a block's last group, puts `sums` in order if `dot` keeps them in another.
+    /// After a span's last group, puts `sums` in order if `dot` keeps them in another.
     #[inline(always)]
     fn finish<const R: usize, const T: usize>(self, _sums: &mut [[Self::Int; R]; T]) {}
 

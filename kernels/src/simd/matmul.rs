@@ -7,6 +7,7 @@ use super::dot::{Dot, Group};
 use super::unpack::{Blocks, Factors, Sink, Unpack};
 use super::walk::{CACHE_LINE, Prefetcher, Walk, lead, scatter};
 use crate::encoding::Q8;
+use crate::format::Block;
 use crate::{Grid, Input, Matrix};
 
 /// Registers of rows in a panel.
@@ -19,7 +20,7 @@ const FEW_TOKENS: usize = 6;
 
 #[inline(always)]
 pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out: Grid<'_>) {
-    run::<_, B>(s, bytemuck::cast_slice(matrix.bytes), matrix.columns / B::Input::LEN, input, out);
+    run::<_, B>(s, bytemuck::cast_slice(matrix.bytes), matrix.columns / B::LEN, input, out);
 }
 
 #[inline(always)]
@@ -48,17 +49,29 @@ fn accumulate<S: Dot, B: Unpack>(
     total: S::Float,
     products: S::Int,
     factors: &Factors<S>,
+    mins: &[S::Int],
     x: &B::Input,
 ) -> S::Float {
     let mut block = s.mul(factors.d, s.to_float(products));
     if B::HAS_MIN {
-        block = s.fma(factors.m, B::min_products(s, factors, x), block);
+        block = s.fma(factors.m, B::min_products(s, mins, x), block);
     }
     s.fma(block, s.splat(x.scale()), total)
 }
 
+/// The groups in a block of weights.
 const fn groups<B: Unpack>() -> usize {
+    B::LEN / 4 / B::QUADS
+}
+
+/// The groups that meet one block of activations.
+const fn input_groups<B: Unpack>() -> usize {
     B::Input::LEN / 4 / B::QUADS
+}
+
+/// The blocks of activations that meet one block of weights.
+const fn inputs<B: Unpack>() -> usize {
+    B::LEN / B::Input::LEN
 }
 
 /// The bytes that unpacking one group of one register consumes.
@@ -68,15 +81,16 @@ const fn group_bytes<S: Dot, B: Unpack>() -> usize {
 
 /// The prefetches that cover them. Those of a large block make whole turns of the lanes.
 const fn group_steps<S: Dot, B: Unpack>() -> usize {
-    let whole = if B::Input::LEN == PANEL_COLUMNS { S::LANES.div_ceil(groups::<B>()) } else { 1 };
+    let whole = if B::LEN == PANEL_COLUMNS { S::LANES.div_ceil(groups::<B>()) } else { 1 };
     group_bytes::<S, B>().div_ceil(CACHE_LINE).next_multiple_of(whole)
 }
 
 /// Multiplies each group by one token as it is unpacked.
 struct Direct<'a, S: Dot, B: Unpack> {
     s: S,
-    x: &'a B::Input,
+    x: &'a [B::Input],
     products: [[S::Int; 1]; 1],
+    total: S::Float,
     ahead: &'a mut Prefetcher,
 }
 
@@ -96,31 +110,39 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
             Some(scales) => Some([s.prepare_scales(scales)]),
             None => None,
         };
+        let (x, index) = (&self.x[index / input_groups::<B>()], index % input_groups::<B>());
         let group = Group { kind: B::CODES, index, quads: quads.as_chunks().0, scales };
-        s.dot(&mut self.products, group, [self.x]);
+        s.dot(&mut self.products, group, [x]);
+    }
+
+    #[inline(always)]
+    fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]) {
+        let products = std::mem::replace(&mut self.products[0][0], self.s.splat_int(0));
+        let x = &self.x[index * B::SPAN / B::Input::LEN];
+        self.total = accumulate::<S, B>(self.s, self.total, products, &factors, mins, x);
     }
 }
 
 #[inline(always)]
 fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f32]) {
-    let row_bytes = x.len() * size_of::<B>();
+    let row_len = x.len() / inputs::<B>();
+    let row_bytes = row_len * size_of::<B>();
     let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
     let mut done = 0;
     while done < out.len() {
         // A last few rows have runs of 0: they go one at a time, each filling every lane.
         let walk = Walk::new::<S>(out.len() - done, row_bytes, 1, true);
         let run = walk.lane;
-        walk.start(s, blocks[done * x.len()..].as_ptr().cast(), lead::<S>());
+        walk.start(s, blocks[done * row_len..].as_ptr().cast(), lead::<S>());
         for row in done..done + run.max(1) {
-            let tile = &blocks[row * x.len()..];
+            let tile = &blocks[row * row_len..];
             let next = tile.as_ptr().cast::<u8>().wrapping_add(lead::<S>());
             let ahead = &mut walk.prefetcher::<S>(next, step);
             let mut total = s.splat(0.0);
-            for (index, block) in x.iter().enumerate() {
-                let mut sink = Direct::<S, B> { s, x: block, products: [[s.splat_int(0)]], ahead };
-                let factors =
-                    B::unpack(s, Blocks::new(s, &tile[index..], run * x.len()), &mut sink);
-                total = accumulate::<S, B>(s, total, sink.products[0][0], &factors, block);
+            for (index, x) in x.chunks_exact(inputs::<B>()).enumerate() {
+                let mut sink = Direct::<S, B> { s, x, products: [[s.splat_int(0)]], total, ahead };
+                B::unpack(s, Blocks::new(s, &tile[index..], run * row_len), &mut sink);
+                total = sink.total;
                 ahead.rebase::<S>();
             }
             scatter(s, &mut out[row..], run, total);
@@ -129,11 +151,12 @@ fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f
     }
 }
 
-/// Unpacked blocks, one large or eight small, of `R` registers of rows.
+/// Unpacked blocks, one large or several small, of `R` registers of rows.
 struct Panel<S: Dot> {
     quads: [[S::Int; R]; PANEL_COLUMNS / 4],
     scales: [[S::Int; R]; PANEL_COLUMNS / 16],
-    factors: [[Factors<S>; R]; PANEL_COLUMNS / 32],
+    factors: [[Factors<S>; R]; PANEL_COLUMNS / 16],
+    mins: [[S::Int; PANEL_COLUMNS / 32]; R],
 }
 
 /// Keeps the groups of one block and one register in a panel.
@@ -156,13 +179,19 @@ impl<S: Dot, B: Unpack> Sink<S> for Keep<'_, S, B> {
     ) {
         self.ahead.advance(self.s, group_steps::<S, B>());
         self.s.prepare_codes(B::CODES, &mut quads);
-        let first = self.block * B::Input::LEN / 4 + index * Q;
+        let first = self.block * B::LEN / 4 + index * Q;
         for quad in 0..Q {
             self.panel.quads[first + quad][self.register] = quads[quad];
         }
         if let Some(scales) = scales {
             self.panel.scales[index][self.register] = self.s.prepare_scales(scales);
         }
+    }
+
+    #[inline(always)]
+    fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]) {
+        self.panel.factors[self.block * B::SPANS + index][self.register] = factors;
+        self.panel.mins[self.register][..mins.len()].copy_from_slice(mins);
     }
 }
 
@@ -178,9 +207,10 @@ fn many_tokens<S: Dot, B: Unpack>(
     let mut panel = Panel::<S> {
         quads: [[zero; R]; _],
         scales: [[zero; R]; _],
-        factors: [[Factors::new(s, zero); R]; _],
+        factors: [[Factors::of(s, s.splat(0.0)); R]; _],
+        mins: [[zero; _]; R],
     };
-    let panel_blocks = PANEL_COLUMNS / B::Input::LEN;
+    let panel_blocks = PANEL_COLUMNS / B::LEN;
     let mut tokens: [&[B::Input]; PANEL_TOKENS] = [&[]; _];
     let mut totals = [[s.splat(0.0); R]; PANEL_TOKENS];
     let run_len = input.tokens().div_ceil(input.tokens().div_ceil(PANEL_TOKENS));
@@ -204,7 +234,8 @@ fn many_tokens<S: Dot, B: Unpack>(
                     let count =
                         if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
                     fill(s, &mut panel, &walk, &tile[first..], row_len, count, ahead);
-                    sweep::<S, B>(s, &panel, first..first + count, tokens, totals, ahead);
+                    let blocks = first * inputs::<B>()..(first + count) * inputs::<B>();
+                    sweep::<S, B>(s, &panel, blocks, tokens, totals, ahead);
                 }
                 flush(s, &walk, totals, &mut out, row);
             }
@@ -229,8 +260,7 @@ fn fill<S: Dot, B: Unpack>(
             let rows = &tile[register * walk.register * row_len + block..];
             let format = std::marker::PhantomData::<B>;
             let mut sink = Keep { s, panel, block, register, ahead, format };
-            let factors = B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
-            panel.factors[block][register] = factors;
+            B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
         }
     }
 }
@@ -250,7 +280,7 @@ fn flush<S: Dot>(s: S, walk: &Walk, totals: &mut [[S::Float; R]], out: &mut Grid
     }
 }
 
-/// Runs every token over a panel, in the widest register tiles that fit.
+/// Runs these blocks of every token over a panel, in the widest register tiles that fit.
 #[inline(always)]
 fn sweep<S: Dot, B: Unpack>(
     s: S,
@@ -292,19 +322,23 @@ fn register_tile<S: Dot, B: Unpack, const T: usize>(
         for token in 0..T {
             x[token] = &tokens[token][block];
         }
-        let mut products = [[s.splat_int(0); R]; T];
-        for index in 0..groups::<B>() {
-            ahead.advance(s, 1);
-            let quads = &quads[index * B::QUADS..][..B::QUADS];
-            let scales = if B::SCALED { Some(panel.scales[index]) } else { None };
-            s.dot(&mut products, Group { kind: B::CODES, index, quads, scales }, x);
-        }
-        s.finish(&mut products);
-        let factors = &panel.factors[block - blocks.start];
-        for token in 0..T {
-            for r in 0..R {
-                let total = &mut totals[token][r];
-                *total = accumulate::<S, B>(s, *total, products[token][r], &factors[r], x[token]);
+        let (spans, span_groups) = (B::Input::LEN / B::SPAN, B::SPAN / 4 / B::QUADS);
+        for span in 0..spans {
+            let mut products = [[s.splat_int(0); R]; T];
+            for index in span * span_groups..(span + 1) * span_groups {
+                ahead.advance(s, 1);
+                let quads = &quads[index * B::QUADS..][..B::QUADS];
+                let scales = if B::SCALED { Some(panel.scales[index]) } else { None };
+                s.dot(&mut products, Group { kind: B::CODES, index, quads, scales }, x);
+            }
+            s.finish(&mut products);
+            let factors = &panel.factors[(block - blocks.start) * spans + span];
+            for token in 0..T {
+                for r in 0..R {
+                    let (total, products) = (&mut totals[token][r], products[token][r]);
+                    let mins = &panel.mins[r];
+                    *total = accumulate::<S, B>(s, *total, products, &factors[r], mins, x[token]);
+                }
             }
         }
     }

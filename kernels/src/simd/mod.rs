@@ -23,6 +23,8 @@ use bytemuck::Pod;
 pub trait Simd: Copy {
     const LANES: usize;
     const REGISTERS: usize;
+    /// What to XOR into signed codes, for a set that can multiply only unsigned ones.
+    const SIGN_FLIP: i8 = 0;
     type Float: Pod;
     type Int: Copy;
 
@@ -63,6 +65,7 @@ pub trait Simd: Copy {
     fn splat_int(self, value: i32) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn max_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
@@ -72,6 +75,14 @@ pub trait Simd: Copy {
     fn shift_right_signed(self, vector: Self::Int, bits: usize) -> Self::Int;
     /// Replaces each byte, which must be under 16, by that entry of `table`.
     fn look_up(self, table: &[i8; 16], indices: Self::Int) -> Self::Int;
+    /// Replaces each 16-bit half of each lane by that entry of `table`, counted modulo `N`.
+    fn look_up_words<const N: usize>(
+        self,
+        table: &Words<N>,
+        indices: [Self::Int; 2],
+    ) -> [Self::Int; 2];
+    /// Fills each lane with its own byte `index`.
+    fn repeat_byte(self, bytes: Self::Int, index: usize) -> Self::Int;
 
     /// Loads 16 bytes from each of `LANES` rows, transposed: vector `i` has, in lane `r`, bytes
     /// `4i..4i + 4` of row `r`.
@@ -131,6 +142,21 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn store(self, values: &mut [f32], vector: Self::Float) {
         write(values, vector);
+    }
+}
+
+/// A table of 16-bit entries, whose number is a power of two from 256 up.
+#[repr(C, align(64))]
+pub struct Words<const N: usize> {
+    pub entries: [u16; N],
+    /// A gather reads 32 bits, also at the last entry.
+    padding: u16,
+}
+
+impl<const N: usize> Words<N> {
+    const fn new(entries: [u16; N]) -> Self {
+        assert!(N.is_power_of_two() && N >= 256);
+        Self { entries, padding: 0 }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::simd::{Simd, read, register_ops, write};
+use crate::simd::{Simd, Words, read, register_ops, write};
 
 /// Proof that this CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +82,7 @@ impl Simd for Avx2 {
         fn splat_int(value: i32) -> I { _mm256_set1_epi32(value) }
         fn and(a: I, b: I) -> I { _mm256_and_si256(a, b) }
         fn or(a: I, b: I) -> I { _mm256_or_si256(a, b) }
+        fn xor(a: I, b: I) -> I { _mm256_xor_si256(a, b) }
         fn add_int(a: I, b: I) -> I { _mm256_add_epi32(a, b) }
         fn mul_int(a: I, b: I) -> I { _mm256_mullo_epi32(a, b) }
         fn max_int(a: I, b: I) -> I { _mm256_max_epi32(a, b) }
@@ -98,6 +99,26 @@ impl Simd for Avx2 {
         fn look_up(table: &[i8; 16], indices: I) -> I {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(table)), indices)
         }
+        fn repeat_byte(bytes: I, index: usize) -> I {
+            let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm256_shuffle_epi8(bytes, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8)))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_words<const N: usize>(self, table: &Words<N>, mut indices: [I; 2]) -> [I; 2] {
+        let (first, mask) = (std::ptr::from_ref(table).cast(), self.splat_int(N as i32 - 1));
+        for pair in &mut indices {
+            let (low, high) = (self.and(*pair, mask), self.and(self.shift_right(*pair, 16), mask));
+            // SAFETY: `self` proves the instructions. Every index is under `N`, and the table's
+            // padding holds the two bytes that are read past its last entry.
+            *pair = unsafe {
+                let low = _mm256_i32gather_epi32::<2>(first, low);
+                let high = _mm256_i32gather_epi32::<2>(first, high);
+                _mm256_blend_epi16::<0b1010_1010>(low, self.shift_left(high, 16))
+            };
+        }
+        indices
     }
 
     #[inline(always)]

@@ -11,16 +11,16 @@ type I = __m256i;
 
 impl Avx2 {
     register_ops! {
-        // Sums may wrap on the way: only the group's total, bias cancelled, has to fit.
-        fn add_unsigned(partial: I, codes: I, x: I) -> I {
-            pinned(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x)))
+        // Sums may wrap on the way: only a run's total, bias cancelled, has to fit.
+        fn add_products(partial: I, products: I) -> I { pinned(_mm256_add_epi16(partial, products)) }
+        fn products(kind: Codes, codes: I, x: I) -> I {
+            match kind {
+                // `vpmaddubsw` needs one side unsigned, so the signs move to the activations.
+                Codes::Signed { .. } => _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
+                _ => _mm256_maddubs_epi16(codes, x),
+            }
         }
-        // `vpmaddubsw` needs one side unsigned, so the signs move to the activations.
-        fn add_signed(partial: I, codes: I, x: I) -> I {
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
-            pinned(_mm256_add_epi32(partial, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-        }
-        fn first_unsigned(codes: I, x: I) -> I { _mm256_maddubs_epi16(codes, x) }
+        fn pin(sum: I) -> I { pinned(sum) }
         fn bias(negated_halves: i32, shift: usize) -> I {
             _mm256_sll_epi16(_mm256_set1_epi32(negated_halves), _mm_cvtsi32_si128(shift as i32))
         }
@@ -67,34 +67,29 @@ impl Dot for Avx2 {
         let mut partials = [[self.splat_int(0); R]; T];
         if let Codes::Biased { shift } = group.kind {
             for t in 0..T {
-                partials[t] = [self.bias(tokens[t].negated_halves(group.index), shift); R];
+                partials[t] = [self.bias(group.negated_halves(tokens[t]), shift); R];
             }
         }
+        // Each 16-bit sum takes two products from each quad. Only signed codes need several runs.
+        let run = (group.kind.products_in_16_bits(group.quads.len()) / 2).min(group.quads.len());
+        let biased = matches!(group.kind, Codes::Biased { .. });
+        let scales = group.scales.unwrap_or([self.splat_int(0x0001_0001); R]);
         for_each_quad!(quad in group {
             for t in 0..T {
                 let x = self.splat_int(bytemuck::cast(group.activations(tokens[t])[quad]));
                 for r in 0..R {
-                    let (partial, codes) = (partials[t][r], group.quads[quad][r]);
-                    partials[t][r] = match group.kind {
-                        Codes::Signed => self.add_signed(partial, codes, x),
-                        Codes::Unsigned if quad == 0 => self.first_unsigned(codes, x),
-                        _ => self.add_unsigned(partial, codes, x),
-                    };
+                    let products = self.products(group.kind, group.quads[quad][r], x);
+                    let first = quad.is_multiple_of(run) && !biased;
+                    partials[t][r] = if first { products } else { self.add_products(partials[t][r], products) };
+                    if (quad + 1).is_multiple_of(run) && quad + 1 < group.quads.len() {
+                        sums[t][r] = self.pin(self.dot_pairs(sums[t][r], partials[t][r], scales[r]));
+                    }
                 }
             }
         });
         for t in 0..T {
             for r in 0..R {
-                let (sum, partial) = (sums[t][r], partials[t][r]);
-                sums[t][r] = match (group.kind, group.scales) {
-                    (Codes::Signed, None) => self.add_int(sum, partial),
-                    (Codes::Signed, Some(scales)) => self.add_int(
-                        sum,
-                        self.mul_int(partial, self.shift_right_signed(scales[r], 16)),
-                    ),
-                    (_, None) => self.dot_pairs(sum, partial, self.splat_int(0x0001_0001)),
-                    (_, Some(scales)) => self.dot_pairs(sum, partial, scales[r]),
-                };
+                sums[t][r] = self.dot_pairs(sums[t][r], partials[t][r], scales[r]);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::simd::{Simd, read, register_ops, write};
+use crate::simd::{Simd, Words, read, register_ops, write};
 
 /// Proof that this CPU has AVX-512 F, BW, DQ, VL and VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -23,9 +23,31 @@ impl Avx512 {
 type F = __m512;
 type I = __m512i;
 
+impl Avx512 {
+    register_ops! {
+        // In each 16-bit half, takes `set` where the index has this bit and `clear` elsewhere.
+        fn by_bit(indices: I, bit: usize, clear: I, set: I) -> I {
+            _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit)), clear, set)
+        }
+        fn look_up_64(entries: &[u16], indices: I) -> I {
+            _mm512_permutex2var_epi16(read(entries), indices, read(&entries[32..]))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_256(self, entries: &[u16], indices: I) -> I {
+        let (a, b) = (self.look_up_64(entries, indices), self.look_up_64(&entries[64..], indices));
+        let (c, d) =
+            (self.look_up_64(&entries[128..], indices), self.look_up_64(&entries[192..], indices));
+        self.by_bit(indices, 7, self.by_bit(indices, 6, a, b), self.by_bit(indices, 6, c, d))
+    }
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    /// `vpdpbusd` needs one side unsigned, so signed codes get a bias of 128.
+    const SIGN_FLIP: i8 = i8::MIN;
     type Float = F;
     type Int = I;
 
@@ -80,6 +102,7 @@ impl Simd for Avx512 {
         fn splat_int(value: i32) -> I { _mm512_set1_epi32(value) }
         fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
         fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
+        fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
         fn add_int(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
         fn mul_int(a: I, b: I) -> I { _mm512_mullo_epi32(a, b) }
         fn max_int(a: I, b: I) -> I { _mm512_max_epi32(a, b) }
@@ -92,6 +115,30 @@ impl Simd for Avx512 {
         fn look_up(table: &[i8; 16], indices: I) -> I {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read(table)), indices)
         }
+        fn repeat_byte(bytes: I, index: usize) -> I {
+            let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            _mm512_shuffle_epi8(bytes, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_words<const N: usize>(self, table: &Words<N>, indices: [I; 2]) -> [I; 2] {
+        let mut found = [[indices[0]; 8]; 2];
+        crate::simd::unroll!(page in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if page < N / 256 {
+                for side in 0..2 {
+                    let mut f = self.look_up_256(&table.entries[256 * page..], indices[side]);
+                    let mut level = 0;
+                    while page >> level & 1 == 1 {
+                        f = self.by_bit(indices[side], 8 + level, found[side][level], f);
+                        level += 1;
+                    }
+                    found[side][level] = f;
+                }
+            }
+        });
+        let top = (N / 256).ilog2() as usize;
+        [found[0][top], found[1][top]]
     }
 
     #[inline(always)]

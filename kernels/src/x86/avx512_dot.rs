@@ -12,7 +12,6 @@ type I = __m512i;
 impl Avx512 {
     register_ops! {
         fn add_products(partial: I, codes: I, x: I) -> I { _mm512_dpbusd_epi32(partial, codes, x) }
-        fn flip_signs(codes: I) -> I { _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)) }
     }
 }
 
@@ -29,16 +28,6 @@ impl Dot for Avx512 {
         fn dot_pairs(sum: I, a: I, b: I) -> I { _mm512_dpwssd_epi32(sum, a, b) }
     }
 
-    /// `vpdpbusd` needs one side unsigned, so signed codes get a bias of 128.
-    #[inline(always)]
-    fn prepare_codes(self, kind: Codes, quads: &mut [I]) {
-        if kind == Codes::Signed {
-            for quad in quads {
-                *quad = self.flip_signs(*quad);
-            }
-        }
-    }
-
     #[inline(always)]
     fn dot<const R: usize, const T: usize>(
         self,
@@ -49,12 +38,12 @@ impl Dot for Avx512 {
         let bias = match group.kind {
             Codes::Unsigned => 0,
             Codes::Biased { shift } => 1 << shift,
-            Codes::Signed => 128,
+            Codes::Signed { .. } => 128,
         };
         let mut partials = [[self.splat_int(0); R]; T];
         if bias != 0 {
             for t in 0..T {
-                let halves = self.splat_int(tokens[t].negated_halves(group.index));
+                let halves = self.splat_int(group.negated_halves(tokens[t]));
                 partials[t] =
                     [self.dot_pairs(partials[t][0], halves, self.splat_int(bias * 0x0001_0001)); R];
             }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod formats;
 mod matmul;
 mod problems;
 mod vector;

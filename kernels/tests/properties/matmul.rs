@@ -48,6 +48,24 @@ fn rows_that_take_several_walks_give_the_same_bits() {
     }
 }
 
+/// The batches fill every size of register tile, and the last takes two panels of tokens.
+#[test]
+fn a_token_does_not_depend_on_its_batch() {
+    let rng = &mut Rng::with_seed(1);
+    for &format in Format::ALL {
+        let problem = Problem::new(rng.u64(..), format, 67, 5);
+        let alone: Vec<_> =
+            (0..5).map(|token| problem.product(Kernels::SCALAR, Some(&[token]))).collect();
+        for batch in [2, 5, 13, rng.usize(129..300)] {
+            let picks: Vec<_> = (0..batch).map(|_| rng.u32(..5)).collect();
+            let expected: Vec<_> =
+                picks.iter().flat_map(|&token| alone[token as usize].clone()).collect();
+            let actual = same_everywhere(|kernels| problem.product(kernels, Some(&picks)));
+            assert_eq!(actual, expected, "{format}, {batch} tokens");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(12))]
 
@@ -59,15 +77,6 @@ proptest! {
                 same_everywhere(|kernels| problem.product(kernels, None));
             }
         }
-    }
-
-    #[test]
-    fn a_token_does_not_depend_on_its_batch(seed: u64, picks in prop::collection::vec(0..5u32, 1..300)) {
-        let format = Format::ALL[seed as usize % Format::ALL.len()];
-        let problem = Problem::new(seed, format, 67, 5);
-        let alone: Vec<_> = (0..5).map(|token| problem.product(Kernels::best(), Some(&[token]))).collect();
-        let expected: Vec<_> = picks.iter().flat_map(|&token| alone[token as usize].clone()).collect();
-        prop_assert_eq!(same_everywhere(|kernels| problem.product(kernels, Some(&picks))), expected);
     }
 
     /// Rounding moves an activation by at most half a step, which is 1/254 of its block's largest.
@@ -109,29 +118,25 @@ fn a_nan_reaches_the_output() {
     }
 }
 
-/// Recorded with `gguf.quants.dequantize` of the `gguf` Python package: the sum of `(i + 1) * w[i]`
-/// over one block whose byte `i` is `(i * i + 37 * i + 11) % 251`. The listed bytes, the factors' exponents, are 0x34.
+/// Any bytes at all are a block. Invalid factors may spoil their own row, and do so on every set.
 #[test]
-fn blocks_mean_what_the_gguf_package_says() {
-    let recorded: [(Format, &[usize], f64); 10] = [
-        (Format::Q4_0, &[1], -52.05322265625),
-        (Format::Q4_1, &[1, 3], 1193.381103515625),
-        (Format::Q5_0, &[1], 289.072265625),
-        (Format::Q5_1, &[1, 3], 1979.48583984375),
-        (Format::Q8_0, &[1], -395.70556640625),
-        (Format::IQ4_NL, &[1], -519.521484375),
-        (Format::Q4_K, &[1, 3], 1335602.3818359375),
-        (Format::Q5_K, &[1, 3], 3195891.5712890625),
-        (Format::Q6_K, &[209], 1285766.6909179688),
-        (Format::IQ4_XS, &[1], 508278.49365234375),
-    ];
-    for (format, exponents, expected) in recorded {
-        let mut bytes: Vec<_> =
-            (0..format.block_bytes()).map(|i| ((i * i + 37 * i + 11) % 251) as u8).collect();
-        exponents.iter().for_each(|&at| bytes[at] = 0x34);
-        let mut values = vec![0.0; format.block_len()];
-        format.dequantize(&bytes, &mut values);
-        let sum: f64 = values.iter().zip(1..).map(|(&w, i)| f64::from(w) * f64::from(i)).sum();
-        assert_eq!(sum, expected, "{format}");
+fn a_damaged_block_spoils_only_its_own_row() {
+    let numbers =
+        |out: Vec<f32>| out.iter().map(|x| if x.is_nan() { f32::NAN } else { *x }).collect();
+    for &format in Format::ALL {
+        for tokens in [1, 3] {
+            let (mut problem, rng) = (Problem::new(1, format, 600, tokens), &mut Rng::with_seed(2));
+            let whole = problem.product(Kernels::best(), None);
+            let rows = problem.bytes[1..].chunks_mut(format.bytes(problem.columns));
+            for (byte, row) in rows.step_by(2).enumerate() {
+                match u8::try_from(byte) {
+                    Ok(byte) => row[..format.block_bytes()].fill(byte),
+                    Err(_) => rng.fill(row),
+                }
+            }
+            let damaged = same_everywhere(|kernels| numbers(problem.product(kernels, None)));
+            let odd_rows = |out: &[f32]| out.iter().copied().skip(1).step_by(2).collect::<Vec<_>>();
+            assert_eq!(odd_rows(&damaged), odd_rows(&whole), "{format}");
+        }
     }
 }

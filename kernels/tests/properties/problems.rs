@@ -52,6 +52,12 @@ pub fn weights(rng: &mut Rng, format: Format, len: usize) -> Vec<u8> {
             Format::F32 => block.copy_from_slice(&(rng.f32() - 0.5).to_le_bytes()),
             Format::BF16 => block.copy_from_slice(&(rng.f32() - 0.5).to_le_bytes()[2..]),
             Format::Q6_K => block[208..].copy_from_slice(&a),
+            Format::Q3_K => block[108..].copy_from_slice(&a),
+            Format::Q2_K => block[80..].copy_from_slice(&[a, b].concat()),
+            // This clears the top bit of the exponent, which is spread over the last bytes.
+            Format::IQ1_M => block[55] &= !0x40,
+            Format::MXFP4 => block[0] = rng.u8(110..140),
+            Format::NVFP4 => {}
             Format::Q4_1 | Format::Q5_1 | Format::Q4_K | Format::Q5_K => {
                 block[..4].copy_from_slice(&[a, b].concat());
             }

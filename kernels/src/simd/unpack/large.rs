@@ -1,19 +1,20 @@
-//! Formats with 256 weights in a block.
+//! The K-quants and IQ4_XS, with 256 weights in a block.
 
 use std::mem::offset_of;
 
-use super::small::look_up_levels;
-use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, nibbles, unroll};
+use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, look_up_levels, nibbles, unroll};
 use crate::encoding::Q8x256;
-use crate::format::iq4::Iq4Xs;
+use crate::format::iq4::{Iq4Xs, LEVELS};
+use crate::format::q2_k::Q2K;
+use crate::format::q3_k::Q3K;
 use crate::format::q4_k::Q4K;
 use crate::format::q5_k::Q5K;
 use crate::format::q6_k::Q6K;
 
-/// The factors of Q4_K or Q5_K, and their eight scales as bytes. All rows decode together.
+/// The eight scales of Q4_K or Q5_K as bytes, and their mins in pairs. All rows decode together.
 #[inline(always)]
-fn six_bit_factors<S: Simd>(s: S, header: [S::Int; 4]) -> (Factors<S>, [S::Int; 2]) {
-    let [halves, scales, mins, low] = header;
+fn six_bit_scales<S: Simd>(s: S, header: [S::Int; 4]) -> ([S::Int; 2], [S::Int; 4]) {
+    let [_, scales, mins, low] = header;
     let scales = [
         s.byte_field(scales, 0, 6, 0),
         s.or(s.byte_field(low, 0, 4, 0), s.byte_field(scales, 6, 2, 4)),
@@ -22,21 +23,98 @@ fn six_bit_factors<S: Simd>(s: S, header: [S::Int; 4]) -> (Factors<S>, [S::Int; 
         s.byte_field(mins, 0, 6, 0),
         s.or(s.byte_field(low, 4, 4, 0), s.byte_field(mins, 6, 2, 4)),
     ];
-    let mut factors = Factors::new(s, halves);
-    factors.m = s.mul(factors.m, s.splat(-1.0));
+    let mut pairs = [low; 4];
     unroll!(pair in [0, 1, 2, 3] {
-        factors.mins[pair] = s.byte_pair(mins[pair / 2], pair % 2 * 2);
+        pairs[pair] = s.byte_pair(mins[pair / 2], pair % 2 * 2);
     });
-    (factors, scales)
+    (scales, pairs)
+}
+
+/// From a word that holds `d` and `dmin`. The K-quants subtract their mins.
+#[inline(always)]
+fn factors_with_min<S: Simd>(s: S, halves: S::Int) -> Factors<S> {
+    let Factors { d, m } = Factors::from_halves(s, halves);
+    Factors { d, m: s.mul(m, s.splat(-1.0)) }
 }
 
 #[inline(always)]
-fn six_bit_min_products<S: Dot>(s: S, factors: &Factors<S>, x: &Q8x256) -> S::Float {
+fn min_products<S: Dot>(s: S, mins: &[S::Int], sums: &[[i16; 2]]) -> S::Float {
     let mut sum = s.splat_int(0);
-    for pair in 0..4 {
-        sum = s.dot_pairs(sum, factors.mins[pair], s.splat_int(bytemuck::cast(x.sums[pair])));
+    for pair in 0..sums.len() {
+        sum = s.dot_pairs(sum, mins[pair], s.splat_int(bytemuck::cast(sums[pair])));
     }
     s.to_float(sum)
+}
+
+impl Unpack for Q2K {
+    const CODES: Codes = Codes::Unsigned;
+    const QUADS: usize = 4;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        let both = blocks.quads(offset_of!(Self, scales));
+        let (scales, mins) = (nibbles(s, both, 0), nibbles(s, both, 1));
+        unroll!(run in [0, 1, 2, 3] {
+            let packed = blocks.quads(offset_of!(Self, codes) + 16 * run);
+            unroll!(quarter in [0, 1, 2, 3] {
+                let sub = run / 2 * 8 + 2 * quarter + run % 2;
+                let mut codes = packed;
+                for quad in &mut codes {
+                    *quad = s.byte_field(*quad, 2 * quarter, 2, 0);
+                }
+                sink.group(sub, codes, Some(s.byte(scales[sub / 4], sub % 4)));
+            });
+        });
+        let mut pairs = [mins[0]; 8];
+        unroll!(pair in [0, 1, 2, 3, 4, 5, 6, 7] {
+            pairs[pair] = s.byte_pair(mins[pair / 2], pair % 2 * 2);
+        });
+        sink.span(0, factors_with_min(s, blocks.quads(size_of::<Self>() - 16)[3]), &pairs);
+    }
+
+    #[inline(always)]
+    fn min_products<S: Dot>(s: S, mins: &[S::Int], x: &Q8x256) -> S::Float {
+        min_products(s, mins, &x.sums_of_16)
+    }
+}
+
+impl Unpack for Q3K {
+    const CODES: Codes = Codes::Biased { shift: 2 };
+    const QUADS: usize = 4;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        // The last 16 bytes start two bytes before the scales, which thus straddle the words.
+        let tail = blocks.quads(size_of::<Self>() - 16);
+        let mut packed = [tail[0]; 3];
+        for i in 0..3 {
+            packed[i] = s.or(s.shift_right(tail[i], 16), s.shift_left(tail[i + 1], 16));
+        }
+        let mut scales = [tail[0]; 4];
+        unroll!(four in [0, 1, 2, 3] {
+            let low = s.byte_field(packed[four % 2], four / 2 * 4, 4, 0);
+            scales[four] = s.or(low, s.byte_field(packed[2], 2 * four, 2, 4));
+        });
+        unroll!(column in [0, 1] {
+            let high = blocks.quads(offset_of!(Self, high) + 16 * column);
+            unroll!(half in [0, 1] {
+                let low = blocks.quads(offset_of!(Self, low) + 32 * half + 16 * column);
+                unroll!(quarter in [0, 1, 2, 3] {
+                    let mut codes = low;
+                    for quad in 0..4 {
+                        let third = s.byte_field(high[quad], 4 * half + quarter, 1, 2);
+                        codes[quad] = s.or(s.byte_field(low[quad], 2 * quarter, 2, 0), third);
+                    }
+                    let sub = 8 * half + 2 * quarter + column;
+                    let scale = s.add_int(s.byte(scales[sub / 4], sub % 4), s.splat_int(-32));
+                    sink.group(sub, codes, Some(scale));
+                });
+            });
+        });
+        sink.span(0, Factors::from_halves(s, s.shift_right(tail[3], 16)), &[]);
+    }
 }
 
 impl Unpack for Q4K {
@@ -45,21 +123,22 @@ impl Unpack for Q4K {
     const SCALED: bool = true;
 
     #[inline(always)]
-    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) -> Factors<S> {
-        let (factors, scales) = six_bit_factors(s, blocks.quads(0));
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        let header = blocks.quads(0);
+        let (scales, mins) = six_bit_scales(s, header);
         unroll!(run in [0, 1, 2, 3] {
-            let packed = blocks.wide_quads(offset_of!(Self, nibbles) + 32 * run);
+            let packed = blocks.words::<8>(offset_of!(Self, nibbles) + 32 * run);
             unroll!(side in [0, 1] {
                 let sub = 2 * run + side;
                 sink.group(sub, nibbles(s, packed, side), Some(s.byte(scales[sub / 4], sub % 4)));
             });
         });
-        factors
+        sink.span(0, factors_with_min(s, header[0]), &mins);
     }
 
     #[inline(always)]
-    fn min_products<S: Dot>(s: S, factors: &Factors<S>, x: &Q8x256) -> S::Float {
-        six_bit_min_products(s, factors, x)
+    fn min_products<S: Dot>(s: S, mins: &[S::Int], x: &Q8x256) -> S::Float {
+        min_products(s, mins, &x.sums_of_32)
     }
 }
 
@@ -69,8 +148,9 @@ impl Unpack for Q5K {
     const SCALED: bool = true;
 
     #[inline(always)]
-    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) -> Factors<S> {
-        let (factors, scales) = six_bit_factors(s, blocks.quads(0));
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        let header = blocks.quads(0);
+        let (scales, mins) = six_bit_scales(s, header);
         for half in 0..2 {
             let high = blocks.quads(offset_of!(Self, high) + 16 * half);
             unroll!(run in [0, 1, 2, 3] {
@@ -85,12 +165,12 @@ impl Unpack for Q5K {
                 });
             });
         }
-        factors
+        sink.span(0, factors_with_min(s, header[0]), &mins);
     }
 
     #[inline(always)]
-    fn min_products<S: Dot>(s: S, factors: &Factors<S>, x: &Q8x256) -> S::Float {
-        six_bit_min_products(s, factors, x)
+    fn min_products<S: Dot>(s: S, mins: &[S::Int], x: &Q8x256) -> S::Float {
+        min_products(s, mins, &x.sums_of_32)
     }
 }
 
@@ -100,7 +180,7 @@ impl Unpack for Q6K {
     const SCALED: bool = true;
 
     #[inline(always)]
-    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) -> Factors<S> {
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let scales = blocks.quads(offset_of!(Self, scales));
         for half in 0..2 {
             unroll!(column in [0, 1] {
@@ -117,17 +197,18 @@ impl Unpack for Q6K {
                 });
             });
         }
-        Factors::new(s, s.shift_right(blocks.quads(size_of::<Self>() - 16)[3], 16))
+        let d = s.shift_right(blocks.quads(size_of::<Self>() - 16)[3], 16);
+        sink.span(0, Factors::from_halves(s, d), &[]);
     }
 }
 
 impl Unpack for Iq4Xs {
-    const CODES: Codes = Codes::Signed;
+    const CODES: Codes = Codes::Signed { largest: 127 };
     const QUADS: usize = 4;
     const SCALED: bool = true;
 
     #[inline(always)]
-    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) -> Factors<S> {
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let [d_and_high, low, ..] = blocks.quads(0);
         for sub in 0..8 {
             let low = s.and(s.shift_right(low, 4 * sub), s.splat_int(0x0f));
@@ -135,9 +216,10 @@ impl Unpack for Iq4Xs {
             let scale = s.add_int(s.or(low, high), s.splat_int(-32));
             let packed = blocks.quads(offset_of!(Self, nibbles) + 16 * sub);
             unroll!(side in [0, 1] {
-                sink.group(2 * sub + side, look_up_levels(s, nibbles(s, packed, side)), Some(scale));
+                let codes = look_up_levels(s, Self::CODES, LEVELS, nibbles(s, packed, side));
+                sink.group(2 * sub + side, codes, Some(scale));
             });
         }
-        Factors::new(s, d_and_high)
+        sink.span(0, Factors::from_halves(s, d_and_high), &[]);
     }
 }

@@ -1,5 +1,6 @@
 //! Turning stock blocks into registers whose lanes are rows. This is all that a format costs.
 
+mod grid;
 mod large;
 mod small;
 
@@ -35,34 +36,47 @@ impl<'a, S: Simd, B> Blocks<'a, S, B> {
         unsafe { self.s.load_transposed(self.first.add(offset), self.stride) }
     }
 
-    /// The eight quads at byte `offset`.
+    /// The `N` quads at byte `offset`, where `N` is a multiple of four.
     #[inline(always)]
-    fn wide_quads(&self, offset: usize) -> [S::Int; 8] {
-        let ([a, b, c, d], [e, f, g, h]) = (self.quads(offset), self.quads(offset + 16));
-        [a, b, c, d, e, f, g, h]
+    fn words<const N: usize>(&self, offset: usize) -> [S::Int; N] {
+        let mut words = [self.s.splat_int(0); N];
+        unroll!(four in [0, 1, 2] {
+            if four < N / 4 {
+                words[4 * four..][..4].copy_from_slice(&self.quads(offset + 16 * four));
+            }
+        });
+        words
     }
 }
 
-/// Takes a block's groups, in any order: to multiply them at once, or to keep them in a panel.
+/// Takes the parts of a block: to multiply them at once, or to keep them in a panel.
 pub trait Sink<S: Simd> {
+    /// Takes one of the block's groups. Those of a span may come in any order.
     fn group<const Q: usize>(&mut self, index: usize, quads: [S::Int; Q], scales: Option<S::Int>);
+
+    /// Ends a span, after its groups. Each of `mins` holds those of two sub-blocks, from
+    /// [`Simd::byte_pair`].
+    fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]);
 }
 
-/// What turns a block's integer sums into floats. See [`Integers`](crate::format::Integers).
+/// What turns a span's integer sums into floats. See [`Integers`](crate::format::Integers).
 #[derive(Clone, Copy)]
 pub struct Factors<S: Simd> {
     pub d: S::Float,
     pub m: S::Float,
-    /// The mins of sub-blocks `2i` and `2i + 1`, from [`Simd::byte_pair`].
-    pub mins: [S::Int; 4],
 }
 
 impl<S: Simd> Factors<S> {
     /// From a word whose low half is `d` and whose high half is `m`.
     #[inline(always)]
-    pub fn new(s: S, halves: S::Int) -> Self {
-        let (d, m) = (s.widen_f16(halves), s.widen_f16(s.shift_right(halves, 16)));
-        Self { d, m, mins: [s.splat_int(0); 4] }
+    fn from_halves(s: S, halves: S::Int) -> Self {
+        Self { d: s.widen_f16(halves), m: s.widen_f16(s.shift_right(halves, 16)) }
+    }
+
+    /// For a format that has no min.
+    #[inline(always)]
+    pub fn of(s: S, d: S::Float) -> Self {
+        Self { d, m: s.splat(0.0) }
     }
 }
 
@@ -73,11 +87,11 @@ pub trait Unpack: Quantized {
     /// Whether its groups come with scales.
     const SCALED: bool;
 
-    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) -> Factors<S>;
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>);
 
     /// The sum of each min times its activations. Only formats with a min are asked.
     #[inline(always)]
-    fn min_products<S: Dot>(s: S, _factors: &Factors<S>, _x: &Self::Input) -> S::Float {
+    fn min_products<S: Dot>(s: S, _mins: &[S::Int], _x: &Self::Input) -> S::Float {
         s.splat(0.0)
     }
 }
@@ -89,4 +103,31 @@ pub fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usiz
         *quad = s.byte_field(*quad, 4 * side, 4, 0);
     }
     quads
+}
+
+/// The bits of `set` where `mask` has a one, and those of `clear` elsewhere.
+#[inline(always)]
+fn select<S: Simd>(s: S, mask: u32, set: S::Int, clear: S::Int) -> S::Int {
+    s.or(s.and(set, s.splat_int(mask as i32)), s.and(clear, s.splat_int(!mask as i32)))
+}
+
+/// Replaces each nibble by its level, as a code of this kind.
+#[inline(always)]
+fn look_up_levels<S: Simd, const Q: usize>(
+    s: S,
+    kind: Codes,
+    mut levels: [i8; 16],
+    mut nibbles: [S::Int; Q],
+) -> [S::Int; Q] {
+    for level in &mut levels {
+        *level = match kind {
+            Codes::Unsigned => *level,
+            Codes::Biased { shift } => *level + (1 << shift),
+            Codes::Signed { .. } => *level ^ S::SIGN_FLIP,
+        };
+    }
+    for quad in &mut nibbles {
+        *quad = s.look_up(&levels, *quad);
+    }
+    nibbles
 }

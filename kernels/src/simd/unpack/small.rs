@@ -1,10 +1,14 @@
-//! Formats with 32 weights in a block.
+//! Formats with 32 or 64 weights in a block.
 
 use std::mem::offset_of;
 
-use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, nibbles};
+use super::{
+    Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, look_up_levels, nibbles, select, unroll,
+};
 use crate::encoding::Q8x32;
-use crate::format::iq4::{Iq4Nl, LEVELS};
+use crate::format::fp4::{self, Mxfp4, Nvfp4};
+use crate::format::iq4::{self, Iq4Nl};
+use crate::format::q2_0::Q2_0;
 use crate::format::q4_0::{Q4_0, Q4_1};
 use crate::format::q5_0::{Q5_0, Q5_1};
 use crate::format::q8_0::Q8_0;
@@ -32,11 +36,12 @@ fn five_bit_codes<S: Simd, B>(s: S, blocks: &Blocks<'_, S, B>) -> [S::Int; 8] {
 }
 
 #[inline(always)]
-pub(super) fn look_up_levels<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q]) -> [S::Int; Q] {
-    for quad in &mut quads {
-        *quad = s.look_up(&LEVELS, *quad);
+fn eight_bit_codes<S: Simd>(s: S, blocks: &Blocks<'_, S, Q8_0>) -> [S::Int; 8] {
+    let mut codes = blocks.words(offset_of!(Q8_0, codes));
+    for quad in &mut codes {
+        *quad = s.xor(*quad, s.splat_int(i32::from_le_bytes([S::SIGN_FLIP as u8; 4])));
     }
-    quads
+    codes
 }
 
 /// Implements `Unpack` from an expression for the block's eight quads.
@@ -48,20 +53,16 @@ macro_rules! small_format {
             const SCALED: bool = false;
 
             #[inline(always)]
-            fn unpack<S: Simd>(
-                $s: S,
-                $blocks: Blocks<'_, S, Self>,
-                sink: &mut impl Sink<S>,
-            ) -> Factors<S> {
+            fn unpack<S: Simd>($s: S, $blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
                 let codes: [S::Int; 8] = $codes;
                 for (index, group) in codes.as_chunks::<$quads>().0.iter().enumerate() {
                     sink.group(index, *group, None);
                 }
-                Factors::new($s, $blocks.quads(0)[0])
+                sink.span(0, Factors::from_halves($s, $blocks.quads(0)[0]), &[]);
             }
 
             #[inline(always)]
-            fn min_products<S: Dot>(s: S, _factors: &Factors<S>, x: &Q8x32) -> S::Float {
+            fn min_products<S: Dot>(s: S, _mins: &[S::Int], x: &Q8x32) -> S::Float {
                 s.splat(x.sum)
             }
         }
@@ -72,5 +73,86 @@ small_format!(Q4_0, Codes::Biased { shift: 3 }, 8, |s, blocks| four_bit_codes(s,
 small_format!(Q4_1, Codes::Unsigned, 8, |s, blocks| four_bit_codes(s, &blocks));
 small_format!(Q5_0, Codes::Biased { shift: 4 }, 8, |s, blocks| five_bit_codes(s, &blocks));
 small_format!(Q5_1, Codes::Unsigned, 4, |s, blocks| five_bit_codes(s, &blocks));
-small_format!(Q8_0, Codes::Signed, 8, |s, blocks| blocks.wide_quads(offset_of!(Q8_0, codes)));
-small_format!(Iq4Nl, Codes::Signed, 8, |s, blocks| look_up_levels(s, four_bit_codes(s, &blocks)));
+small_format!(Q8_0, Codes::Signed { largest: 128 }, 8, |s, blocks| eight_bit_codes(s, &blocks));
+small_format!(Iq4Nl, Codes::Signed { largest: 127 }, 8, |s, blocks| {
+    look_up_levels(s, Self::CODES, iq4::LEVELS, four_bit_codes(s, &blocks))
+});
+
+impl Unpack for Mxfp4 {
+    const CODES: Codes = Codes::Biased { shift: 4 };
+    const QUADS: usize = 8; // 16 * 12 * 127 = 24,384
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        sink.group(
+            0,
+            look_up_levels(s, Self::CODES, fp4::LEVELS, four_bit_codes(s, &blocks)),
+            None,
+        );
+        // These are the bits of 2^(exponent - 128). Only for exponents 0 and 1 is the second larger.
+        let exponent = s.byte(blocks.quads(0)[0], 0);
+        let normal = s.add_int(s.shift_left(exponent, 23), s.splat_int(-1 << 23));
+        let denormal = s.add_int(s.shift_left(exponent, 21), s.splat_int(1 << 21));
+        sink.span(0, Factors::of(s, s.with_bits(s.max_int(normal, denormal))), &[]);
+    }
+}
+
+impl Unpack for Nvfp4 {
+    const CODES: Codes = Codes::Biased { shift: 4 };
+    const QUADS: usize = 4;
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        // Adding one sets the top bit of the bytes that are 0x7f, and those are cleared.
+        let stored = blocks.quads(0)[0];
+        let bytes = s.byte_field(stored, 0, 7, 0);
+        let carried = s.add_int(bytes, s.splat_int(0x0101_0101));
+        let nans = s.byte_field(s.and(carried, s.xor(carried, stored)), 7, 1, 0);
+        let factors = s.xor(bytes, s.mul_int(nans, s.splat_int(0x7f)));
+        unroll!(pair in [0, 1] {
+            let packed = blocks.quads(offset_of!(Self, nibbles) + 16 * pair);
+            unroll!(side in [0, 1] {
+                let (span, packed) = (2 * pair + side, [packed[2 * side], packed[2 * side + 1]]);
+                let ([a, b], [c, d]) = (nibbles(s, packed, 0), nibbles(s, packed, 1));
+                sink.group(span, look_up_levels(s, Self::CODES, fp4::LEVELS, [a, b, c, d]), None);
+                // E4M3 is the top of a half-precision number that is 256 times smaller.
+                let small = s.widen_f16(s.shift_left(s.byte(factors, span), 7));
+                sink.span(span, Factors::of(s, s.mul(small, s.splat(128.0))), &[]);
+            });
+        });
+    }
+}
+
+/// Exchanges the bits under `mask` with those that lie `distance` above them.
+#[inline(always)]
+fn swap_bits<S: Simd>(s: S, word: S::Int, mask: u32, distance: usize) -> S::Int {
+    let lowered = select(s, mask, s.shift_right(word, distance), word);
+    select(s, mask << distance, s.shift_left(word, distance), lowered)
+}
+
+impl Unpack for Q2_0 {
+    const CODES: Codes = Codes::Biased { shift: 0 };
+    const QUADS: usize = 8;
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        let packed = blocks.quads(offset_of!(Self, codes));
+        let factors = Factors::from_halves(s, blocks.quads(0)[0]);
+        unroll!(span in [0, 1] {
+            let mut codes = [packed[0]; 8];
+            for word in 0..2 {
+                // A byte holds a whole quad. Transposed as 4 by 4, it holds one code of each quad.
+                let swapped = swap_bits(s, packed[2 * span + word], 0x00cc_00cc, 6);
+                let transposed = swap_bits(s, swapped, 0x0000_f0f0, 12);
+                for quad in 0..4 {
+                    codes[4 * word + quad] = s.byte_field(transposed, 2 * quad, 2, 0);
+                }
+            }
+            sink.group(span, codes, None);
+            sink.span(span, factors, &[]);
+        });
+    }
+}
