@@ -3,7 +3,8 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use crate::simd::{Simd, Words, read, register_ops, write};
+use crate::simd::codebook::{Indices, Quads};
+use crate::simd::{Simd, read, register_ops, write};
 
 /// Proof that this CPU has NEON; from level 1 also `sdot`, and from level 2 also `smmla`.
 ///
@@ -35,6 +36,15 @@ impl<const LEVEL: u8, const ALONE: bool> Arm<LEVEL, ALONE> {
         fn pick_bytes(bytes: I, places: [u8; 16], offset: usize) -> I {
             let places = vaddq_u8(read(&places), vdupq_n_u8(offset as u8));
             vreinterpretq_s32_s8(vqtbl1q_s8(vreinterpretq_s8_s32(bytes), places))
+        }
+        fn split_octets(octets: [I; 2]) -> [I; 2] {
+            let (a, b) = (opaque(octets[0]), opaque(octets[1]));
+            [vuzp1q_s32(a, b), vuzp2q_s32(a, b)]
+        }
+        fn negate_at(magnitudes: I, signs: I, bits: u32, bias: i8) -> I {
+            let negative = vtstq_s8(vreinterpretq_s8_s32(signs), vreinterpretq_s8_u32(vdupq_n_u32(bits)));
+            let magnitudes = vreinterpretq_s8_s32(magnitudes);
+            vreinterpretq_s32_s8(vaddq_s8(vbslq_s8(negative, vnegq_s8(magnitudes), magnitudes), vdupq_n_s8(bias)))
         }
         // `sli` and `sri` shift and merge in one step.
         fn six_bit_code(packed: I, side: usize, high: I, from: usize) -> I {
@@ -187,22 +197,37 @@ impl<const LEVEL: u8, const ALONE: bool> Simd for Arm<LEVEL, ALONE> {
     }
 
     #[inline(always)]
-    fn repeat_byte(self, bytes: I, index: usize) -> I {
-        self.pick_bytes(bytes, [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12], index)
+    fn look_up_quads<const N: usize>(self, grid: &Quads<N>, indices: &Indices<Self, N>) -> [I; 2] {
+        let mut quads = [[0; 4]; 2];
+        for lane in 0..4 {
+            let [low, high] = indices.lane(lane);
+            (quads[0][lane], quads[1][lane]) = (grid.bytes[low.get()], grid.bytes[high.get()]);
+        }
+        bytemuck::cast(quads)
     }
 
-    // NEON has no gather. The integer units are idle, so they fetch the entries, four to a register.
     #[inline(always)]
-    fn look_up_words<const N: usize>(self, table: &Words<N>, indices: [I; 2]) -> [I; 2] {
-        let mut fours: [u64; 4] = bytemuck::cast(indices);
-        for four in &mut fours {
-            let mut entries = 0;
-            for shift in [0, 16, 32, 48] {
-                entries |= u64::from(table.entries[(*four >> shift) as usize % N]) << shift;
-            }
-            *four = entries;
+    fn look_up_octets<const N: usize>(
+        self,
+        grid: &[u64; N],
+        indices: &Indices<Self, N>,
+    ) -> [[I; 2]; 2] {
+        let mut octets = [[0; 4]; 2];
+        for lane in 0..4 {
+            let [low, high] = indices.lane(lane);
+            (octets[0][lane], octets[1][lane]) = (grid[low.get()], grid[high.get()]);
         }
-        bytemuck::cast(fours)
+        [self.split_octets(bytemuck::cast(octets[0])), self.split_octets(bytemuck::cast(octets[1]))]
+    }
+
+    #[inline(always)]
+    fn with_signs(self, [front, back]: [I; 2], signs: I, index: usize, bias: i8) -> [I; 2] {
+        let signs =
+            self.pick_bytes(signs, [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12], index);
+        [
+            self.negate_at(front, signs, 0x0804_0201, bias),
+            self.negate_at(back, signs, 0x8040_2010, bias),
+        ]
     }
 
     #[inline(always)]

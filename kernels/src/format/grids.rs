@@ -10,10 +10,15 @@ pub(crate) struct Codebook<const N: usize, const WIDTH: usize> {
 }
 
 impl<const N: usize, const WIDTH: usize> Codebook<N, WIDTH> {
+    /// Which of the levels a weight of an entry has.
+    pub const fn field(&self, index: usize, weight: usize) -> usize {
+        let bits = 16 / WIDTH;
+        self.entries[index] as usize >> (bits * weight) & ((1 << bits) - 1)
+    }
+
     /// The weights of one entry.
     pub fn get(&self, index: usize) -> [i8; WIDTH] {
-        let (entry, bits) = (usize::from(self.entries[index]), 16 / WIDTH);
-        std::array::from_fn(|i| self.levels[entry >> (bits * i) & ((1 << bits) - 1)])
+        std::array::from_fn(|weight| self.levels[self.field(index, weight)])
     }
 }
 

@@ -19,6 +19,16 @@ pub enum Codes {
 }
 
 impl Codes {
+    /// What is added to a level, modulo 256, to give its code.
+    #[inline(always)]
+    pub fn bias<S: Simd>(self) -> i8 {
+        match self {
+            Self::Unsigned => 0,
+            Self::Biased { shift } => 1 << shift,
+            Self::Signed { .. } => S::SIGN_FLIP,
+        }
+    }
+
     /// How many products with activations are sure to sum within 16 bits: a power of two.
     #[inline(always)]
     pub fn products_in_16_bits(self, quads: usize) -> usize {

@@ -85,6 +85,14 @@ const fn group_steps<S: Dot, B: Unpack>() -> usize {
     group_bytes::<S, B>().div_ceil(CACHE_LINE).next_multiple_of(whole)
 }
 
+const fn steps_at_group<S: Dot, B: Unpack>() -> usize {
+    if B::LOOPS { 0 } else { group_steps::<S, B>() }
+}
+
+const fn steps_at_span<S: Dot, B: Unpack>() -> usize {
+    if B::LOOPS { groups::<B>() * group_steps::<S, B>() } else { 0 }
+}
+
 /// Multiplies each group by one token as it is unpacked.
 struct Direct<'a, S: Dot, B: Unpack> {
     s: S,
@@ -103,7 +111,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         scales: Option<S::Int>,
     ) {
         let s = self.s;
-        self.ahead.advance(s, group_steps::<S, B>());
+        self.ahead.advance(s, steps_at_group::<S, B>());
         s.prepare_codes(B::CODES, &mut quads);
         #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
         let scales = match scales {
@@ -117,6 +125,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
 
     #[inline(always)]
     fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]) {
+        self.ahead.advance(self.s, steps_at_span::<S, B>());
         let products = std::mem::replace(&mut self.products[0][0], self.s.splat_int(0));
         let x = &self.x[index * B::SPAN / B::Input::LEN];
         self.total = accumulate::<S, B>(self.s, self.total, products, &factors, mins, x);
@@ -177,7 +186,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Keep<'_, S, B> {
         mut quads: [S::Int; Q],
         scales: Option<S::Int>,
     ) {
-        self.ahead.advance(self.s, group_steps::<S, B>());
+        self.ahead.advance(self.s, steps_at_group::<S, B>());
         self.s.prepare_codes(B::CODES, &mut quads);
         let first = self.block * B::LEN / 4 + index * Q;
         for quad in 0..Q {
@@ -190,6 +199,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Keep<'_, S, B> {
 
     #[inline(always)]
     fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]) {
+        self.ahead.advance(self.s, steps_at_span::<S, B>());
         self.panel.factors[self.block * B::SPANS + index][self.register] = factors;
         self.panel.mins[self.register][..mins.len()].copy_from_slice(mins);
     }

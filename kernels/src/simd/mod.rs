@@ -5,6 +5,7 @@
 //! [`Simd::enter`], where the instructions are enabled.
 
 pub mod attention;
+pub mod codebook;
 pub mod delta;
 pub mod dot;
 pub mod encode;
@@ -16,6 +17,7 @@ pub mod vector;
 mod walk;
 
 use bytemuck::Pod;
+use codebook::{Indices, Quads};
 
 /// An instruction set's registers, as `LANES` lanes of 32 bits. A value proves that the CPU has it.
 ///
@@ -26,7 +28,7 @@ pub trait Simd: Copy {
     /// What to XOR into signed codes, for a set that can multiply only unsigned ones.
     const SIGN_FLIP: i8 = 0;
     type Float: Pod;
-    type Int: Copy;
+    type Int: Pod;
 
     /// Runs `kernel`, which must be `#[inline(always)]`, with the instructions enabled.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -75,14 +77,27 @@ pub trait Simd: Copy {
     fn shift_right_signed(self, vector: Self::Int, bits: usize) -> Self::Int;
     /// Replaces each byte, which must be under 16, by that entry of `table`.
     fn look_up(self, table: &[i8; 16], indices: Self::Int) -> Self::Int;
-    /// Replaces each 16-bit half of each lane by that entry of `table`, counted modulo `N`.
-    fn look_up_words<const N: usize>(
+    /// The entries that the low and the high 16 bits of each lane choose.
+    fn look_up_quads<const N: usize>(
         self,
-        table: &Words<N>,
-        indices: [Self::Int; 2],
+        grid: &Quads<N>,
+        indices: &Indices<Self, N>,
     ) -> [Self::Int; 2];
-    /// Fills each lane with its own byte `index`.
-    fn repeat_byte(self, bytes: Self::Int, index: usize) -> Self::Int;
+    /// The same for entries of two quads, which are called *octets*.
+    fn look_up_octets<const N: usize>(
+        self,
+        grid: &[u64; N],
+        indices: &Indices<Self, N>,
+    ) -> [[Self::Int; 2]; 2];
+    /// Negates weight `i` of each lane's octet if the lane has bit `i` in byte `index` of `signs`,
+    /// and adds `bias` to all.
+    fn with_signs(
+        self,
+        octet: [Self::Int; 2],
+        signs: Self::Int,
+        index: usize,
+        bias: i8,
+    ) -> [Self::Int; 2];
 
     /// Loads 16 bytes from each of `LANES` rows, transposed: vector `i` has, in lane `r`, bytes
     /// `4i..4i + 4` of row `r`.
@@ -142,21 +157,6 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn store(self, values: &mut [f32], vector: Self::Float) {
         write(values, vector);
-    }
-}
-
-/// A table of 16-bit entries, whose number is a power of two from 256 up.
-#[repr(C, align(64))]
-pub struct Words<const N: usize> {
-    pub entries: [u16; N],
-    /// A gather reads 32 bits, also at the last entry.
-    padding: u16,
-}
-
-impl<const N: usize> Words<N> {
-    const fn new(entries: [u16; N]) -> Self {
-        assert!(N.is_power_of_two() && N >= 256);
-        Self { entries, padding: 0 }
     }
 }
 

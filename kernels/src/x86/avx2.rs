@@ -2,7 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use crate::simd::{Simd, Words, read, register_ops, write};
+use super::look_up::two_octets;
+use crate::simd::codebook::{Indices, Quads};
+use crate::simd::{Simd, read, register_ops, write};
 
 /// Proof that this CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +21,28 @@ impl Avx2 {
 
 type F = __m256;
 type I = __m256i;
+
+/// Hides a register from the optimizer, so that the instructions around it stay as they are written.
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn pinned(mut register: I) -> I {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags))
+    };
+    register
+}
+
+impl Avx2 {
+    register_ops! {
+        // From the octets of four pairs of lanes to their two quads.
+        fn split_octets(pairs: [__m128i; 4]) -> [I; 2] {
+            let a = _mm256_castsi256_ps(pinned(_mm256_set_m128i(pairs[2], pairs[0])));
+            let b = _mm256_castsi256_ps(pinned(_mm256_set_m128i(pairs[3], pairs[1])));
+            bytemuck::cast([_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b)])
+        }
+    }
+}
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
@@ -99,26 +123,46 @@ impl Simd for Avx2 {
         fn look_up(table: &[i8; 16], indices: I) -> I {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read(table)), indices)
         }
-        fn repeat_byte(bytes: I, index: usize) -> I {
+        fn with_signs(octet: [I; 2], signs: I, index: usize, bias: i8) -> [I; 2] {
             let firsts = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
-            _mm256_shuffle_epi8(bytes, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8)))
+            let repeated = _mm256_shuffle_epi8(signs, _mm256_add_epi8(firsts, _mm256_set1_epi8(index as i8)));
+            // Each nibble keeps one sign. The addition carries it to the top, and leaves no nibble zero.
+            let own = _mm256_and_si256(repeated, _mm256_set1_epi32(0x8844_2211_u32 as i32));
+            let tops = _mm256_add_epi8(own, _mm256_set1_epi32(0x1144_6677));
+            [
+                _mm256_add_epi8(_mm256_sign_epi8(octet[0], _mm256_slli_epi32::<4>(tops)), _mm256_set1_epi8(bias)),
+                _mm256_add_epi8(_mm256_sign_epi8(octet[1], tops), _mm256_set1_epi8(bias)),
+            ]
         }
     }
 
     #[inline(always)]
-    fn look_up_words<const N: usize>(self, table: &Words<N>, mut indices: [I; 2]) -> [I; 2] {
-        let (first, mask) = (std::ptr::from_ref(table).cast(), self.splat_int(N as i32 - 1));
-        for pair in &mut indices {
-            let (low, high) = (self.and(*pair, mask), self.and(self.shift_right(*pair, 16), mask));
-            // SAFETY: `self` proves the instructions. Every index is under `N`, and the table's
-            // padding holds the two bytes that are read past its last entry.
-            *pair = unsafe {
-                let low = _mm256_i32gather_epi32::<2>(first, low);
-                let high = _mm256_i32gather_epi32::<2>(first, high);
-                _mm256_blend_epi16::<0b1010_1010>(low, self.shift_left(high, 16))
-            };
+    fn look_up_quads<const N: usize>(self, grid: &Quads<N>, indices: &Indices<Self, N>) -> [I; 2] {
+        let mut quads = [[0; 8]; 2];
+        for lane in 0..8 {
+            let [low, high] = indices.lane(lane);
+            (quads[0][lane], quads[1][lane]) = (grid.bytes[low.get()], grid.bytes[high.get()]);
         }
-        indices
+        bytemuck::cast(quads)
+    }
+
+    #[inline(always)]
+    fn look_up_octets<const N: usize>(
+        self,
+        grid: &[u64; N],
+        indices: &Indices<Self, N>,
+    ) -> [[I; 2]; 2] {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let mut pairs = [[_mm_setzero_si128(); 4]; 2];
+            for pair in 0..4 {
+                let (first, second) = (indices.lane(2 * pair), indices.lane(2 * pair + 1));
+                for half in 0..2 {
+                    pairs[half][pair] = two_octets(grid, [first[half], second[half]]);
+                }
+            }
+            [self.split_octets(pairs[0]), self.split_octets(pairs[1])]
+        }
     }
 
     #[inline(always)]

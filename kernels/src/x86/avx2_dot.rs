@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Avx2;
+use super::avx2::{Avx2, pinned};
 use crate::encoding::Q8;
 use crate::simd::dot::{Codes, Dot, Group, for_each_quad};
 use crate::simd::{Simd, register_ops};
@@ -11,7 +11,8 @@ type I = __m256i;
 
 impl Avx2 {
     register_ops! {
-        // Sums may wrap on the way: only a run's total, bias cancelled, has to fit.
+        // Sums may wrap on the way: only a run's total, bias cancelled, has to fit. Unpinned, the
+        // additions would be reordered into a tree whose branches spill.
         fn add_products(partial: I, products: I) -> I { pinned(_mm256_add_epi16(partial, products)) }
         fn products(kind: Codes, codes: I, x: I) -> I {
             match kind {
@@ -25,18 +26,6 @@ impl Avx2 {
             _mm256_sll_epi16(_mm256_set1_epi32(negated_halves), _mm_cvtsi32_si128(shift as i32))
         }
     }
-}
-
-/// Hides a sum from the optimizer, which would otherwise reorder the additions into a tree and
-/// spill its branches.
-#[target_feature(enable = "avx2")]
-#[inline]
-fn pinned(mut sum: I) -> I {
-    // SAFETY: the assembly is empty.
-    unsafe {
-        std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
-    };
-    sum
 }
 
 impl Dot for Avx2 {

@@ -2,7 +2,9 @@
 
 use std::arch::x86_64::*;
 
-use crate::simd::{Simd, Words, read, register_ops, write};
+use super::look_up::two_octets;
+use crate::simd::codebook::{Indices, Quads};
+use crate::simd::{Simd, read, register_ops, write};
 
 /// Proof that this CPU has AVX-512 F, BW, DQ, VL and VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -23,11 +25,34 @@ impl Avx512 {
 type F = __m512;
 type I = __m512i;
 
+/// Hides a register from the optimizer, so that the instructions around it stay as they are written.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut register: I) -> I {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(zmm_reg) register, options(nomem, nostack, preserves_flags))
+    };
+    register
+}
+
 impl Avx512 {
     register_ops! {
         // In each 16-bit half, takes `set` where the index has this bit and `clear` elsewhere.
         fn by_bit(indices: I, bit: usize, clear: I, set: I) -> I {
             _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit)), clear, set)
+        }
+        // The low halves of `a` and `b` side by side in each lane, and then their high halves.
+        fn interleave_halves(a: I, b: I) -> [I; 2] {
+            [
+                _mm512_mask_blend_epi16(0xaaaa_aaaa, a, _mm512_slli_epi32::<16>(b)),
+                _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(a), b),
+            ]
+        }
+        // From the octets of the even and the odd pairs of lanes to their two quads.
+        fn split_octets(octets: [I; 2]) -> [I; 2] {
+            let (a, b) = (_mm512_castsi512_ps(pinned(octets[0])), _mm512_castsi512_ps(pinned(octets[1])));
+            bytemuck::cast([_mm512_shuffle_ps::<0b10_00_10_00>(a, b), _mm512_shuffle_ps::<0b11_01_11_01>(a, b)])
         }
         fn look_up_64(entries: &[u16], indices: I) -> I {
             _mm512_permutex2var_epi16(read(entries), indices, read(&entries[32..]))
@@ -115,30 +140,56 @@ impl Simd for Avx512 {
         fn look_up(table: &[i8; 16], indices: I) -> I {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read(table)), indices)
         }
-        fn repeat_byte(bytes: I, index: usize) -> I {
+        fn with_signs(octet: [I; 2], signs: I, index: usize, bias: i8) -> [I; 2] {
             let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
-            _mm512_shuffle_epi8(bytes, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)))
+            let repeated = _mm512_shuffle_epi8(signs, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)));
+            let (mut codes, bias) = (octet, _mm512_set1_epi8(bias));
+            for quad in 0..2 {
+                let negative = _mm512_test_epi8_mask(repeated, _mm512_set1_epi32(0x0804_0201 << (4 * quad)));
+                codes[quad] = _mm512_mask_sub_epi8(_mm512_add_epi8(bias, octet[quad]), negative, bias, octet[quad]);
+            }
+            codes
         }
     }
 
+    // As nibbles, a grid of quads is small enough for permutes, which find 32 entries at once.
     #[inline(always)]
-    fn look_up_words<const N: usize>(self, table: &Words<N>, indices: [I; 2]) -> [I; 2] {
-        let mut found = [[indices[0]; 8]; 2];
-        crate::simd::unroll!(page in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if page < N / 256 {
-                for side in 0..2 {
-                    let mut f = self.look_up_256(&table.entries[256 * page..], indices[side]);
-                    let mut level = 0;
-                    while page >> level & 1 == 1 {
-                        f = self.by_bit(indices[side], 8 + level, found[side][level], f);
-                        level += 1;
-                    }
-                    found[side][level] = f;
+    fn look_up_quads<const N: usize>(self, grid: &Quads<N>, indices: &Indices<Self, N>) -> [I; 2] {
+        const { assert!(N == 256 || N == 512) };
+        let indices = indices.register();
+        let mut nibbles = self.look_up_256(&grid.nibbles, indices);
+        if N == 512 {
+            nibbles =
+                self.by_bit(indices, 8, nibbles, self.look_up_256(&grid.nibbles[256..], indices));
+        }
+        let (fronts, backs) =
+            (self.byte_field(nibbles, 0, 4, 0), self.byte_field(nibbles, 4, 4, 0));
+        self.interleave_halves(
+            self.look_up(&grid.levels, fronts),
+            self.look_up(&grid.levels, backs),
+        )
+    }
+
+    #[inline(always)]
+    fn look_up_octets<const N: usize>(
+        self,
+        grid: &[u64; N],
+        indices: &Indices<Self, N>,
+    ) -> [[I; 2]; 2] {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let mut pairs = [[[_mm_setzero_si128(); 4]; 2]; 2];
+            for pair in 0..8 {
+                let (first, second) = (indices.lane(2 * pair), indices.lane(2 * pair + 1));
+                for half in 0..2 {
+                    pairs[half][pair % 2][pair / 2] = two_octets(grid, [first[half], second[half]]);
                 }
             }
-        });
-        let top = (N / 256).ilog2() as usize;
-        [found[0][top], found[1][top]]
+            [
+                self.split_octets(bytemuck::cast(pairs[0])),
+                self.split_octets(bytemuck::cast(pairs[1])),
+            ]
+        }
     }
 
     #[inline(always)]

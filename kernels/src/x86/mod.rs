@@ -4,6 +4,7 @@ mod avx2;
 mod avx2_dot;
 mod avx512;
 mod avx512_dot;
+mod look_up;
 
 pub use avx2::Avx2;
 pub use avx512::Avx512;

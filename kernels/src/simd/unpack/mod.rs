@@ -40,7 +40,7 @@ impl<'a, S: Simd, B> Blocks<'a, S, B> {
     #[inline(always)]
     fn words<const N: usize>(&self, offset: usize) -> [S::Int; N] {
         let mut words = [self.s.splat_int(0); N];
-        unroll!(four in [0, 1, 2] {
+        unroll!(four in [0, 1, 2, 3] {
             if four < N / 4 {
                 words[4 * four..][..4].copy_from_slice(&self.quads(offset + 16 * four));
             }
@@ -86,6 +86,8 @@ pub trait Unpack: Quantized {
     const QUADS: usize;
     /// Whether its groups come with scales.
     const SCALED: bool;
+    /// Whether its groups come from a loop, where working out an address to prefetch is dear.
+    const LOOPS: bool = false;
 
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>);
 
@@ -120,11 +122,7 @@ fn look_up_levels<S: Simd, const Q: usize>(
     mut nibbles: [S::Int; Q],
 ) -> [S::Int; Q] {
     for level in &mut levels {
-        *level = match kind {
-            Codes::Unsigned => *level,
-            Codes::Biased { shift } => *level + (1 << shift),
-            Codes::Signed { .. } => *level ^ S::SIGN_FLIP,
-        };
+        *level = level.wrapping_add(kind.bias::<S>());
     }
     for quad in &mut nibbles {
         *quad = s.look_up(&levels, *quad);
