@@ -27,8 +27,9 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut all = [Self::Q4KM, Self::Q8_0, Self::F16].into_iter();
-        all.find(|target| target.to_string().eq_ignore_ascii_case(text))
-            .ok_or_else(|| "expected q4_k_m, q8_0 or f16".into())
+        all.find(|target| target.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            "nibmul converts only to q4_k_m, q8_0 or f16; llama-quantize writes other types".into()
+        })
     }
 }
 

@@ -73,7 +73,9 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
         window,
         groups,
         ranks,
-    ] = [3, 65, 65, 5, 3, 5, 66, 6, 6, 4, 3, 5].map(|bound| recipe.below(bound));
+    ] = [3, 66, 66, 5, 3, 5, 66, 6, 6, 4, 3, 5].map(|bound| recipe.below(bound));
+    // The K and IQ formats need rows of 256.
+    let [width, hidden] = [width, hidden].map(|size| if size == 65 { 256 } else { size });
     let (head, hybrid) = (16 * head_steps, architecture == "qwen35moe");
     let layout = recipe.below(8);
     let [merged, scaled, yarn] = [1, 2, 4].map(|bit| layout & bit != 0);
@@ -190,7 +192,7 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
 pub fn seeds() -> Vec<Vec<u8>> {
     let recipe = |architecture: u8, spare: u8| {
         let (experts, window) = (if architecture == 0 { 0 } else { 3 }, 2 * (architecture / 4));
-        let sizes = [2, 32, 4, 2, 1, 2, 8, experts, 2, window, 1, 2];
+        let sizes = [2, if spare == 0 { 32 } else { 65 }, 4, 2, 1, 2, 8, experts, 2, window, 1, 2];
         [&[architecture][..], &sizes, &[7 * spare, architecture, 1, 0x11], &[4, 2, 1, spare]]
             .concat()
     };

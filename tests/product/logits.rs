@@ -14,7 +14,7 @@ use crate::program::{Fixture, floats, scratch_folder};
 
 /// They cross the edge of the sliding window, and that of attention's first piece.
 const POSITIONS: [usize; 9] = [0, 1, 2, 7, 8, 40, 255, 256, 279];
-const NPY_HEADER: usize = 128;
+pub const NPY_HEADER: usize = 128;
 
 pub fn tokens(len: usize) -> Vec<u32> {
     let mut random = Random::new("tokens");

@@ -6,6 +6,7 @@ mod budget;
 mod chat;
 #[cfg(unix)]
 mod faults;
+mod formats;
 mod generation;
 mod gguf;
 #[cfg(feature = "cuda")]
