@@ -11,9 +11,17 @@ constexpr int SOURCE_THREADS = 384, SOURCE_WARPS = SOURCE_THREADS / 32;
 // 256 activations. Its size is an odd multiple of 16, so that neighbours share no bank.
 struct alignas(16) Encoded {
     uint4 runs[RUNS];
-    // For every 32 codes. The scales of a large encoding are all the same.
-    float scales[8];
-    uint4 sums;
+    union {
+        // For every 32 codes. A large encoding has only the first.
+        float scales[8];
+        struct {
+            float unused[4];
+            uint4 first_sums;
+        } large;
+    };
+    uint4 pair_sums;
+
+    DEVICE Sums sums() const { return {pair_sums, large.first_sums}; }
 };
 
 // Rows of floats, and the weights of the norm that they are to pass through, if any.
@@ -52,8 +60,8 @@ struct Source {
     }
 };
 
-// A warp encodes a chunk, with one scale for every `LANES` lanes.
-template <int LANES> DEVICE void encode_chunk(const Eight& x, Encoded& out) {
+// A warp encodes a chunk, with one scale for every `LANES` lanes. A lane past the row's end has `padding`.
+template <int LANES> DEVICE void encode_chunk(const Eight& x, bool padding, Encoded& out) {
     // Compared as integers, a NaN is the largest: it reaches the scale, and so the output.
     uint32_t bits = 0;
 #pragma unroll
@@ -68,10 +76,12 @@ template <int LANES> DEVICE void encode_chunk(const Eight& x, Encoded& out) {
         words[i / 4] |= (uint32_t)(code & 255) << (i % 4 * 8);
         sum += code;
     }
-    sum = sum_lanes<4>(sum);
+    int run_sum = sum_lanes<2>(sum), pair_sum = run_sum + __shfl_xor_sync(ALL_LANES, run_sum, 2);
     ((uint2*)out.runs)[lane()] = {words[0], words[1]};
+    // Padding then adds -0 to a total, which leaves even a total of -0 as it is.
+    if (lane() % LANES == 0) out.scales[lane() / 4] = padding ? -0.0f : largest / 127.0f;
     if (lane() % 4 == 0) {
-        out.scales[lane() / 4] = largest / 127.0f;
-        ((int16_t*)&out.sums)[lane() / 4] = sum;
+        ((int16_t*)&out.pair_sums)[lane() / 4] = pair_sum;
+        if constexpr (LANES == 32) ((int16_t*)&out.large.first_sums)[lane() / 4] = run_sum;
     }
 }

@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) encode(const Encode
     for (int chunk = warp(); chunk < chunks; chunk += SOURCE_WARPS) {
         int column = chunk * CHUNK + 8 * lane();
         Eight x = column < columns ? job.source.load(row, column, scale) : Eight{};
-        if (job.small) encode_chunk<4>(x, job.small[(size_t)row * chunks + chunk]);
-        if (job.large) encode_chunk<32>(x, job.large[(size_t)row * chunks + chunk]);
+        if (job.small) encode_chunk<4>(x, column >= columns, job.small[(size_t)row * chunks + chunk]);
+        if (job.large) encode_chunk<32>(x, false, job.large[(size_t)row * chunks + chunk]);
         if (job.floats && column < columns) {
             float4* out = (float4*)(job.floats + (size_t)row * columns + column);
             out[0] = {x.at[0], x.at[1], x.at[2], x.at[3]};

@@ -3,6 +3,9 @@
 //
 // Quantized weights use the int8 tensor cores. A warp takes 16 rows straight from their planes into
 // A fragments, and a block shares 64 tokens' chunks through two stages of shared memory.
+//
+// There is a kernel for each kind of factors. Its formats differ only in how they unpack a chunk,
+// and share the products with 64 tokens, which are most of the code.
 
 #include "activations.cuh"
 #include "routing.cuh"
@@ -20,10 +23,11 @@ struct Matmul {
     const int* counts;
     const int* picks;
     Bank bank;
+    GridCopy grid;
     Format format;
     Effect effect;
     float scale;
-    int rows, columns, tokens;
+    int rows, columns, tokens, chunk_bytes, unused;
 };
 
 // The matrix and the tokens that this block works on.
@@ -65,16 +69,50 @@ DEVICE void stage_chunk(const Matmul& job, Staging& staging, int tokens, int chu
     }
 }
 
-// Adds one chunk's products with eight tokens to `total`.
-template <class L>
-DEVICE void multiply_chunk(const FragmentA (&a)[RUNS], const Factors<L> (&factors)[2], const Encoded* tokens,
-                           FragmentC<float>& total) {
-    const Encoded* own = tokens + lane() % 4 * 2;
-    uint4 sums[2] = {own[0].sums, own[1].sums};
-    auto fold = [&](int block, const FragmentC<int>& dots) {
+// A warp's 16 rows of one chunk, unpacked. Narrow codes have their scales in them, and are negated.
+template <class Factors> struct Fragments {
+    FragmentA a[RUNS];
+    // Of the lane's upper row, and of its lower.
+    Factors factors[2];
+};
+
+// What a lane needs of one tile's chunk.
+template <class L> struct Packed {
+    CodeWords<L> words;
+    Rest<L::REST_BYTES> rest;
+
+    DEVICE Packed(const uint8_t* chunk) {
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            total.at[i] = fmaf(factors[i / 2].product(block, dots.at[i], sums[i % 2]), own[i % 2].scales[block], total.at[i]);
+        for (int plane = 0; plane < L::CODE_PLANES; plane++) words[plane] = __ldg((const uint32_t*)chunk + 32 * plane + lane());
+        rest.template load<false>(chunk + L::CODE_PLANES * PLANE_BYTES, lane() / 4);
+    }
+
+    // `half` is 0 for the upper tile, and 1 for the lower.
+    DEVICE void unpack(Fragments<FactorsOf<L>>& fragments, int half) const {
+        auto& factors = fragments.factors[half] = L::factors(rest.words);
+        if constexpr (FactorsOf<L>::NARROW) factors.d *= 1 << L::SHIFT;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            uint32_t& codes = half == 0 ? fragments.a[run].upper : fragments.a[run].lower;
+            if constexpr (L::HAS_GRID) codes = L::look_up(grid_at(0), words, rest.words, run, threadIdx.x % 4);
+            else if constexpr (FactorsOf<L>::NARROW) codes = L::negated_products(words, run, factors.scale(run));
+            else codes = L::codes(words, run);
+        }
+    }
+};
+
+// Adds one chunk's products with eight tokens to `total`.
+template <class Factors> DEVICE void multiply_chunk(const Fragments<Factors>& weights, const Encoded* tokens, FragmentC<float>& total) {
+    constexpr int STEP_RUNS = Factors::NARROW ? 2 : Factors::GROUP_RUNS;
+    const auto& a = weights.a;
+    const Encoded* own = tokens + lane() % 4 * 2;
+    Sums sums[2] = {own[0].sums(), own[1].sums()};
+    auto fold = [&](int span, const FragmentC<int>& dots) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float product = weights.factors[i / 2].product(span, Factors::NARROW ? -dots.at[i] : dots.at[i], sums[i % 2]);
+            total.at[i] = fmaf(product, own[i % 2].scales[scale_index<Factors>(span)], total.at[i]);
+        }
     };
     FragmentC<int> scaled = {};
 #pragma unroll
@@ -82,60 +120,57 @@ DEVICE void multiply_chunk(const FragmentA (&a)[RUNS], const Factors<L> (&factor
         uint32_t b[4];
         load_fragments(b, &tokens[lane() % 8].runs[first + lane() / 8]);
 #pragma unroll
-        for (int run = first; run < first + 4; run += L::GROUP_RUNS) {
+        for (int run = first; run < first + 4; run += STEP_RUNS) {
             FragmentC<int> dots = {};
-            if constexpr (L::GROUP_RUNS == 1) mma_bytes(dots, a[run], b[run % 4]);
-            else mma_bytes(dots, a[run], a[run + 1], b[run % 4], b[run % 4 + 1]);
-            if constexpr (L::LARGE) {
+            if constexpr (STEP_RUNS == 1) mma_bytes(dots, a[run], b[run % 4]);
+            else mma_bytes(Factors::NARROW ? scaled : dots, a[run], a[run + 1], b[run % 4], b[run % 4 + 1]);
+            if constexpr (!Factors::LARGE) {
+                fold(run / STEP_RUNS, dots);
+            } else if constexpr (!Factors::NARROW) {
 #pragma unroll
-                for (int i = 0; i < 4; i++) scaled.at[i] += factors[i / 2].scale(run / L::GROUP_RUNS) * dots.at[i];
-            } else {
-                fold(run / 2, dots);
+                for (int i = 0; i < 4; i++) scaled.at[i] += weights.factors[i / 2].scale(run / STEP_RUNS) * dots.at[i];
             }
         }
     }
-    if constexpr (L::LARGE) fold(0, scaled);
+    if constexpr (Factors::LARGE) fold(0, scaled);
 }
 
-template <class L>
+template <class Factors>
 DEVICE void multiply_rows(const Matmul& job, const uint8_t* weights, Staging& staging, int tokens,
                           FragmentC<float> (&totals)[BLOCK_TOKENS / 8]) {
-    int chunks = chunks_in(job.columns), tile_bytes = chunks * L::CHUNK_BYTES;
+    int chunks = chunks_in(job.columns), chunk_bytes = job.chunk_bytes, tile_bytes = chunks * chunk_bytes;
     // A warp past the end repeats the last tile, since it must still reach the barriers.
     int tile = 2 * (blockIdx.y * (blockDim.x / 32) + warp()), last_tile = (job.rows - 1) / TILE_ROWS;
     const uint8_t* upper = weights + (size_t)min(tile, last_tile) * tile_bytes;
-    const uint8_t* lower = weights + (size_t)min(tile + 1, last_tile) * tile_bytes;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; chunk++, upper += L::CHUNK_BYTES, lower += L::CHUNK_BYTES) {
+    for (int chunk = 0; chunk < chunks; chunk++, upper += chunk_bytes) {
+        const uint8_t* lower = upper + (tile < last_tile ? tile_bytes : 0);
         if (chunk + READ_AHEAD < chunks) {
-            prefetch(upper, READ_AHEAD * L::CHUNK_BYTES, (READ_AHEAD + 1) * L::CHUNK_BYTES);
-            prefetch(lower, READ_AHEAD * L::CHUNK_BYTES, (READ_AHEAD + 1) * L::CHUNK_BYTES);
+            prefetch(upper, READ_AHEAD * chunk_bytes, (READ_AHEAD + 1) * chunk_bytes);
+            prefetch(lower, READ_AHEAD * chunk_bytes, (READ_AHEAD + 1) * chunk_bytes);
         }
-        uint32_t words[2][L::CODE_PLANES];
-#pragma unroll
-        for (int plane = 0; plane < L::CODE_PLANES; plane++) {
-            words[0][plane] = __ldg((const uint32_t*)upper + 32 * plane + lane());
-            words[1][plane] = __ldg((const uint32_t*)lower + 32 * plane + lane());
-        }
-        Factors<L> factors[2] = {{upper, lane() / 4}, {lower, lane() / 4}};
-        // After this barrier one stage is full, and nobody reads the other any more.
-        finish_copies();
-        __syncthreads();
-        if (chunk + 1 < chunks) stage_chunk(job, staging, tokens, chunk + 1);
-
-        FragmentA a[RUNS];
-#pragma unroll
-        for (int run = 0; run < RUNS; run++) a[run] = {L::codes(words[0], run), L::codes(words[1], run)};
+        Fragments<Factors> fragments;
+        with_layout<Factors>(job.format, [&](auto layout) {
+            Packed<decltype(layout)> packed[2] = {upper, lower};
+            // After this barrier the grid and one stage are full, and nobody reads the other any more.
+            finish_copies();
+            __syncthreads();
+            if (chunk + 1 < chunks) stage_chunk(job, staging, tokens, chunk + 1);
+            packed[0].unpack(fragments, 0);
+            packed[1].unpack(fragments, 1);
+        });
 #pragma unroll
         for (int eighth = 0; eighth < BLOCK_TOKENS / 8; eighth++)
-            if (8 * eighth < tokens) multiply_chunk<L>(a, factors, staging.stages[chunk % 2] + 8 * eighth, totals[eighth]);
+            if (8 * eighth < tokens) multiply_chunk(fragments, staging.stages[chunk % 2] + 8 * eighth, totals[eighth]);
     }
 }
 
 // Tokens run along x, so that the blocks that read the same weights run together.
-template <class L> DEVICE void matmul(const Matmul& job) {
+template <class Factors> DEVICE void matmul(const Matmul& job) {
     __shared__ Staging staging;
     Share share(job);
+    if (blockIdx.x * BLOCK_TOKENS >= share.tokens) return;
+    job.grid.start();
 #pragma unroll 1
     for (int first = blockIdx.x * BLOCK_TOKENS; first < share.tokens; first += gridDim.x * BLOCK_TOKENS) {
         int tokens = min(share.tokens - first, BLOCK_TOKENS), padded = (tokens + 7) & ~7;
@@ -143,7 +178,7 @@ template <class L> DEVICE void matmul(const Matmul& job) {
         __syncthreads();
         stage_chunk(job, staging, padded, 0);
         FragmentC<float> totals[BLOCK_TOKENS / 8] = {};
-        multiply_rows<L>(job, share.weights, staging, padded, totals);
+        multiply_rows<Factors>(job, share.weights, staging, padded, totals);
 
         // Through shared memory, so that neighbouring lanes write neighbouring rows.
         __syncthreads();
@@ -162,15 +197,20 @@ template <class L> DEVICE void matmul(const Matmul& job) {
     }
 }
 
-// The blocks that should fit on a multiprocessor. sm_75 has the shared memory for one only, and
-// sixteen factors for each row need more registers than two would leave.
-constexpr int blocks_for(Format format) { return __CUDA_ARCH__ < 800 || format == Q4_1 || format == Q5_1 ? 1 : 2; }
+// `BLOCKS` should fit on a multiprocessor, although sm_75 has the shared memory for one only.
+#define MATMUL(FACTORS, BLOCKS) \
+    extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, __CUDA_ARCH__ < 800 ? 1 : BLOCKS) \
+    matmul_##FACTORS(const Matmul job) { matmul<FACTORS>(job); }
 
-#define MATMUL(FORMAT, ...) \
-    extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, blocks_for(FORMAT)) matmul_##FORMAT(const Matmul job) { \
-        matmul<Layout<FORMAT, __VA_ARGS__>>(job); \
-    }
-FOR_EACH_LAYOUT(MATMUL)
+MATMUL(Small, 2)
+MATMUL(Large, 2)
+MATMUL(LargeMins, 2)
+MATMUL(LargeRuns, 2)
+MATMUL(Narrow, 2)
+MATMUL(NarrowMins, 2)
+// Sixteen factors for each row need more registers than two blocks would leave.
+MATMUL(SmallMins, 1)
+MATMUL(SmallRuns, 1)
 
 constexpr int FLOAT_ROWS = 4, FLOAT_TOKENS = 8;
 

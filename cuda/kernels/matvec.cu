@@ -2,19 +2,21 @@
 //
 // One block on each multiprocessor normalizes and encodes the tokens into shared memory, while its
 // first weights are on their way to L2. Then each warp takes whole tiles, four chunks at a time:
-// lane 8q + r has row r of chunk q. The sums within a block of weights are exact, and the blocks are
+// lane 8q + r has row r of chunk q. The sums within a span of weights are exact, and the spans are
 // folded in ascending order, so a quantized product has the same bits as on the CPU.
 
 #include "activations.cuh"
 #include "routing.cuh"
 
-constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4;
+constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4, MOST_GRIDS = 2 * MOST_PRODUCTS;
 
 struct Operand {
     const uint8_t* weights;
     Format format;
     // From one unit of rows to the next.
     int unit_bytes;
+    // Where its grid is in shared memory, if it has one.
+    int grid_at, unused;
 };
 
 struct Product {
@@ -40,49 +42,68 @@ struct Matvec {
     int tokens, units, warps, ahead_bytes;
     // Where each encoding starts in shared memory, in chunks, or -1 if nothing needs it.
     int small_at, large_at;
+    // The operands' grids, which lie after the encodings.
+    GridCopy grids[MOST_GRIDS];
+    int grid_count, unused;
 };
 
 extern __shared__ Encoded encoded_tokens[];
 
-// One row of a chunk, in registers.
+// One row of a chunk, in registers. Codes from a grid are looked up once for all tokens, and the
+// others stay packed.
 template <class L> struct ChunkRow {
-    static constexpr int BLOCKS = L::LARGE ? 1 : 8;
-    uint32_t words[4][L::CODE_PLANES];
-    Factors<L> factors;
+    using Factors = FactorsOf<L>;
+    uint32_t words[4][L::HAS_GRID ? RUNS : L::CODE_PLANES];
+    Factors factors;
 
-    DEVICE void load(const uint8_t* chunk, int row) {
+    DEVICE void load(const uint8_t* chunk, int row, const Grid& grid) {
+        CodeWords<L> packed[4];
 #pragma unroll
         for (int plane = 0; plane < L::CODE_PLANES; plane++) {
             uint4 loaded = load_once(chunk + plane * PLANE_BYTES + 16 * row);
 #pragma unroll
-            for (int t = 0; t < 4; t++) words[t][plane] = word_of(loaded, t);
+            for (int t = 0; t < 4; t++) (L::HAS_GRID ? packed[t][plane] : words[t][plane]) = word_of(loaded, t);
         }
-        factors = {chunk, row};
+        Rest<L::REST_BYTES> rest;
+        rest.template load<true>(chunk + L::CODE_PLANES * PLANE_BYTES, row);
+        factors = L::factors(rest.words);
+        if constexpr (L::HAS_GRID) {
+#pragma unroll
+            for (int index = 0; index < 4 * RUNS; index++)
+                words[index % 4][index / 4] = L::look_up(grid, packed[index % 4], rest.words, index / 4, index % 4);
+        }
     }
 
-    // Each block's product with `x`, before the activations' scale.
-    DEVICE void multiply(const Encoded& x, float (&products)[BLOCKS]) const {
-        uint4 sums = x.sums;
+    DEVICE uint32_t codes(int run, int t) const {
+        if constexpr (L::HAS_GRID) return words[t][run];
+        else return L::codes(words[t], run);
+    }
+
+    // Each span's product with `x`, before the activations' scale.
+    DEVICE void multiply(const Encoded& x, float (&products)[Factors::SPANS]) const {
+        constexpr int GROUP_RUNS = Factors::GROUP_RUNS;
+        Sums sums = x.sums();
         int scaled = 0;
 #pragma unroll
-        for (int group = 0; group < RUNS / L::GROUP_RUNS; group++) {
+        for (int group = 0; group < RUNS / GROUP_RUNS; group++) {
             int dot = 0;
 #pragma unroll
-            for (int run = group * L::GROUP_RUNS; run < (group + 1) * L::GROUP_RUNS; run++) {
-                uint4 codes = x.runs[run];
+            for (int run = group * GROUP_RUNS; run < (group + 1) * GROUP_RUNS; run++) {
+                uint4 activations = x.runs[run];
 #pragma unroll
-                for (int t = 0; t < 4; t++) dot = __dp4a((int)L::codes(words[t], run), (int)word_of(codes, t), dot);
+                for (int t = 0; t < 4; t++) dot = __dp4a((int)codes(run, t), (int)word_of(activations, t), dot);
             }
-            if constexpr (L::LARGE) scaled += factors.scale(group) * dot;
+            if constexpr (Factors::LARGE) scaled += factors.scale(group) * dot;
             else products[group] = factors.product(group, dot, sums);
         }
-        if constexpr (L::LARGE) products[0] = factors.product(0, scaled, sums);
+        if constexpr (Factors::LARGE) products[0] = factors.product(0, scaled, sums);
     }
 };
 
 // This and `multiply_floats` leave token t's product with row r in lane 8t + r.
-template <class L> DEVICE float multiply_tile(const Matvec& job, const uint8_t* tile) {
-    constexpr int BLOCKS = ChunkRow<L>::BLOCKS, STEP_BYTES = STEP_CHUNKS * L::CHUNK_BYTES;
+template <class L> DEVICE float multiply_tile(const Matvec& job, const uint8_t* tile, const Grid& grid) {
+    using Factors = FactorsOf<L>;
+    constexpr int SPANS = Factors::SPANS, STEP_BYTES = STEP_CHUNKS * L::CHUNK_BYTES;
     int row = lane() % TILE_ROWS, quarter = lane() / TILE_ROWS, chunks = chunks_in(job.source.columns);
     ChunkRow<L> weights = {};
     float result = 0.0f;
@@ -94,13 +115,13 @@ template <class L> DEVICE float multiply_tile(const Matvec& job, const uint8_t* 
         if (token == 0) {
             prefetch(tile, done + max(STEP_BYTES, job.ahead_bytes),
                      min(done + STEP_BYTES + job.ahead_bytes, chunks * L::CHUNK_BYTES));
-            weights.load(tile + chunk * L::CHUNK_BYTES, row);
+            weights.load(tile + chunk * L::CHUNK_BYTES, row, grid);
         }
-        const Encoded& x = encoded_tokens[(L::LARGE ? job.large_at : job.small_at) + token * chunks + chunk];
-        float products[BLOCKS], scales[BLOCKS];
+        const Encoded& x = encoded_tokens[(Factors::LARGE ? job.large_at : job.small_at) + token * chunks + chunk];
+        float products[SPANS], scales[SPANS];
         weights.multiply(x, products);
 #pragma unroll
-        for (int block = 0; block < BLOCKS; block++) scales[block] = x.scales[block];
+        for (int span = 0; span < SPANS; span++) scales[span] = x.scales[scale_index<Factors>(span)];
 
         // The running total passes through the four quarters in turn.
         float total = __shfl_sync(ALL_LANES, result, token * TILE_ROWS + row);
@@ -108,7 +129,7 @@ template <class L> DEVICE float multiply_tile(const Matvec& job, const uint8_t* 
         for (int turn = 0; turn < STEP_CHUNKS; turn++) {
             float advanced = total;
 #pragma unroll
-            for (int block = 0; block < BLOCKS; block++) advanced = fmaf(products[block], scales[block], advanced);
+            for (int span = 0; span < SPANS; span++) advanced = fmaf(products[span], scales[span], advanced);
             advanced = __shfl_sync(ALL_LANES, advanced, turn * TILE_ROWS + row);
             if (first + turn < chunks) total = advanced;
         }
@@ -155,11 +176,10 @@ DEVICE void encode_tokens(const Matvec& job, int first_token, float* scales) {
         for (int chunk = warp(); chunk < chunks; chunk += SOURCE_WARPS) {
             int column = chunk * CHUNK + 8 * lane(), at = token * chunks + chunk;
             Eight x = column < columns ? job.source.load(first_token + token, column, scale) : Eight{};
-            if (job.small_at >= 0) encode_chunk<4>(x, encoded_tokens[job.small_at + at]);
-            if (job.large_at >= 0) encode_chunk<32>(x, encoded_tokens[job.large_at + at]);
+            if (job.small_at >= 0) encode_chunk<4>(x, column >= columns, encoded_tokens[job.small_at + at]);
+            if (job.large_at >= 0) encode_chunk<32>(x, false, encoded_tokens[job.large_at + at]);
         }
     }
-    __syncthreads();
 }
 
 // Turns an index among all units into one within the product that it returns.
@@ -189,7 +209,11 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
         const Operand& operand = find_product(job, unit).operands[0];
         prefetch(operand.weights + offset + (size_t)unit * operand.unit_bytes, 0, min(job.ahead_bytes, operand.unit_bytes));
     }
+#pragma unroll 1
+    for (int index = 0; index < job.grid_count; index++) job.grids[index].start();
     encode_tokens(job, first_token, scales);
+    finish_copies();
+    __syncthreads();
 
 #pragma unroll 1
     for (int index = first_unit; index < job.units; index += job.warps) {
@@ -208,7 +232,9 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
                     value = multiply_floats<decltype(layout)>(job, weights, rows, first_token, scales);
                 });
             else
-                with_layout(operand.format, [&](auto layout) { value = multiply_tile<decltype(layout)>(job, weights); });
+                with_layout(operand.format, [&](auto layout) {
+                    value = multiply_tile<decltype(layout)>(job, weights, grid_at(operand.grid_at));
+                });
         }
         int row = lane() % TILE_ROWS, token = lane() / TILE_ROWS;
         if (row < rows && token < job.tokens) {

@@ -30,6 +30,14 @@ DEVICE int opaque(int value) {
     return value;
 }
 
+// Nibble i of `selectors` picks byte i of the result from the eight of `low` and `high`. If the
+// nibble's top bit is set, that byte's sign fills it. Unlike `__byte_perm`, this masks nothing first.
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+    return bytes;
+}
+
 DEVICE uint32_t shared_address(const void* pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }

@@ -8,6 +8,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
+use nibmul_kernels::Format;
 
 use crate::context::{Context, Info};
 use crate::error::{Check, Result};
@@ -15,8 +16,8 @@ use crate::launch::{self, Graph, Launches};
 use crate::multiply;
 use crate::region::{Carver, Region};
 
-const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
-const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
+pub(crate) const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
+pub(crate) const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
 /// Decode has a graph for each number of tokens in a pass.
 const MOST_GRAPHS: usize = 16;
 /// If this variable is set, every piece is an allocation of its own, so that the emulator or a
@@ -26,6 +27,7 @@ const ALLOCATE_APART: &str = "NIBMUL_CUDA_ALLOCATE_APART";
 pub struct Gpu {
     pub(crate) info: Info,
     pub(crate) pending: Launches,
+    pub(crate) grids: Vec<(Format, Region)>,
     graphs: VecDeque<Graph>,
     allocations: Vec<sys::CUdeviceptr>,
     pinned: Vec<*mut c_void>,
@@ -47,6 +49,7 @@ impl Gpu {
         let mut gpu = Self {
             info: context.info()?,
             pending: Launches::default(),
+            grids: Vec::new(),
             graphs: VecDeque::new(),
             allocations: Vec::new(),
             pinned: Vec::new(),
@@ -65,6 +68,7 @@ impl Gpu {
             sys::cuFuncSetAttribute(matvec, limit, gpu.room_for_tokens() as i32)
                 .to("raise the limit of shared memory")?;
         }
+        gpu.upload_grids()?;
         Ok(gpu)
     }
 

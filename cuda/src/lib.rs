@@ -12,6 +12,7 @@ mod delta;
 mod error;
 mod experts;
 mod gpu;
+mod grids;
 mod launch;
 mod matrix;
 mod multiply;

@@ -1,4 +1,4 @@
-//! Weights on the GPU. `kernels/formats.cuh` describes their layout.
+//! Weights on the GPU. `kernels/formats/layout.cuh` describes their layout.
 
 use std::ffi::CStr;
 use std::ops::Range;
@@ -11,22 +11,23 @@ use crate::{Gpu, Region, Result};
 
 pub(crate) const CHUNK: usize = 256;
 
-/// In the order of the kernels' own `Format`, each with its kernel for a batch.
-const FORMATS: [(Format, &CStr); 13] = [
-    (Format::F32, c"matmul_floats"),
-    (Format::F16, c"matmul_floats"),
-    (Format::BF16, c"matmul_floats"),
-    (Format::Q4_0, c"matmul_Q4_0"),
-    (Format::Q4_1, c"matmul_Q4_1"),
-    (Format::Q5_0, c"matmul_Q5_0"),
-    (Format::Q5_1, c"matmul_Q5_1"),
-    (Format::Q8_0, c"matmul_Q8_0"),
-    (Format::IQ4_NL, c"matmul_IQ4_NL"),
-    (Format::Q4_K, c"matmul_Q4_K"),
-    (Format::Q5_K, c"matmul_Q5_K"),
-    (Format::Q6_K, c"matmul_Q6_K"),
-    (Format::IQ4_XS, c"matmul_IQ4_XS"),
-];
+/// The kernel that multiplies a batch by a format, if the kernels know it. `kernels/formats.cuh`
+/// has the same list, and a test compares the two.
+fn batch_kernel(format: Format) -> Option<&'static CStr> {
+    use Format::*;
+    Some(match format {
+        F32 | F16 | BF16 => c"matmul_floats",
+        Q4_0 | Q5_0 | Q8_0 | IQ4_NL | MXFP4 | Q2_0 => c"matmul_Small",
+        Q4_1 | Q5_1 => c"matmul_SmallMins",
+        NVFP4 => c"matmul_SmallRuns",
+        IQ4_XS | IQ3_S | IQ3_XXS | IQ2_XXS | IQ1_S => c"matmul_Large",
+        Q4_K | Q5_K => c"matmul_LargeMins",
+        Q6_K | IQ2_S | IQ2_XS | IQ1_M => c"matmul_LargeRuns",
+        Q3_K => c"matmul_Narrow",
+        Q2_K => c"matmul_NarrowMins",
+        _ => return None,
+    })
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
@@ -57,7 +58,7 @@ impl Matrix {
     pub fn is_supported(format: Format, rows: usize, columns: usize) -> bool {
         // They count a tile's bytes in 32 bits, and 65,535 blocks of 32 rows are the tallest grid.
         let small_enough = columns < 1 << 24 && rows <= 32 * 65_535;
-        let known = FORMATS.iter().any(|&(known, _)| known == format);
+        let known = batch_kernel(format).is_some();
         known && small_enough && columns.is_multiple_of(Self::COLUMN_STEP)
     }
 
@@ -93,11 +94,11 @@ impl Matrix {
     }
 
     pub(crate) fn format_code(&self) -> i32 {
-        FORMATS.iter().take_while(|&&(format, _)| format != self.format).count() as i32
+        self.format.gguf_type() as i32
     }
 
     pub(crate) fn batch_kernel(&self) -> &'static CStr {
-        FORMATS[self.format_code() as usize].1
+        batch_kernel(self.format).expect("`new` checked the format")
     }
 }
 
@@ -120,5 +121,28 @@ impl Gpu {
         };
         self.pending.push(Shape::new(c"arrange", [chunks.div_ceil(8), 1, 1], 256), &job);
         self.start()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::{SM_75, SM_80};
+
+    #[test]
+    fn both_ptx_files_have_kernels_for_every_format() {
+        for &format in Format::ALL {
+            let kernel = batch_kernel(format).and_then(|name| name.to_str().ok());
+            let kernel = kernel.unwrap_or_else(|| panic!("`batch_kernel` lacks {format}"));
+            let listed = format!(" {kernel}_takes_{format} = {};", format.gguf_type());
+            let is_float = matches!(format, Format::F32 | Format::F16 | Format::BF16);
+            for ptx in [SM_75, SM_80] {
+                assert!(ptx.contains(&format!(".entry {kernel}(")), "the PTX lacks {kernel}");
+                assert!(
+                    is_float || ptx.contains(&listed),
+                    "the PTX lacks `{listed}`: list {format} in kernels/formats.cuh, and run build-ptx"
+                );
+            }
+        }
     }
 }

@@ -1,12 +1,13 @@
 //! The command on a GPU. Tests that need a driver are ignored; `checks/cuda` runs them on the
 //! emulator, and `cuda/verify` on real hardware.
 
+use nibmul_kernels::{Encoding, Format};
 use serde_json::Value;
 
-use crate::gguf::int;
+use crate::gguf::{File, int};
 use crate::logits::{assert_matches_float64, merged, tokens, with_scales};
-use crate::models::{PRESETS, model};
-use crate::program::Fixture;
+use crate::models::{PRESETS, Random, VOCABULARY, all_in, model};
+use crate::program::{Fixture, floats};
 
 const CUDA: &str = "--device cuda";
 
@@ -119,6 +120,52 @@ fn no_batch_or_budget_changes_a_bit() {
             let actual = fixture.logits(&tokens, &format!("{CUDA} {flags}"));
             assert!(actual == expected, "{preset} differs with {flags}");
         }
+    }
+}
+
+fn root_mean_square(values: impl ExactSizeIterator<Item = f32>) -> f32 {
+    let len = values.len() as f32;
+    (values.map(|value| value * value).sum::<f32>() / len).sqrt()
+}
+
+/// A model with experts, whose matrices and embeddings all have `format`.
+fn model_in(format: Format) -> File {
+    let mut random = Random::new(&format.to_string());
+    // Of random blocks, those with weights of a usual size are kept. That needs no format's details.
+    let usual = std::iter::repeat_with(|| {
+        let block: Vec<_> = (0..format.block_bytes()).map(|_| random.bits() as u8).collect();
+        let mut weights = vec![0.0; format.block_len()];
+        format.dequantize(&block, &mut weights);
+        (0.02..0.06).contains(&root_mean_square(weights.into_iter())).then_some(block)
+    });
+    let blocks: Vec<_> = usual.flatten().take(64).collect();
+    let mut file = all_in("granitemoe-quantized", Format::Q8_0);
+    for tensor in file.tensors.values_mut().filter(|tensor| tensor.kind != 0) {
+        let count = tensor.shape.iter().product::<usize>() / format.block_len();
+        let chosen: Vec<_> = (0..count).map(|_| &blocks[random.bits() as usize % 64][..]).collect();
+        (tensor.kind, tensor.data) = (format.gguf_type(), chosen.concat());
+    }
+    file
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_model_in_any_format_follows_the_cpu_and_paging_changes_no_bit() {
+    for &format in Format::ALL.iter().filter(|format| format.encoding() != Encoding::F32) {
+        let (fixture, tokens) = (Fixture::new(&model_in(format)), tokens(7));
+        // Five tokens take the tensor cores, and the last two `dp4a`.
+        let resident = fixture.logits(&tokens, &format!("{CUDA} -b 5"));
+        let paged = format!("{CUDA} -b 7 --gpu-memory {}", least_gpu_memory(&fixture, "-b 7"));
+        let plan = fixture.json(&format!("inspect {paged}"));
+        assert!(plan["experts_in_memory"] != plan["experts"]);
+        assert!(fixture.logits(&tokens, &paged) == resident, "{format} differs when paged");
+
+        let [actual, expected] = [resident, fixture.logits(&tokens, "")]
+            .map(|file| floats(&file[file.len() - 4 * tokens.len() * VOCABULARY..]));
+        let error = root_mean_square(actual.iter().zip(&expected).map(|(a, e)| a - e));
+        let share = error / root_mean_square(expected.into_iter());
+        // The products have the CPU's bits, but norms and attention can move an activation's code.
+        assert!(share < 0.05, "{format} is off by {share} of the logits' size");
     }
 }
 

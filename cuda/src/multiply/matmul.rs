@@ -4,7 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Encoding;
 
 use super::{Effect, RawBank, RawSource, SOURCE_THREADS, Work};
+use crate::grids::GridCopy;
 use crate::launch::Shape;
+use crate::matrix::CHUNK;
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix};
 
@@ -26,12 +28,15 @@ struct Matmul {
     counts: u64,
     picks: u64,
     bank: RawBank,
+    grid: GridCopy,
     format: i32,
     effect: i32,
     scale: f32,
     rows: i32,
     columns: i32,
     tokens: i32,
+    chunk_bytes: i32,
+    unused: i32,
 }
 
 impl Gpu {
@@ -86,6 +91,7 @@ impl Gpu {
         let warps = [8, 4, 2].into_iter().find(fills).unwrap_or(fewest);
 
         let (effect, scale) = effect.raw();
+        let grid = self.grid(matrix.format).unwrap_or_default();
         let job = Matmul {
             weights: matrix.address,
             input: match matrix.format.encoding() {
@@ -97,14 +103,18 @@ impl Gpu {
             counts: work.experts.map_or(0, |_| work.scratch.counts.address),
             picks: work.scratch.picks.address,
             bank: work.raw_bank(),
+            grid: GridCopy::new(grid, 0),
             format: matrix.format_code(),
             effect,
             scale,
             rows: matrix.rows as i32,
             columns: matrix.columns as i32,
             tokens: work.tokens() as i32,
+            chunk_bytes: Matrix::bytes(matrix.format, Matrix::TILE_ROWS, CHUNK) as i32,
+            unused: 0,
         };
-        let grid = [token_blocks, row_blocks(warps), experts];
-        self.pending.push(Shape::new(matrix.batch_kernel(), grid, 32 * warps), &job);
+        let blocks = [token_blocks, row_blocks(warps), experts];
+        let shape = Shape::new(matrix.batch_kernel(), blocks, 32 * warps);
+        self.pending.push(Shape { shared_bytes: grid.bytes, ..shape }, &job);
     }
 }

@@ -7,14 +7,16 @@ use nibmul_kernels::Encoding;
 
 use super::{Product, RawBank, RawSource, SOURCE_THREADS, Work};
 use crate::experts::{RawRoute, Routing};
+use crate::grids::GridCopy;
 use crate::launch::Shape;
 use crate::matrix::CHUNK;
 use crate::scratch::encoded_bytes;
-use crate::{Gpu, Matrix};
+use crate::{Gpu, Matrix, Region};
 
 pub(crate) const MATVEC: &CStr = c"matvec";
 const MOST_TOKENS: usize = 4;
 const MOST_PRODUCTS: usize = 4;
+const MOST_GRIDS: usize = 2 * MOST_PRODUCTS;
 /// More than the kernel's own shared variables take.
 const STATIC_SHARED_BYTES: usize = 5 << 10;
 /// The most that all warps together ask L2 to fetch ahead of them: enough for the fastest memory to
@@ -27,6 +29,8 @@ struct Operand {
     weights: u64,
     format: i32,
     unit_bytes: i32,
+    grid_at: i32,
+    unused: i32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -57,15 +61,45 @@ struct Matvec {
     ahead_bytes: i32,
     small_at: i32,
     large_at: i32,
+    grids: [GridCopy; MOST_GRIDS],
+    grid_count: i32,
+    unused: i32,
 }
 
-fn raw_product(work: &Work<'_>, product: &Product) -> RawProduct {
+/// A block's dynamic shared memory: the encoded tokens, and then each grid that it needs, once.
+struct Shared {
+    bytes: usize,
+    grids: [GridCopy; MOST_GRIDS],
+    grid_count: usize,
+}
+
+impl Shared {
+    /// Returns where the grid is, in pieces.
+    fn place(&mut self, grid: Region) -> i32 {
+        let placed = &self.grids[..self.grid_count];
+        if let Some(copy) = placed.iter().find(|copy| copy.from == grid.address) {
+            return copy.at;
+        }
+        let copy = GridCopy::new(grid, self.bytes);
+        self.grids[self.grid_count] = copy;
+        self.grid_count += 1;
+        self.bytes += grid.bytes;
+        copy.at
+    }
+}
+
+fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Shared) -> RawProduct {
     let all_floats = product.matrices().all(|matrix| matrix.is_float());
     let (rows, unit_rows) = (product.matrix.rows, if all_floats { 1 } else { Matrix::TILE_ROWS });
     let mut operands = [Operand::zeroed(); 2];
     for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
-        let unit_bytes = matrix.bytes_of(unit_rows) as i32;
-        *operand = Operand { weights: matrix.address, format: matrix.format_code(), unit_bytes };
+        *operand = Operand {
+            weights: matrix.address,
+            format: matrix.format_code(),
+            unit_bytes: matrix.bytes_of(unit_rows) as i32,
+            grid_at: gpu.grid(matrix.format).map_or(0, |grid| shared.place(grid)),
+            unused: 0,
+        };
     }
     let (effect, scale) = product.effect.raw();
     RawProduct {
@@ -81,7 +115,7 @@ fn raw_product(work: &Work<'_>, product: &Product) -> RawProduct {
 }
 
 impl Gpu {
-    /// The shared memory that a block may fill with encoded tokens.
+    /// The shared memory that a block may fill with encoded tokens and grids.
     pub(crate) fn room_for_tokens(&self) -> usize {
         self.info.shared_bytes - STATIC_SHARED_BYTES
     }
@@ -95,15 +129,19 @@ impl Gpu {
         };
         let [small, large] = [Encoding::Q8x32, Encoding::Q8x256].map(|kind| work.needs(kind));
         let encodings = usize::from(small) + usize::from(large);
-        let shared_bytes = encoded_bytes(encodings * tokens, work.source.columns);
-        if work.tokens() > MOST_TOKENS || shared_bytes > self.room_for_tokens() {
+        if work.tokens() > MOST_TOKENS {
+            return false;
+        }
+        let bytes = encoded_bytes(encodings * tokens, work.source.columns);
+        let mut shared = Shared { bytes, grids: Zeroable::zeroed(), grid_count: 0 };
+        let mut products = [RawProduct::zeroed(); MOST_PRODUCTS];
+        for (index, product) in work.products.iter().enumerate() {
+            products[index] = raw_product(self, work, product, &mut shared);
+        }
+        if shared.bytes > self.room_for_tokens() {
             return false;
         }
 
-        let mut products = [RawProduct::zeroed(); MOST_PRODUCTS];
-        for (index, product) in work.products.iter().enumerate() {
-            products[index] = raw_product(work, product);
-        }
         let units: usize = products.iter().map(|product| product.units as usize).sum();
         let blocks = (self.info.multiprocessors / choices).clamp(1, units);
         // Every warp that works gets as many units, so that they all finish together.
@@ -123,9 +161,12 @@ impl Gpu {
             ahead_bytes: (ahead_bytes & !31) as i32,
             small_at: if small { 0 } else { -1 },
             large_at: if large { small_chunks as i32 } else { -1 },
+            grids: shared.grids,
+            grid_count: shared.grid_count as i32,
+            unused: 0,
         };
         let shape = Shape::new(MATVEC, [blocks, choices, 1], SOURCE_THREADS);
-        self.pending.push(Shape { shared_bytes, ..shape }, &job);
+        self.pending.push(Shape { shared_bytes: shared.bytes, ..shape }, &job);
         true
     }
 }

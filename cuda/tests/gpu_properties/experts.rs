@@ -2,11 +2,11 @@
 
 use fastrand::Rng;
 use nibmul_cuda::{Bank, Effect, Product, Routing, ScratchSizes, Source};
-use nibmul_kernels::{Format, sigmoid};
+use nibmul_kernels::{Encoding, Format, sigmoid};
 use proptest::prelude::*;
 
 use crate::problems::{seeded, uniform};
-use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_within};
+use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_same_bits_for, assert_within};
 
 fn routing(rig: &mut Rig, tokens: usize, experts: usize, used: usize, sigmoid: bool) -> Routing {
     let [logits, chosen, weights] = [experts, used, used].map(|len| rig.poison(tokens * len));
@@ -59,43 +59,6 @@ proptest! {
 
     #[test]
     #[ignore = "needs a CUDA driver"]
-    fn each_choice_meets_its_expert_in_whichever_slot(seed: u64, paged: bool, row_for_each_choice: bool) {
-        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
-        for tokens in [1, 4, 5, 70] {
-            let (format, rows, columns) = (*rng.choice(Format::ALL).unwrap(), rng.usize(1..50), 256);
-            let experts = [(); 7].map(|()| Weights::random(rng, format, rows, columns));
-            let slots: [i32; 7] = if paged { [3, -1, 6, 0, -1, 1, 2] } else { [0, 1, 2, 3, 4, 5, 6] };
-            let slot_bytes = experts[0].gpu_bytes() + 256;
-            let shelf = rig.poison(7 * slot_bytes / 4);
-            let mut in_slot_0 = None;
-            for (expert, slot) in experts.iter().zip(slots).filter(|(_, slot)| *slot >= 0) {
-                let matrix = rig.matrix_in(shelf.slice(slot as usize * slot_bytes..shelf.bytes()), expert);
-                in_slot_0 = in_slot_0.or((slot == 0).then_some(matrix));
-            }
-
-            let (routing, chosen) = random_routing(rig, rng, tokens);
-            let inputs = if row_for_each_choice { chosen.len() } else { tokens };
-            let x = uniform(rng, inputs * columns, 1.0);
-            let sizes = ScratchSizes { tokens, columns, experts: 7, experts_used: 3, expert_hidden: columns, ..Default::default() };
-            let (scratch, out) = (rig.scratch(sizes), rig.put(&vec![5f32; chosen.len() * rows]));
-            let source = Source { values: rig.put(&x), rows: inputs, columns, norm: None };
-            let bank = Bank { slot_bytes, slots: paged.then(|| rig.put(&slots)) };
-            let product = Product { matrix: in_slot_0.unwrap(), effect: Effect::Store(1.0), out };
-            rig.0.multiply_experts(&scratch, &source, product, (&bank, &routing));
-
-            for (choice, actual) in rig.get::<f32>(out).chunks(rows).enumerate() {
-                let (expert, input) = (chosen[choice] as usize, choice * inputs / chosen.len());
-                let expected = match slots[expert] {
-                    -1 => vec![5.0; rows],
-                    _ => experts[expert].times(&x[input * columns..][..columns]),
-                };
-                assert_within(actual, &expected, if format.block_len() == 1 { 1e-4 } else { 0.0 });
-            }
-        }
-    }
-
-    #[test]
-    #[ignore = "needs a CUDA driver"]
     fn outputs_are_added_in_the_router_s_order(seed: u64, tokens in 1..6usize, width in 1..400usize, has_shared: bool) {
         let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
         let [outputs, weights, shared, gates, mut expected] =
@@ -113,5 +76,56 @@ proptest! {
             SCALAR.add_scaled(total, 0.3, &sum);
         }
         assert_same_bits(&rig.get(total), &expected);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn each_choice_meets_its_expert_in_whichever_slot() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    for &format in Format::ALL {
+        for (tokens, paged) in [1, 4, 5, 70].into_iter().flat_map(|n| [(n, false), (n, true)]) {
+            let (rows, columns, row_for_each_choice) = (rng.usize(4..50), 256, rng.bool());
+            let experts = [(); 7].map(|()| Weights::random(rng, format, rows, columns));
+            let slots: [i32; 7] =
+                if paged { [3, -1, 6, 0, -1, 1, 2] } else { [0, 1, 2, 3, 4, 5, 6] };
+            let slot_bytes = experts[0].gpu_bytes() + 256;
+            let shelf = rig.poison(7 * slot_bytes / 4);
+            let mut in_slot_0 = None;
+            for (expert, slot) in experts.iter().zip(slots).filter(|(_, slot)| *slot >= 0) {
+                let matrix =
+                    rig.matrix_in(shelf.slice(slot as usize * slot_bytes..shelf.bytes()), expert);
+                in_slot_0 = in_slot_0.or((slot == 0).then_some(matrix));
+            }
+
+            let (routing, chosen) = random_routing(rig, rng, tokens);
+            let inputs = if row_for_each_choice { chosen.len() } else { tokens };
+            let x = uniform(rng, inputs * columns, 1.0);
+            let sizes = ScratchSizes {
+                tokens,
+                columns,
+                experts: 7,
+                experts_used: 3,
+                expert_hidden: columns,
+                ..Default::default()
+            };
+            let (scratch, out) = (rig.scratch(sizes), rig.put(&vec![5f32; chosen.len() * rows]));
+            let source = Source { values: rig.put(&x), rows: inputs, columns, norm: None };
+            let bank = Bank { slot_bytes, slots: paged.then(|| rig.put(&slots)) };
+            let product = Product { matrix: in_slot_0.unwrap(), effect: Effect::Store(1.0), out };
+            rig.0.multiply_experts(&scratch, &source, product, (&bank, &routing));
+
+            for (choice, actual) in rig.get::<f32>(out).chunks(rows).enumerate() {
+                let (expert, input) = (chosen[choice] as usize, choice * inputs / chosen.len());
+                let expected = match slots[expert] {
+                    -1 => vec![5.0; rows],
+                    _ => experts[expert].times(&x[input * columns..][..columns]),
+                };
+                match format.encoding() {
+                    Encoding::F32 => assert_within(actual, &expected, 1e-4),
+                    _ => assert_same_bits_for(format, actual, &expected),
+                }
+            }
+        }
     }
 }

@@ -6,7 +6,7 @@ use nibmul_kernels::{Activation, Encoding, Format};
 use proptest::prelude::*;
 
 use crate::problems::{activations, seeded, uniform, updated};
-use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_within};
+use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_same_bits_for, assert_within};
 
 /// Up to four tokens take `dp4a`, and more take `mma`, in blocks of 64.
 const TOKENS: [usize; 6] = [1, 2, 4, 5, 19, 70];
@@ -14,7 +14,7 @@ const TOKENS: [usize; 6] = [1, 2, 4, 5, 19, 70];
 fn assert_matches(format: Format, actual: &[f32], expected: &[f32]) {
     match format.encoding() {
         Encoding::F32 => assert_within(actual, expected, 1e-5),
-        _ => assert_same_bits(actual, expected),
+        _ => assert_same_bits_for(format, actual, expected),
     }
 }
 
@@ -48,8 +48,8 @@ fn store(rig: &mut Rig, x: &[f32], norm: Option<&[f32]>, weights: &Weights) -> V
     multiply(rig, (x, norm), &[(weights, Effect::Store(1.0))], f32::NAN).remove(0)
 }
 
-fn any_format(rng: &mut Rng) -> Format {
-    *rng.choice(Format::ALL).unwrap()
+fn quantized_formats() -> impl Iterator<Item = Format> + Clone {
+    Format::ALL.iter().copied().filter(|format| format.encoding() != Encoding::F32)
 }
 
 proptest! {
@@ -67,7 +67,7 @@ proptest! {
             assert_matches(format, &all, &weights.times(&x));
             for tokens in &TOKENS[..5] {
                 let some = store(rig, &x[..tokens * columns], None, &weights);
-                assert_same_bits(&some, &all[..tokens * rows]);
+                assert_same_bits_for(format, &some, &all[..tokens * rows]);
             }
         }
     }
@@ -76,12 +76,14 @@ proptest! {
     #[ignore = "needs a CUDA driver"]
     fn effects_and_mixed_formats_share_a_launch(seed: u64) {
         let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        // A case has room for nearly all formats, in any company.
+        let mut formats = Format::ALL.to_vec();
+        rng.shuffle(&mut formats);
+        let mut formats = formats.into_iter().cycle();
         for tokens in TOKENS {
             let (x, rows) = (uniform(rng, tokens * 512, 0.01), rng.usize(1..70));
-            let [gate, up, added, stored] = [rows, rows, 9, 33].map(|rows| {
-                let format = any_format(rng);
-                Weights::random(rng, format, rows, 512)
-            });
+            let [gate, up, added, stored] =
+                [rows, rows, 9, 33].map(|rows| Weights::random(rng, formats.next().unwrap(), rows, 512));
             let activation = rng.choice([Activation::Silu, Activation::Relu, Activation::Sigmoid]).unwrap();
             let gating = Effect::Gate(rig.matrix(&gate), activation);
             let effects = [(&up, gating), (&added, Effect::Add(0.3)), (&stored, Effect::Store(0.7))];
@@ -144,20 +146,66 @@ fn long_rows_and_tall_matrices_match_scalar() {
     }
 }
 
+/// Blocks that no quantizer writes: their factors may be infinite, NaN, denormal or invalid.
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn damaged_blocks_give_what_they_give_on_the_cpu() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    for format in quantized_formats() {
+        let columns = 96usize.next_multiple_of(format.block_len());
+        // For each byte, a row that is full of it, and one of noise whose blocks start with it.
+        let mut bytes = vec![0; 512 * format.bytes(columns)];
+        rng.fill(&mut bytes);
+        for (rows, byte) in bytes.chunks_mut(2 * format.bytes(columns)).zip(0..=255) {
+            rows[..format.bytes(columns)].fill(byte);
+            rows.iter_mut().step_by(format.block_bytes()).for_each(|first| *first = byte);
+        }
+        let weights = Weights { format, rows: 512, columns, bytes };
+        // With the second token, the least factors underflow to zeros of either sign.
+        let x = [1.0, 1e-20, 1e20, 0.0, 1e-3].map(|limit| uniform(rng, columns, limit)).concat();
+        // Which NaN comes out is up to the hardware.
+        let one_nan = |values: Vec<f32>| -> Vec<_> {
+            values.into_iter().map(|value| if value.is_nan() { f32::NAN } else { value }).collect()
+        };
+        let expected = one_nan(weights.times(&x));
+        for tokens in [2, 5] {
+            let actual = one_nan(store(rig, &x[..tokens * columns], None, &weights));
+            assert_same_bits_for(format, &actual, &expected[..tokens * 512]);
+        }
+    }
+}
+
+/// Four gated products have eight operands, which is room for every grid and for one to repeat.
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn every_grid_fits_in_one_launch() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    let formats = quantized_formats().filter(|format| format.grid().is_some()).cycle();
+    let weights: Vec<_> =
+        formats.take(8).map(|format| Weights::random(rng, format, 9, 512)).collect();
+    let (pairs, x) = (weights.as_chunks().0, uniform(rng, 3 * 512, 0.01));
+    let gated =
+        pairs.iter().map(|[gate, up]| (up, Effect::Gate(rig.matrix(gate), Activation::Sigmoid)));
+    let effects: Vec<_> = gated.collect();
+    for (actual, [gate, up]) in multiply(rig, (&x, None), &effects, f32::NAN).iter().zip(pairs) {
+        let expected =
+            updated(&up.times(&x), |ups| SCALAR.gate(Activation::Sigmoid, &gate.times(&x), ups));
+        assert_same_bits_for(up.format, actual, &expected);
+    }
+}
+
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn a_nan_reaches_only_its_own_token() {
     let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
-    for (format, tokens) in
-        [(Format::Q4_K, 2), (Format::Q4_K, 7), (Format::Q4_0, 2), (Format::Q4_0, 7)]
-    {
+    for (&format, tokens) in Format::ALL.iter().flat_map(|format| [(format, 2), (format, 7)]) {
         let (weights, mut x) =
             (Weights::random(rng, format, 5, 256), uniform(rng, tokens * 256, 1.0));
         x[77] = f32::NAN;
         let out = store(rig, &x, None, &weights);
         assert!(
             out.iter().enumerate().all(|(index, value)| value.is_nan() == (index < 5)),
-            "{out:?}"
+            "{format}: {out:?}"
         );
     }
 }

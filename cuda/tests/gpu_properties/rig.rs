@@ -1,5 +1,6 @@
 //! Getting a problem onto the GPU, and its answer back.
 
+use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytemuck::Pod;
@@ -92,9 +93,14 @@ impl Weights {
 
 #[track_caller]
 pub fn assert_same_bits(actual: &[f32], expected: &[f32]) {
+    assert_same_bits_for("the result", actual, expected);
+}
+
+#[track_caller]
+pub fn assert_same_bits_for(subject: impl Display, actual: &[f32], expected: &[f32]) {
     assert_eq!(actual.len(), expected.len());
     for (i, (a, e)) in actual.iter().zip(expected).enumerate() {
-        assert_eq!(a.to_bits(), e.to_bits(), "value {i} is {a}, not {e}");
+        assert_eq!(a.to_bits(), e.to_bits(), "{subject}: value {i} is {a}, not {e}");
     }
 }
 
