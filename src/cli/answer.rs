@@ -3,6 +3,7 @@
 use clap::{Args, ValueEnum};
 
 use crate::generate::Sampling;
+use crate::hub::Modelfile;
 use crate::text::Message;
 
 #[derive(Args)]
@@ -17,8 +18,8 @@ pub struct Persona {
 
 impl Persona {
     /// The conversation before the user's first turn.
-    pub fn opening(&self) -> Vec<Message> {
-        self.system.iter().map(Message::system).collect()
+    pub fn opening(&self, modelfile: &Modelfile) -> Vec<Message> {
+        modelfile.opening(self.system.as_deref())
     }
 
     pub fn thinking(&self) -> Option<bool> {
@@ -46,13 +47,15 @@ pub struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    pub fn over(&self, default: &Sampling) -> Sampling {
+    /// These flags, then the Modelfile, and then the GGUF's own `default`.
+    pub fn over(&self, modelfile: &Modelfile, default: &Sampling) -> Sampling {
+        let default = modelfile.parameters.sampling(default);
         Sampling {
             temperature: self.temp.unwrap_or(default.temperature),
             top_k: self.top_k.unwrap_or(default.top_k),
             top_p: self.top_p.unwrap_or(default.top_p),
             min_p: self.min_p.unwrap_or(default.min_p),
-            seed: self.seed,
+            seed: self.seed.or(default.seed),
         }
     }
 }

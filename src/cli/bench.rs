@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::input;
-use super::load::{ModelName, Settings, count};
+use super::load::{self, ModelName, Settings, count};
 use super::out_file::OutFile;
-use super::output::{note, print, print_json};
+use super::output::{note, print, print_json, warn};
 use crate::bench;
 use crate::error::{Error, Result, fail};
-use crate::generate::Blueprint;
+use crate::generate::{Blueprint, Options};
+use crate::hub::Purpose;
 use crate::size::Size;
 use crate::sys;
 use crate::transfer::Limits;
@@ -94,7 +95,12 @@ impl Bench {
         let budgets: Vec<_> = self.memory.iter().map(|budget| budget.0).collect();
         let threads = options.threads.unwrap_or_else(sys::cores);
         let limits = Limits { memory: budgets.iter().flatten().copied().min(), threads };
-        let blueprint = Blueprint::open(&self.name.resolve(&limits)?)?;
+        let tightest = Options { memory: limits.memory, context: Some(context), ..options.clone() };
+        let check = |blueprint: &Blueprint| load::check_fits(blueprint, &tightest);
+        let blueprint =
+            Blueprint::open(&self.name.locate(Purpose::Run(&check), &limits)?.into_path())?;
+        check(&blueprint)?;
+        blueprint.warnings(options.context.unwrap_or(needed)).iter().for_each(|text| warn(text));
         let text =
             self.prompt_file.as_ref().map(|path| read_tokens(&blueprint, path)).transpose()?;
         let plot = self.plot.as_ref().map(|path| OutFile::create(path, &blueprint)).transpose()?;

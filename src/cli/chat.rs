@@ -10,8 +10,9 @@ use rustyline::error::ReadlineError;
 use super::answer::{Persona, SamplingFlags};
 use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_answer};
+use super::overlay::{Overlay, TemplateFlags};
 use crate::error::{Error, Result, fail};
-use crate::generate::{Blueprint, Job, Request, Session, Sharing, StopReason};
+use crate::generate::{Blueprint, Request, Session, Sharing, StopReason};
 use crate::sys::Interrupt;
 use crate::text::{MARKUP, Message, Parts, ReplyParser, decode_file};
 
@@ -24,6 +25,8 @@ pub struct Chat {
     load: Load,
     #[command(flatten)]
     persona: Persona,
+    #[command(flatten)]
+    template: TemplateFlags,
     /// The longest answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -37,26 +40,30 @@ impl Chat {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
         (options.draft, options.sharing) = (self.drafting.is_on(), Sharing::in_turn(1));
-        let blueprint = Blueprint::open(&self.load.resolve()?)?;
-        if blueprint.vocabulary.template_source().is_empty() {
-            fail!(Template, "the model has no chat template: use `nibmul run --raw`");
-        }
+        let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
+        let path = self.load.resolve(|blueprint| {
+            overlay.require_template(blueprint)?;
+            load::check_fits(blueprint, &options)
+        })?;
+        let blueprint = Blueprint::new(overlay.header(&path)?)?;
+        overlay.require_template(&blueprint)?;
         let plan = load::plan(&blueprint, &options, None)?;
+        overlay.warn(false);
         let mut session = Session::load(blueprint, plan)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if io::stdin().is_terminal() {
             note(HELP);
         }
 
-        let mut messages = self.persona.opening();
+        let mut messages = self.persona.opening(&overlay.modelfile);
         while let Some(text) = read_turn(&mut editor)? {
             match text.trim() {
                 "" => {}
                 "/exit" => break,
-                "/clear" => messages = self.persona.opening(),
+                "/clear" => messages = self.persona.opening(&overlay.modelfile),
                 _ => {
                     messages.push(Message::user(text));
-                    match self.answer(&mut session, &messages) {
+                    match self.answer(&mut session, &overlay, &messages) {
                         Ok(content) => messages.push(Message::assistant(content)),
                         Err(
                             error @ (Error::ContextExceeded { .. } | Error::BudgetTooSmall { .. }),
@@ -73,16 +80,19 @@ impl Chat {
     }
 
     /// Shows the next answer, and returns it without its reasoning.
-    fn answer(&self, session: &mut Session, messages: &[Message]) -> Result<String> {
+    fn answer(
+        &self,
+        session: &mut Session,
+        overlay: &Overlay,
+        messages: &[Message],
+    ) -> Result<String> {
         let vocabulary = &session.engine.vocabulary;
         let text = vocabulary.chat_text(messages, self.persona.thinking())?;
         let (prompt, mut parser) = (vocabulary.raw_prompt(&text)?, ReplyParser::after(&text));
-        let sampling = self.sampling.over(&session.request().sampling);
-        let job = Job {
-            request: Request { sampling, max_tokens: self.max_tokens, ..Request::default() },
-            spelled: MARKUP.iter().filter_map(|tag| vocabulary.tokenizer.id(tag)).collect(),
-            ..Job::default()
-        };
+        let sampling = self.sampling.over(&overlay.modelfile, &session.request().sampling);
+        let request = Request { sampling, max_tokens: self.max_tokens, ..Request::default() };
+        let mut job = overlay.job(request, vocabulary);
+        job.spelled.extend(MARKUP.iter().filter_map(|tag| vocabulary.tokenizer.id(tag)));
 
         let (mut screen, mut written) = (Screen::default(), Ok(()));
         let on_text = |text: &str| {

@@ -1,15 +1,17 @@
-//! `inspect`: what a model is, and where its memory would go.
+//! `inspect`: what a GGUF holds, and where its memory would go or what keeps it from running.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use super::load::{self, Drafting, Load};
 use super::output::{print, print_json};
-use crate::error::{Result, excerpt};
-use crate::generate::Blueprint;
-use crate::gguf::{Gguf, TensorType};
+use crate::error::{Error, Result, escape_controls, excerpt};
+use crate::generate::{Blueprint, Options, Plan};
+use crate::gguf::{self, Gguf, Header, TensorType};
+use crate::hub::{self, Located, Purpose};
 use crate::size::{MIB, Size};
 
 #[derive(Args)]
@@ -23,8 +25,178 @@ pub struct Inspect {
     json: bool,
 }
 
-fn by_name(parts: &[(&str, u64)]) -> Map<String, serde_json::Value> {
-    parts.iter().map(|&(part, bytes)| (part.into(), bytes.into())).collect()
+impl Inspect {
+    pub fn execute(self) -> Result<()> {
+        let mut options = self.load.options()?;
+        options.draft = self.drafting.is_on();
+        let modelfile = hub::modelfile(&self.load.name.model)?;
+        options.context = options.context.or(modelfile.parameters.context());
+        let (gguf, obstacle) = match self.load.locate(Purpose::Describe)? {
+            Located::File(path) => open(path)?,
+            Located::Remote(gguf) => (gguf, None),
+        };
+        let contents = Contents::of(&gguf);
+        let blueprint =
+            obstacle.map_or_else(|| Blueprint::or_obstacles(gguf), |only| Err(vec![only]));
+        let outcome = match blueprint {
+            Ok(blueprint) => match load::plan(&blueprint, &options, None) {
+                Ok(plan) => Ok(Planned { blueprint, plan }),
+                Err(error) if is_about_a_flag(&error, &options) => return Err(error),
+                Err(obstacle) => Err(vec![obstacle]),
+            },
+            Err(obstacles) => Err(obstacles),
+        };
+        match self.json {
+            true => print_json(&json(&contents, &outcome)),
+            false => print(text(&contents, &outcome)),
+        }
+    }
+}
+
+/// The model at `path`. If that is a GGUF but not a whole model, the file alone and the reason.
+fn open(path: PathBuf) -> Result<(Gguf, Option<Error>)> {
+    match Gguf::open(&path) {
+        Ok(gguf) => Ok((gguf, None)),
+        Err(obstacle) => {
+            let Header { metadata, tensors } = Header::open(&path)?;
+            Ok((Gguf { metadata, tensors, shards: vec![path] }, Some(obstacle)))
+        }
+    }
+}
+
+/// A budget or a GPU that was asked for and cannot work is an error, as in any other command.
+fn is_about_a_flag(error: &Error, options: &Options) -> bool {
+    match error {
+        Error::BudgetTooSmall { .. } => options.memory.is_some(),
+        Error::Unsupported(_) => {
+            options.device.as_deref().is_some_and(|name| name.starts_with("cuda"))
+        }
+        _ => true,
+    }
+}
+
+/// What can be said of any GGUF.
+struct Contents {
+    name: String,
+    architecture: Option<String>,
+    tokens: Option<usize>,
+    /// The number of tensors, and their bytes.
+    types: BTreeMap<TensorType, (u64, u64)>,
+}
+
+impl Contents {
+    fn of(Gguf { metadata, tensors, .. }: &Gguf) -> Self {
+        let text = |key| metadata.get::<&str>(key).ok().flatten().map(str::to_owned);
+        let mut types = BTreeMap::<_, (u64, u64)>::new();
+        for tensor in tensors {
+            let (count, bytes) = types.entry(tensor.kind).or_default();
+            (*count, *bytes) = (*count + 1, bytes.saturating_add(tensor.bytes));
+        }
+        let tokens = match metadata.value("tokenizer.ggml.tokens") {
+            Some(gguf::Value::Strings(tokens)) => Some(tokens.len()),
+            _ => None,
+        };
+        let (name, architecture) = (text("general.name"), text("general.architecture"));
+        Self { name: name.unwrap_or_default(), architecture, tokens, types }
+    }
+}
+
+struct Planned {
+    blueprint: Blueprint,
+    plan: Plan,
+}
+
+impl Planned {
+    fn experts(&self) -> usize {
+        self.blueprint.model.mixtures().map(|mixture| mixture.bank.count).sum()
+    }
+
+    fn worst_token_disk_bytes(&self) -> u64 {
+        let experts = self.plan.cache_slots().map_or(0, |_| self.blueprint.expert_bytes());
+        self.plan.placement.streamed_bytes() + experts
+    }
+}
+
+/// Every field is always there. Those of the plan are null for a model that cannot run.
+fn json(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> Value {
+    let by_name = |parts: &[(&str, u64)]| -> Map<_, _> {
+        parts.iter().map(|&(part, bytes)| (part.into(), bytes.into())).collect()
+    };
+    let types = contents.types.iter().map(|(kind, &(count, bytes))| {
+        let known = kind.format().is_some();
+        (kind.to_string(), json!({"tensors": count, "bytes": bytes, "supported": known}))
+    });
+    let (planned, obstacles) = (outcome.as_ref().ok(), outcome.as_ref().err());
+    let plan = planned.map(|planned| &planned.plan);
+    json!({
+        "name": contents.name,
+        "architecture": contents.architecture,
+        "runs": planned.is_some(),
+        "obstacles": Vec::from_iter(obstacles.into_iter().flatten().map(Error::to_string)),
+        "warnings": planned.map_or(vec![], |it| it.blueprint.warnings(it.plan.context)),
+        "tensor_types": Map::from_iter(types),
+        "context": plan.map(|plan| plan.context),
+        "batch": plan.map(|plan| plan.batch),
+        "budget_bytes": plan.and_then(|plan| plan.budget),
+        "minimum_memory_bytes": plan.map(|plan| plan.minimum),
+        "plan": planned.map(|it| by_name(&it.plan.parts(&it.blueprint))),
+        "device": plan.map(Plan::device_name),
+        "gpu": plan.and_then(|plan| plan.gpu.as_ref()).map(|gpu| json!({
+            "budget_bytes": gpu.budget,
+            "minimum_memory_bytes": gpu.minimum,
+            "plan": by_name(&gpu.parts),
+        })),
+        "experts": planned.map(Planned::experts),
+        "experts_in_memory": planned.map(|it| it.plan.cache_slots().unwrap_or(it.experts())),
+        "token_bytes": planned.map(|it| it.blueprint.token_bytes()),
+        "worst_token_disk_bytes": planned.map(Planned::worst_token_disk_bytes),
+    })
+}
+
+fn text(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> String {
+    let mut text = format!("name          {}\n", excerpt(&contents.name));
+    text += &format!(
+        "architecture  {}{}\n\ntensors\n",
+        excerpt(contents.architecture.as_deref().unwrap_or("none")),
+        contents.tokens.map(|tokens| format!(", {tokens} tokens")).unwrap_or_default()
+    );
+    for (kind, &(count, bytes)) in &contents.types {
+        let size = kind.format().map_or("unsupported".into(), |_| Size(bytes).to_string());
+        text += &format!("  {:<10}{count:>6}{size:>14}\n", kind.to_string());
+    }
+    match outcome {
+        Ok(planned) => text + &plan_text(planned),
+        Err(obstacles) => {
+            let line = |error: &Error| format!("  {}\n", escape_controls(&error.to_string(), &[]));
+            text + "\nnibmul cannot run this file:\n"
+                + &String::from_iter(obstacles.iter().map(line))
+        }
+    }
+}
+
+fn plan_text(planned @ Planned { blueprint, plan }: &Planned) -> String {
+    let budget =
+        plan.budget.map_or("no budget".into(), |budget| format!("a budget of {}", Size(budget)));
+    let mut text =
+        format!("\nmemory, with {budget}, context {} and batch {}\n", plan.context, plan.batch);
+    text += &table(&plan.parts(blueprint));
+    if let Some(gpu) = &plan.gpu {
+        text += &format!("\nGPU memory, with a budget of {}\n", Size(gpu.budget));
+        text += &table(&gpu.parts);
+    }
+    if let Some(slots) = plan.cache_slots() {
+        text += &format!("\nThe cache holds {slots} of {} experts.", planned.experts());
+    }
+    text += &format!(
+        "\nA token reads {}, and at worst {} of it from the disk.",
+        Size(blueprint.token_bytes()),
+        Size(planned.worst_token_disk_bytes())
+    );
+    text += &format!("\nThe minimum is --memory {}M", plan.minimum.div_ceil(MIB));
+    if let Some(gpu) = &plan.gpu {
+        text += &format!(" and --gpu-memory {}M", gpu.minimum.div_ceil(MIB));
+    }
+    text + ".\n"
 }
 
 fn table(parts: &[(&str, u64)]) -> String {
@@ -33,83 +205,4 @@ fn table(parts: &[(&str, u64)]) -> String {
         format!("  {:<16}{:>14}\n", part.replace('_', " "), Size(bytes))
     };
     parts.iter().copied().filter(|part| part.1 > 0).chain([total]).map(line).collect()
-}
-
-impl Inspect {
-    pub fn execute(self) -> Result<()> {
-        let mut options = self.load.options()?;
-        options.draft = self.drafting.is_on();
-        let gguf = Gguf::open(&self.load.resolve()?)?;
-        let name =
-            gguf.metadata.get::<&str>("general.name").ok().flatten().unwrap_or("").to_owned();
-        let mut types = BTreeMap::<TensorType, (u64, u64)>::new();
-        for tensor in &gguf.tensors {
-            let (count, bytes) = types.entry(tensor.kind).or_default();
-            (*count, *bytes) = (*count + 1, *bytes + tensor.bytes);
-        }
-        let blueprint = Blueprint::new(gguf)?;
-        let plan = load::plan(&blueprint, &options, None)?;
-        let (model, parts, slots) = (&blueprint.model, plan.parts(&blueprint), plan.cache_slots());
-        let experts: usize = model.mixtures().map(|mixture| mixture.bank.count).sum();
-        let worst = plan.placement.streamed_bytes() + slots.map_or(0, |_| blueprint.expert_bytes());
-
-        if self.json {
-            let tensors = |&(count, bytes): &(u64, u64)| json!({"tensors": count, "bytes": bytes});
-            return print_json(&json!({
-                "name": name,
-                "architecture": model.architecture,
-                "tensor_types": types.iter().map(|(kind, sums)| (kind.to_string(), tensors(sums))).collect::<Map<_, _>>(),
-                "context": plan.context,
-                "batch": plan.batch,
-                "budget_bytes": plan.budget,
-                "minimum_memory_bytes": plan.minimum,
-                "plan": by_name(&parts),
-                "device": plan.device_name(),
-                "gpu": plan.gpu.as_ref().map(|gpu| json!({
-                    "budget_bytes": gpu.budget,
-                    "minimum_memory_bytes": gpu.minimum,
-                    "plan": by_name(&gpu.parts),
-                })),
-                "experts": experts,
-                "experts_in_memory": slots.unwrap_or(experts),
-                "token_bytes": blueprint.token_bytes(),
-                "worst_token_disk_bytes": worst,
-            }));
-        }
-
-        let mut text = format!("name          {}\n", excerpt(&name));
-        text += &format!(
-            "architecture  {}, {} tokens\n\ntensors\n",
-            model.architecture,
-            model.vocabulary_len()
-        );
-        for (kind, (count, bytes)) in types {
-            text += &format!("  {:<10}{count:>6}{:>14}\n", kind.to_string(), Size(bytes));
-        }
-        let budget = plan
-            .budget
-            .map_or("no budget".into(), |budget| format!("a budget of {}", Size(budget)));
-        text += &format!(
-            "\nmemory, with {budget}, context {} and batch {}\n",
-            plan.context, plan.batch
-        );
-        text += &table(&parts);
-        if let Some(gpu) = &plan.gpu {
-            text += &format!("\nGPU memory, with a budget of {}\n", Size(gpu.budget));
-            text += &table(&gpu.parts);
-        }
-        if let Some(slots) = slots {
-            text += &format!("\nThe cache holds {slots} of {experts} experts.");
-        }
-        text += &format!(
-            "\nA token reads {}, and at worst {} of it from the disk.",
-            Size(blueprint.token_bytes()),
-            Size(worst)
-        );
-        text += &format!("\nThe minimum is --memory {}M", plan.minimum.div_ceil(MIB));
-        if let Some(gpu) = &plan.gpu {
-            text += &format!(" and --gpu-memory {}M", gpu.minimum.div_ceil(MIB));
-        }
-        print(text + ".\n")
-    }
 }

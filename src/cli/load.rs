@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
-use super::output::note;
+use super::output::{note, warn};
 use super::progress::Bar;
 use crate::error::{Error, Result};
 use crate::generate::{Blueprint, Options, Plan};
+use crate::hub::{self, Located, Purpose};
 use crate::size::Size;
+use crate::sys;
 use crate::transfer::Limits;
-use crate::{hub, sys};
 
 /// Parses a count from 1 to `most`.
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
@@ -27,9 +28,9 @@ pub struct ModelName {
 }
 
 impl ModelName {
-    /// The GGUF's path, after any download and conversion.
-    pub fn resolve(&self, limits: &Limits) -> Result<PathBuf> {
-        hub::resolve(&self.model, limits, &Bar::new())
+    /// The GGUF, after any download and conversion that its `purpose` calls for.
+    pub fn locate(&self, purpose: Purpose, limits: &Limits) -> Result<Located> {
+        hub::resolve(&self.model, purpose, limits, &Bar::new())
     }
 }
 
@@ -134,19 +135,30 @@ impl Load {
         self.settings.options(self.budget.memory.map(|size| size.0))
     }
 
-    pub fn resolve(&self) -> Result<PathBuf> {
-        self.name.resolve(&self.settings.threads.limits(&self.budget))
+    pub fn locate(&self, purpose: Purpose) -> Result<Located> {
+        self.name.locate(purpose, &self.settings.threads.limits(&self.budget))
+    }
+
+    /// The GGUF's path. A model is downloaded only if its header passes `check`.
+    pub fn resolve(&self, check: impl Fn(&Blueprint) -> Result<()>) -> Result<PathBuf> {
+        self.locate(Purpose::Run(&check)).map(Located::into_path)
     }
 }
 
-/// Plans the memory, and says so if a GPU is passed over, or if the model will page although no
-/// budget was asked for.
+/// Refuses a model that cannot run with `options`.
+pub fn check_fits(blueprint: &Blueprint, options: &Options) -> Result<()> {
+    Plan::new(blueprint, options, None).map(drop)
+}
+
+/// Plans the memory and gives the model's warnings. It also says if a GPU is passed over, or if the
+/// model will page although no budget was asked for.
 pub fn plan(
     blueprint: &Blueprint,
     options: &Options,
     longest_prompt: Option<usize>,
 ) -> Result<Plan> {
     let plan = Plan::new(blueprint, options, longest_prompt)?;
+    blueprint.warnings(plan.context).iter().for_each(|text| warn(text));
     plan.note.as_deref().inspect(|text| note(text));
     if let (None, Some(budget), None) = (options.memory, plan.budget, &plan.gpu) {
         note(&format!(

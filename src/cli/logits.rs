@@ -24,7 +24,8 @@ pub struct Logits {
 impl Logits {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options()?;
-        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let blueprint =
+            Blueprint::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
         let plan = load::plan(&blueprint, &options, Some(self.tokens.len()))?;
         let width = blueprint.model.vocabulary_len();
         plan.check_prompt(&self.tokens, width)?;

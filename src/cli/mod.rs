@@ -12,6 +12,7 @@ mod load;
 mod logits;
 mod out_file;
 mod output;
+mod overlay;
 mod perplexity;
 mod progress;
 mod pull;
@@ -47,7 +48,7 @@ enum Command {
     Serve(serve::Serve),
     /// Measure speed and memory, at one budget or several
     Bench(bench::Bench),
-    /// Show a model's architecture, tensor types and memory plan
+    /// Show a model's architecture and tensor types, and its memory plan or why it cannot run
     Inspect(inspect::Inspect),
     /// Download a model, convert it if needed, and print the GGUF's path
     Pull(pull::Pull),
@@ -102,8 +103,8 @@ pub fn main() -> ExitCode {
     if !matches!(arguments.command, Command::BenchWorker { .. }) {
         crate::weights::disk::on_buffered_fallback(|path| {
             let path = path.display();
-            output::note(&format!(
-                "warning: direct I/O does not work for {path}, so reads are buffered and may be slower"
+            output::warn(&format!(
+                "direct I/O does not work for {path}, so reads are buffered and may be slower"
             ));
         });
     }

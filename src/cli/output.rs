@@ -47,6 +47,10 @@ pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
 }
 
+pub fn warn(text: &str) {
+    note(&format!("warning: {text}"));
+}
+
 /// Escapes control characters but for line ends and tabs, because text from a model file
 /// could otherwise drive the terminal.
 pub fn printable(text: &str) -> String {

@@ -10,7 +10,7 @@ use super::input;
 use super::load::{self, Load, count};
 use super::output::{note, print, print_json};
 use crate::error::{Result, fail};
-use crate::generate::{Blueprint, Runner};
+use crate::generate::{Blueprint, Options, Runner};
 
 /// llama-perplexity's default, so that the two can be compared.
 const DEFAULT_CONTEXT: usize = 512;
@@ -34,8 +34,17 @@ impl Perplexity {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
         let text = input::read_passage(Some(&self.text_file), options.memory)?;
-        let mut blueprint = Blueprint::open(&self.load.resolve()?)?;
-        let context = *options.context.get_or_insert(DEFAULT_CONTEXT.min(blueprint.model.context));
+        let asked = options.context;
+        let chunk =
+            |blueprint: &Blueprint| asked.unwrap_or(DEFAULT_CONTEXT.min(blueprint.model.context));
+        let path = self.load.resolve(|blueprint| {
+            load::check_fits(
+                blueprint,
+                &Options { context: Some(chunk(blueprint)), ..options.clone() },
+            )
+        })?;
+        let mut blueprint = Blueprint::open(&path)?;
+        let context = *options.context.insert(chunk(&blueprint));
         load::prepare_for_text(&mut blueprint, &options)?;
         let mut tokens = blueprint.vocabulary.raw_prompt(&text)?;
         drop(text);

@@ -2,12 +2,13 @@
 
 use clap::Args;
 
-use super::load::{Budget, ModelName, Threads};
+use super::load::{self, Budget, ModelName, Threads};
 use super::output::print;
 use super::progress::Bar;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::generate::{Blueprint, Options};
 use crate::gguf::Gguf;
-use crate::hub;
+use crate::hub::{self, Purpose};
 
 #[derive(Args)]
 pub struct Pull {
@@ -21,8 +22,26 @@ pub struct Pull {
 
 impl Pull {
     pub fn execute(self) -> Result<()> {
-        let path = hub::pull(&self.name.model, &self.threads.limits(&self.budget), &Bar::new())?;
+        let limits = self.threads.limits(&self.budget);
+        let check = |blueprint: &Blueprint| match limits.memory {
+            Some(budget) => check_budget(blueprint, budget),
+            None => Ok(()),
+        };
+        let path =
+            hub::pull(&self.name.model, Purpose::Run(&check), &limits, &Bar::new())?.into_path();
         Gguf::open(&path)?;
         print([path.as_os_str().as_encoded_bytes(), b"\n"].concat())
     }
+}
+
+/// How the model will be run is not known yet, so only a budget that never works is refused.
+fn check_budget(blueprint: &Blueprint, budget: u64) -> Result<()> {
+    let least =
+        Options { memory: Some(budget), context: Some(1), threads: Some(1), ..Options::default() };
+    load::check_fits(blueprint, &least).map_err(|error| match error {
+        Error::BudgetTooSmall { minimum, .. } => {
+            Error::BudgetTooSmall { task: "run this model with any --ctx".into(), budget, minimum }
+        }
+        error => error,
+    })
 }

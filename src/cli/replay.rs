@@ -23,13 +23,15 @@ pub struct Replay {
 
 impl Replay {
     pub fn execute(self) -> Result<()> {
-        let blueprint = Blueprint::open(&self.load.resolve()?)?;
+        let options = self.load.options()?;
+        let blueprint =
+            Blueprint::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
         let texts = self
             .text_files
             .iter()
             .map(|path| read_tokens(&blueprint, path))
             .collect::<Result<Vec<_>>>()?;
-        let plan = load::plan(&blueprint, &self.load.options()?, None)?;
+        let plan = load::plan(&blueprint, &options, None)?;
         let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
         for (path, tokens) in self.text_files.iter().zip(texts) {
             let Some(trace) = Trace::record(&mut runner, &tokens)? else {

@@ -12,6 +12,7 @@ use super::answer::{Persona, SamplingFlags};
 use super::input;
 use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_answer, print_json};
+use super::overlay::{Overlay, TemplateFlags};
 use crate::error::Result;
 use crate::generate::{Answer, Blueprint, Request, Session, StopReason};
 use crate::size::Size;
@@ -28,10 +29,12 @@ pub struct Run {
     #[arg(short, long, value_name = "PROMPT_FILE", conflicts_with = "prompt")]
     file: Option<PathBuf>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long, conflicts_with_all = ["system", "think"])]
+    #[arg(long, conflicts_with_all = ["system", "think", "chat_template", "chat_template_file"])]
     raw: bool,
     #[command(flatten)]
     persona: Persona,
+    #[command(flatten)]
+    template: TemplateFlags,
     /// The longest answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -55,9 +58,15 @@ impl Run {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
         options.draft = self.drafting.is_on();
-        let path = self.load.resolve()?;
+        let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
+        let path = self.load.resolve(|blueprint| {
+            if !self.raw {
+                overlay.require_template(blueprint)?;
+            }
+            load::check_fits(blueprint, &options)
+        })?;
         let started = Instant::now();
-        let mut blueprint = Blueprint::open(&path)?;
+        let mut blueprint = Blueprint::new(overlay.header(&path)?)?;
         let header_time = started.elapsed();
 
         load::prepare_for_text(&mut blueprint, &options)?;
@@ -66,23 +75,26 @@ impl Run {
         let prompt = if self.raw {
             blueprint.vocabulary.raw_prompt(&{ text })?
         } else {
-            let mut messages = self.persona.opening();
+            let mut messages = self.persona.opening(&overlay.modelfile);
             messages.push(Message::user(text));
             blueprint.vocabulary.chat_prompt(&messages, self.persona.thinking())?
         };
         let plan = load::plan(&blueprint, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, blueprint.model.vocabulary_len())?;
+        overlay.warn(self.raw);
+        let job = overlay.job(self.request(&overlay, &blueprint), &blueprint.vocabulary);
         let token_bytes = blueprint.token_bytes();
         let mut session = Session::load(blueprint, plan)?;
         let load_time = header_time + started.elapsed();
 
         let mut written = Ok(());
-        let answer = session.generate(&prompt, &self.request(session.request()), |text| {
+        let on_text = |text: &str| {
             if !self.json {
                 written = print_answer(text);
             }
             if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
+        };
+        let answer = session.answer(&prompt, job, on_text, || true)?;
         written?;
         let report =
             Report { session: &session, prompt: &prompt, answer: &answer, load_time, token_bytes };
@@ -109,9 +121,9 @@ impl Run {
         read(self.file.as_deref(), memory)
     }
 
-    fn request(&self, Request { sampling: default, .. }: Request) -> Request {
+    fn request(&self, overlay: &Overlay, blueprint: &Blueprint) -> Request {
         Request {
-            sampling: self.sampling.over(&default),
+            sampling: self.sampling.over(&overlay.modelfile, &blueprint.sampling),
             max_tokens: self.max_tokens,
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,

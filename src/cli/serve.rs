@@ -10,7 +10,8 @@ use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 
 use super::answer::SamplingFlags;
 use super::load::{self, Drafting, Load, count};
-use super::output::note;
+use super::output::{note, warn};
+use super::overlay::{Overlay, TemplateFlags};
 use crate::error::{Error, Result};
 use crate::serve::{self, Planned, Settings};
 use crate::size::Size;
@@ -53,6 +54,8 @@ pub struct Serve {
     alias: Option<String>,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    template: TemplateFlags,
     #[command(flatten)]
     drafting: Drafting,
     #[command(flatten)]
@@ -128,7 +131,7 @@ impl Serve {
             cause,
         })?;
 
-        let path = self.load.resolve()?;
+        let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
         let has_key = self.api_key.is_some();
         let settings = Settings {
             name: self.alias.unwrap_or_else(|| name(&self.load.name.model)),
@@ -139,13 +142,19 @@ impl Serve {
             api_key: self.api_key,
             origins: self.allow_origin,
             hosts: self.allow_host,
+            modelfile: overlay.modelfile.clone(),
         };
+        let path = self.load.resolve(|blueprint| {
+            load::check_fits(blueprint, &settings.add_share(blueprint, options.clone()))
+        })?;
         let plan = |blueprint: &_, options: &_| load::plan(blueprint, options, None);
-        let mut planned = Planned::new(&path, options, &settings, plan)?;
-        planned.blueprint.sampling = self.sampling.over(&planned.blueprint.sampling);
+        let mut planned = Planned::new(&path, overlay.header(&path)?, options, &settings, plan)?;
+        overlay.warn(false);
+        planned.blueprint.sampling =
+            self.sampling.over(&overlay.modelfile, &planned.blueprint.sampling);
         serve::serve(listener, &path, planned, settings, |address, body| {
             if !address.ip().is_loopback() && !has_key {
-                note("warning: anyone who can reach this address can use the model: see --api-key");
+                warn("anyone who can reach this address can use the model: see --api-key");
             }
             note(&format!(
                 "listening on http://{address} for requests of up to {}",

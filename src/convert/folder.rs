@@ -8,9 +8,10 @@ use nibmul_kernels::Format;
 use super::config::Config;
 use super::safetensors::Tensors;
 pub use super::safetensors::{INDEX, SINGLE, file_names as weight_files};
-use super::source::{self, Order, Source, SourceFile, SourceTensor, Weights};
+use super::source::{self, Order, Source, SourceFile, SourceTensor, Stored, Weights};
 use super::{Limits, memory, tokenizer};
 use crate::error::{Result, fail};
+use crate::model::MAX_LAYERS;
 
 /// Every file that a conversion reads, other than the weights. The first two are required.
 pub const DESCRIPTION_FILES: [&str; 7] = [
@@ -77,25 +78,41 @@ pub(super) fn open(folder: &Path, name: &str, limits: &Limits) -> Result<Source>
         SourceFile::open(&path, limits)
     };
     let files = weight_files(folder)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    let tensors = rename(&config, Tensors::read(&files)?, &files, limits)?;
+    let tensors = rename(&config, Some(Tensors::read(&files)?), &files, limits)?;
     Ok(Source { metadata: config.metadata, files, tensors, threads })
+}
+
+/// What [`open`] would give if the weights were as `config.json` says. It has no files to read.
+pub(super) fn outline(folder: &Path, name: &str, limits: &Limits) -> Result<Source> {
+    let mut config = describe(folder)?;
+    config.metadata.set("general.name", name);
+    // Without the weights, nothing else bounds the list of tensors.
+    if config.layers > MAX_LAYERS as u64 {
+        let layers = config.layers;
+        fail!(
+            InvalidModel,
+            "config.json claims {layers} layers; at most {MAX_LAYERS} are supported"
+        );
+    }
+    let tensors = rename(&config, None, &[], limits)?;
+    Ok(Source { metadata: config.metadata, files: Vec::new(), tensors, threads: 0 })
 }
 
 /// Every tensor that the configuration calls for, as GGUF names and orders it.
 fn rename(
     config: &Config,
-    stored: Tensors,
+    stored: Option<Tensors>,
     files: &[SourceFile],
     limits: &Limits,
 ) -> Result<Vec<SourceTensor>> {
     const HEAD: &str = "lm_head.weight";
     let mut model = Renamer { stored, renamed: Vec::new() };
     let (table, width) = ([config.vocabulary, config.width], config.width);
-    let embeddings = model.stored.take("model.embed_tokens.weight", &table)?;
+    let embeddings = model.take("model.embed_tokens.weight", &table)?;
     model.push("token_embd", &table, Weights::Stored(embeddings, Order::Same));
     model.add("model.norm", "output_norm", &[width], Order::Same)?;
-    if !config.is_tied || model.stored.names().any(|name| name == HEAD) {
-        let head = model.stored.take(HEAD, &table)?;
+    if !config.is_tied || model.names().any(|name| name == HEAD) {
+        let head = model.take(HEAD, &table)?;
         // As in transformers, a head that differs is kept even if config.json ties it.
         let count = config.vocabulary * width;
         if !config.is_tied || !source::are_equal(files, [embeddings, head], count, limits)? {
@@ -108,7 +125,7 @@ fn rename(
     (0..config.layers).try_for_each(|layer| model.add_layer(config, layer))?;
 
     let is_redundant = |name: &str| name.ends_with("emb.inv_freq");
-    if let Some(name) = model.stored.names().find(|name| !is_redundant(name)) {
+    if let Some(name) = model.names().find(|name| !is_redundant(name)) {
         fail!(
             Unsupported,
             "the weights hold {name:?}, which has no place in the model that config.json \
@@ -120,18 +137,29 @@ fn rename(
 
 /// Shapes here are those of safetensors, with the row length last.
 struct Renamer {
-    stored: Tensors,
+    /// `None` in an outline.
+    stored: Option<Tensors>,
     renamed: Vec<SourceTensor>,
 }
 
 impl Renamer {
+    fn take(&mut self, name: &str, shape: &[u64]) -> Result<Stored> {
+        let nowhere = Stored { file: 0, offset: 0, format: Format::F32 };
+        self.stored.as_mut().map_or(Ok(nowhere), |stored| stored.take(name, shape))
+    }
+
+    /// Of the stored tensors that were not taken.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.stored.iter().flat_map(Tensors::names)
+    }
+
     fn push(&mut self, name: &str, shape: &[u64], weights: Weights) {
         let (name, shape) = (format!("{name}.weight"), shape.iter().rev().copied().collect());
         self.renamed.push(SourceTensor { name, shape, unquantized: Format::F32, weights });
     }
 
     fn add(&mut self, from: &str, to: &str, shape: &[u64], order: Order) -> Result<()> {
-        let stored = self.stored.take(&format!("{from}.weight"), shape)?;
+        let stored = self.take(&format!("{from}.weight"), shape)?;
         self.push(to, shape, Weights::Stored(stored, order));
         Ok(())
     }
@@ -160,7 +188,7 @@ impl Renamer {
         add("block_sparse_moe.output_linear", "ffn_down_exps", &[experts, width, hidden], same)?;
         // Each expert's gate is stored on top of its up matrix.
         let fused = format!("model.layers.{layer}.block_sparse_moe.input_linear.weight");
-        let fused = self.stored.take(&fused, &[experts, 2 * hidden, width])?;
+        let fused = self.take(&fused, &[experts, 2 * hidden, width])?;
         for (which, name) in [(0, "ffn_gate_exps"), (1, "ffn_up_exps")] {
             let weights = Weights::Stored(fused, Order::EveryOther { len: hidden * width, which });
             self.push(&format!("blk.{layer}.{name}"), &[experts, hidden, width], weights);

@@ -24,7 +24,7 @@ use std::path::Path;
 pub use mix::Target;
 
 use crate::error::{Error, Result, fail};
-use crate::gguf::Writer;
+use crate::gguf::{Gguf, Writer};
 use crate::transfer::{Limits, PacedFile, Progress, ReleaseOnDrop, Staged};
 use source::Source;
 
@@ -75,6 +75,14 @@ pub(crate) fn convert_named(
     let mut file = writer.finish().map_err(&failed)?;
     file.get_mut().sync().map_err(&failed)?;
     staged.commit()
+}
+
+/// The header that converting `folder` would give, from its small files alone. No tensor has an
+/// offset, and a head that `config.json` ties is taken to be tied.
+pub(crate) fn preview(folder: &Path, name: &str, target: Target, limits: &Limits) -> Result<Gguf> {
+    let mut source = folder::outline(folder, name, limits)?;
+    let tensors = mix::assign(&mut source, target)?;
+    Ok(Gguf { metadata: source.metadata, tensors, shards: vec![folder.into()] })
 }
 
 /// Refuses an output that would take the place of anything but an earlier result.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Sampling;
 use super::vocabulary::Vocabulary;
-use crate::error::{Result, fail};
+use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::model::Model;
 use crate::text::Tokenizer;
@@ -25,25 +25,49 @@ impl Blueprint {
         Self::new(Gguf::open(path)?)
     }
 
-    pub fn new(Gguf { mut metadata, tensors, shards }: Gguf) -> Result<Self> {
+    pub fn new(gguf: Gguf) -> Result<Self> {
+        Self::or_obstacles(gguf).map_err(|mut obstacles| obstacles.swap_remove(0))
+    }
+
+    /// On failure, the first fault of each part: the model, the tokenizer and the sampling.
+    pub fn or_obstacles(Gguf { mut metadata, tensors, shards }: Gguf) -> Result<Self, Vec<Error>> {
         // A tensor's name, shape and handles, in all the lists that hold them.
         const PER_TENSOR: usize = 768;
         let header_bytes =
             metadata.heap_bytes() + Tokenizer::peak_bytes(&metadata) + PER_TENSOR * tensors.len();
         let mut catalog = Catalog::new(tensors, shards);
-        let model = Model::new(&metadata, &mut catalog)?;
-        let vocabulary = Vocabulary::new(&mut metadata)?;
+        let (model, vocabulary, sampling) = match (
+            Model::new(&metadata, &mut catalog),
+            Vocabulary::new(&mut metadata),
+            Sampling::of_model(&metadata),
+        ) {
+            (Ok(model), Ok(vocabulary), Ok(sampling)) => (model, vocabulary, sampling),
+            (model, vocabulary, sampling) => {
+                return Err([model.err(), vocabulary.err(), sampling.err()]
+                    .into_iter()
+                    .flatten()
+                    .collect());
+            }
+        };
         let (tokens, rows) = (vocabulary.tokenizer.vocabulary_len(), model.vocabulary_len());
         if tokens != rows {
-            fail!(InvalidModel, "the model has {tokens} tokens but {rows} embeddings");
+            let problem = format!("the model has {tokens} tokens but {rows} embeddings");
+            return Err(vec![Error::InvalidModel(problem)]);
         }
-        Ok(Self {
-            model,
-            catalog,
-            vocabulary,
-            sampling: Sampling::of_model(&metadata)?,
-            header_bytes: header_bytes as u64,
-        })
+        Ok(Self { model, catalog, vocabulary, sampling, header_bytes: header_bytes as u64 })
+    }
+
+    /// All that could make the answers wrong with this `context`. Each is one line.
+    pub fn warnings(&self, context: usize) -> Vec<String> {
+        let mut warnings = [self.model.warnings(), self.vocabulary.tokenizer.warnings()].concat();
+        if context > self.model.context {
+            warnings.push(format!(
+                "the context is {context} tokens, but the model was trained for {}, so its answers \
+                 may get worse beyond that: see --ctx",
+                self.model.context
+            ));
+        }
+        warnings
     }
 
     /// The most that the process holds before anything is loaded.

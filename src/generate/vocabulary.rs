@@ -44,11 +44,12 @@ impl Vocabulary {
 
     /// Only the text's own tokens. `special` is whether special tokens in it are parsed.
     pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        // No word is longer than two neighbouring runs, one of white space and one without.
-        let runs =
-            text.as_bytes().chunk_by(|a, b| a.is_ascii_whitespace() == b.is_ascii_whitespace());
-        let word = text.len().min(2 * runs.map(<[u8]>::len).max().unwrap_or(0) + 1);
-        self.make_room(BYTES_TO_ENCODE * text.len() as u64 + BYTES_TO_MERGE * word as u64)?;
+        let needed =
+            |word: usize| BYTES_TO_ENCODE * text.len() as u64 + BYTES_TO_MERGE * word as u64;
+        // Finding the longest word takes a pass of its own, which most texts are too short to need.
+        if self.make_room(needed(text.len())).is_err() {
+            self.make_room(needed(self.tokenizer.longest_word(text.as_bytes(), special)?))?;
+        }
         self.tokenizer.encode_with(text.as_bytes(), special)
     }
 
@@ -87,11 +88,20 @@ impl Vocabulary {
         self.template.as_ref().map_or("", ChatTemplate::source)
     }
 
+    pub fn template(&self) -> Result<&ChatTemplate> {
+        let Some(template) = &self.template else {
+            fail!(
+                Template,
+                "the model has no chat template: give it one with --chat-template-file, or a raw \
+                 prompt with `run --raw`"
+            );
+        };
+        Ok(template)
+    }
+
     /// Runs the chat template on an object with `messages`, and anything else that it reads.
     pub fn render(&self, variables: Value) -> Result<String> {
-        let Some(template) = &self.template else {
-            fail!(Template, "the model has no chat template: give it a raw prompt, with --raw");
-        };
+        let template = self.template()?;
         self.make_room(BYTES_TO_RENDER * json_bytes(&variables) as u64)?;
         template.render(variables, self.room.is_some())
     }

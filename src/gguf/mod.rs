@@ -15,6 +15,7 @@ use std::path::PathBuf;
 #[cfg(feature = "convert")]
 pub use identify::failed_download;
 pub use metadata::{Metadata, Number, NumberKind, Numbers, Strings, Value};
+pub use read::Header;
 pub use tensor::{TensorInfo, TensorType};
 #[cfg(any(test, feature = "convert"))]
 pub use write::Writer;
@@ -27,7 +28,7 @@ const MAX_NAME_BYTES: usize = 256;
 const MAX_TENSORS: u64 = 1 << 16;
 
 /// The header of a model: of one file, or of all its shards together.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Gguf {
     pub metadata: Metadata,
     pub tensors: Vec<TensorInfo>,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use super::metadata::{ARRAY_ID, STRING_ID};
@@ -18,34 +18,45 @@ const MAX_HEADER_BYTES: u64 = 96 << 20;
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_DIMENSIONS: u32 = 8;
 
-/// The file's metadata and tensors, all of which lie inside it.
-pub fn header(path: &Path) -> Result<(Metadata, Vec<TensorInfo>)> {
-    let stat = path.metadata().map_err(Error::io("open", path))?;
-    if !stat.is_file() {
-        let kind = if stat.is_dir() { "a folder" } else { "a pipe or a device" };
-        fail!(InvalidModel, "{} is {kind}, not a GGUF file", path.display());
-    }
-    let file = File::open(path).map_err(Error::io("open", path))?;
-    // Read-ahead would pull weights into the page cache, outside any budget.
-    sys::disable_read_ahead(&file);
-    let input = BufReader::with_capacity(256 << 10, file);
-    let mut reader = Reader { input, path, position: 0, file_bytes: stat.len() };
-    reader.signature()?;
-    let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
-    let metadata = reader.metadata(key_count)?;
-    let mut tensors = reader.tensors(tensor_count)?;
-    reader.place(&mut tensors, super::alignment(&metadata)?)?;
-    Ok((metadata, tensors))
+/// One file's metadata and tensors, all of which lie inside it.
+pub struct Header {
+    pub metadata: Metadata,
+    pub tensors: Vec<TensorInfo>,
 }
 
-struct Reader<'a> {
-    input: BufReader<File>,
+impl Header {
+    pub fn open(path: &Path) -> Result<Self> {
+        let stat = path.metadata().map_err(Error::io("open", path))?;
+        if !stat.is_file() {
+            let kind = if stat.is_dir() { "a folder" } else { "a pipe or a device" };
+            fail!(InvalidModel, "{} is {kind}, not a GGUF file", path.display());
+        }
+        let file = File::open(path).map_err(Error::io("open", path))?;
+        // Read-ahead would pull weights into the page cache, outside any budget.
+        sys::disable_read_ahead(&file);
+        Self::read(BufReader::with_capacity(256 << 10, file), path, stat.len())
+    }
+
+    /// Reads no more of `input` than the header. `path` is only for messages.
+    pub fn read(input: impl BufRead, path: &Path, file_bytes: u64) -> Result<Self> {
+        let mut reader = Reader { input, path, position: 0, file_bytes };
+        reader.signature()?;
+        let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
+        let metadata = reader.metadata(key_count)?;
+        let mut tensors = reader.tensors(tensor_count)?;
+        reader.place(&mut tensors, super::alignment(&metadata)?)?;
+        Ok(Self { metadata, tensors })
+    }
+}
+
+struct Reader<'a, R> {
+    input: R,
     path: &'a Path,
     position: u64,
     file_bytes: u64,
 }
 
-impl Reader<'_> {
+impl<R: BufRead> Reader<'_, R> {
     fn damaged<T>(&self, problem: impl std::fmt::Display) -> Result<T> {
         fail!(InvalidModel, "{} is damaged: {problem}; download it again", self.path.display())
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::{Gguf, MAX_TENSORS, Metadata, TensorInfo, identify, read};
+use super::{Gguf, Header, MAX_TENSORS, Metadata, TensorInfo, identify};
 use crate::error::{Result, fail};
 
 /// Real models have up to a few dozen.
@@ -12,7 +12,20 @@ const MAX_SHARDS: u32 = 1024;
 impl Gguf {
     /// Reads the header of `path` and, if it is the first shard of several, those of the rest.
     pub fn open(path: &Path) -> Result<Self> {
-        let (metadata, tensors) = read::header(path)?;
+        Self::join(path, |index, path| {
+            (index == 0 || path.exists()).then(|| Header::open(path)).transpose()
+        })
+    }
+
+    /// The same, wherever the files are. `read` gets a shard's index and path, and gives its
+    /// header, or `None` if there is no such file.
+    pub fn join(
+        path: &Path,
+        read: impl Fn(usize, &Path) -> Result<Option<Header>>,
+    ) -> Result<Self> {
+        let Some(Header { metadata, tensors }) = read(0, path)? else {
+            fail!(InvalidModel, "{} is missing", path.display());
+        };
         identify::refuse_companion(&metadata, path)?;
         let (index, count) = shard_position(&metadata)?;
         let mut gguf = Self { metadata, tensors, shards: vec![path.to_owned()] };
@@ -28,7 +41,9 @@ impl Gguf {
         if count > 1 {
             let mut names = gguf.tensors.iter().map(|tensor| tensor.name.clone()).collect();
             for index in 1..count {
-                gguf.add_shard(sibling(path, index, count)?, (index, count), &mut names)?;
+                let path = sibling(path, index, count)?;
+                let header = read(index as usize, &path)?;
+                gguf.add_shard(path, header, (index, count), &mut names)?;
             }
         }
         let found = gguf.tensors.len() as u64;
@@ -45,14 +60,14 @@ impl Gguf {
     fn add_shard(
         &mut self,
         path: PathBuf,
+        header: Option<Header>,
         position: (u64, u64),
         names: &mut HashSet<String>,
     ) -> Result<()> {
         let (name, number, count) = (path.display(), position.0 + 1, position.1);
-        if !path.exists() {
+        let Some(Header { metadata, tensors }) = header else {
             fail!(InvalidModel, "shard {number} of {count} is missing: download {name}");
-        }
-        let (metadata, tensors) = read::header(&path)?;
+        };
         if (self.tensors.len() + tensors.len()) as u64 > MAX_TENSORS {
             fail!(InvalidModel, "with {name}, the model has over {MAX_TENSORS} tensors");
         }

@@ -250,7 +250,7 @@ fn a_wrong_or_missing_shard_is_named() {
 fn the_limit_on_tensors_covers_all_shards() {
     let folder = TempDir::new().unwrap();
     let paths = write_shards(folder.path());
-    let (metadata, _) = read::header(&paths[2]).unwrap();
+    let metadata = Header::open(&paths[2]).unwrap().metadata;
     let many: Vec<_> =
         (0..MAX_TENSORS).map(|n| tensor(&n.to_string(), &[0], Format::F32)).collect();
     fs::write(&paths[2], encode(&metadata, &many, 64)).unwrap();

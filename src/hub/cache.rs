@@ -68,6 +68,19 @@ impl Cache {
         replace(&self.folder.join("refs").join("main"), listing.commit.as_bytes())
     }
 
+    fn default_path(&self, commit: &str) -> PathBuf {
+        self.folder.join("nibmul").join("defaults").join(commit)
+    }
+
+    /// Records which file a name without a quant came to mean, so that it does offline too.
+    pub fn record_default(&self, commit: &str, file: &RemoteFile) -> Result<()> {
+        replace(&self.default_path(commit), file.path.as_bytes())
+    }
+
+    pub fn default_file(&self, commit: &str) -> Option<String> {
+        fs::read_to_string(self.default_path(commit)).ok()
+    }
+
     fn listings_folder(&self) -> PathBuf {
         self.folder.join("nibmul").join("listings")
     }

@@ -8,11 +8,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::Job;
-use crate::error::Error;
+use crate::error::{Error, Result, fail};
 
 const MAX_REDIRECTS: u32 = 10;
 const MAX_JSON_BYTES: u64 = 16 << 20;
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// The hub counts requests in windows of five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(301);
 pub const ATTEMPTS: u32 = 5;
 
 /// Why a request failed.
@@ -50,7 +51,14 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(repository: String, job: Job<'a>) -> Self {
+    pub fn new(repository: String, job: Job<'a>) -> Result<Self> {
+        if let Some(variable) = job.settings.invalid_proxy {
+            fail!(
+                Hub,
+                "{variable} is not a proxy's address, such as http://HOST:PORT or \
+                 socks5://HOST:PORT: correct it, or unset it to connect directly"
+            );
+        }
         let agent = Agent::config_builder()
             .http_status_as_error(false)
             // `get` follows them, to decide where the token goes.
@@ -60,7 +68,12 @@ impl<'a> Client<'a> {
             .tls_config(tls())
             .build()
             .new_agent();
-        Self { job, repository, agent, token: job.settings.read_token() }
+        Ok(Self { job, repository, agent, token: job.settings.read_token() })
+    }
+
+    pub fn file_url(&self, commit: &str, path: &str) -> String {
+        let (endpoint, repository) = (&self.job.settings.endpoint, &self.repository);
+        format!("{endpoint}/{repository}/resolve/{commit}/{}", escape(path))
     }
 
     /// Calls `request` until it succeeds, fails for good, or has failed `attempts` times.
@@ -85,18 +98,23 @@ impl<'a> Client<'a> {
 
     /// What to tell the user when `fault` is the last word.
     pub fn give_up(&self, fault: Fault) -> Error {
+        let proxy = self.job.settings.proxy.as_ref();
+        let or_proxy =
+            proxy.map(|proxy| format!(" and the proxy at {}:{},", proxy.host(), proxy.port()));
         match fault {
             Fault::Final(error) => error,
             Fault::Passing { problem, .. } => Error::Hub(format!(
-                "cannot download {} from {}: {problem}; check the connection and try again",
-                self.repository, self.job.settings.endpoint
+                "cannot download {} from {}: {problem}; check the connection{} and try again",
+                self.repository,
+                self.job.settings.endpoint,
+                or_proxy.unwrap_or_default()
             )),
         }
     }
 
     /// The parsed answer, and the address of its next page if it has one.
     pub fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>), Fault> {
-        let response = self.get(url, 0, self.job.settings.metadata_timeout)?;
+        let response = self.get(url, None, self.job.settings.metadata_timeout)?;
         let next = header(&response, "link").and_then(|links| {
             let next = links.split(',').find(|link| link.contains("rel=\"next\""))?;
             Some(join(url, next.split_once('<')?.1.split_once('>')?.0))
@@ -109,8 +127,25 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for the bytes from `start` on. The answer has the status 200, 206 or 416.
-    pub fn get(&self, url: &str, start: u64, timeout: Duration) -> Result<Response<Body>, Fault> {
+    /// Asks for a file from `start` to `end`, or to its own end. There is a range even for the
+    /// whole file, because without one the hub refuses a very large file.
+    pub fn get_range(
+        &self,
+        url: &str,
+        start: u64,
+        end: Option<u64>,
+    ) -> Result<Response<Body>, Fault> {
+        let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
+        self.get(url, Some(&format!("bytes={start}-{last}")), self.job.settings.download_timeout)
+    }
+
+    /// The answer has the status 200, 206 or 416.
+    fn get(
+        &self,
+        url: &str,
+        range: Option<&str>,
+        timeout: Duration,
+    ) -> Result<Response<Body>, Fault> {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = (self.agent.get(&url).config())
@@ -123,8 +158,8 @@ impl<'a> Client<'a> {
             if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            if start > 0 {
-                request = request.header("Range", format!("bytes={start}-"));
+            if let Some(range) = range {
+                request = request.header("Range", range);
             }
             let response = request.call().map_err(|error| match error {
                 ureq::Error::Http(_) | ureq::Error::BadUri(_) => Fault::hub(format!(
@@ -146,8 +181,8 @@ impl<'a> Client<'a> {
         let page = format!("{}/{repository}", self.job.settings.endpoint);
         let meaning = match (status.as_u16(), header(response, "x-error-code")) {
             (408 | 429 | 500.., _) => {
-                let seconds = header(response, "retry-after").and_then(|text| text.parse().ok());
-                let retry_after = Duration::from_secs(seconds.unwrap_or(0)).min(MAX_RETRY_AFTER);
+                let retry_after =
+                    wait_asked(header(response, "retry-after"), header(response, "ratelimit"));
                 return Fault::Passing {
                     problem: format!("the hub answered {status}"),
                     retry_after,
@@ -174,7 +209,29 @@ impl<'a> Client<'a> {
     }
 }
 
-pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+/// The wait that the headers `Retry-After` and `RateLimit` ask for. The second lists quotas as
+/// `"api";r=0;t=55`: the requests that remain, and the seconds until there are more.
+pub fn wait_asked(retry_after: Option<&str>, rate_limit: Option<&str>) -> Duration {
+    let until_reset = |quota: &str| {
+        let number =
+            |name| quota.split(';').find_map(|part| part.trim().strip_prefix(name)?.parse().ok());
+        // The seconds are rounded down.
+        number("t=")
+            .filter(|_| number("r=") == Some(0))
+            .map(|seconds: u64| seconds.saturating_add(1))
+    };
+    let resets = rate_limit.unwrap_or_default().split(',').filter_map(until_reset);
+    let seconds = resets.chain(retry_after.and_then(|text| text.parse().ok())).max();
+    Duration::from_secs(seconds.unwrap_or(0)).min(LONGEST_WAIT)
+}
+
+/// Whether `response` is a part of a file, from byte `start` on.
+pub fn starts_at(response: &Response<Body>, start: u64) -> bool {
+    let range = header(response, "content-range").unwrap_or_default();
+    response.status() == 206 && range.starts_with(&format!("bytes {start}-"))
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
@@ -199,7 +256,7 @@ fn join(base: &str, location: &str) -> String {
 }
 
 /// A file's path as part of an address.
-pub fn escape(path: &str) -> String {
+fn escape(path: &str) -> String {
     let escape = |byte: u8| match byte {
         b'-' | b'.' | b'_' | b'~' | b'/' => char::from(byte).to_string(),
         _ if byte.is_ascii_alphanumeric() => char::from(byte).to_string(),

@@ -36,8 +36,7 @@ pub fn fetch(client: &Client, cache: &Cache, commit: &str, file: &RemoteFile) ->
     let blob = cache.blob(&file.hash);
     if !cache::has_size(&blob, file.size) {
         cache::create_parent(&blob)?;
-        let (endpoint, repository) = (&client.job.settings.endpoint, &client.repository);
-        let url = format!("{endpoint}/{repository}/resolve/{commit}/{}", client::escape(name));
+        let url = client.file_url(commit, name);
         let path = blob.with_extension("incomplete");
         client.job.progress.start(name, file.size);
         let downloaded = download(client, &url, file, &path);
@@ -179,11 +178,10 @@ impl Partial<'_> {
 
     /// A body that starts at `len`, which is set to zero if the server cannot resume.
     fn request(&mut self, url: &str) -> Result<impl Read + use<>, Fault> {
-        let response = self.client.get(url, self.len, self.client.job.settings.download_timeout)?;
-        let range = client::header(&response, "content-range").unwrap_or_default();
+        let response = self.client.get_range(url, self.len, None)?;
         match response.status().as_u16() {
             200 => self.forget(),
-            206 if range.starts_with(&format!("bytes {}-", self.len)) => {}
+            _ if client::starts_at(&response, self.len) => {}
             _ => {
                 self.forget();
                 return Err(Fault::passing("the server cannot resume the download"));

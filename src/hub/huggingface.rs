@@ -4,37 +4,44 @@ use std::path::PathBuf;
 
 use super::cache::{self, Cache};
 use super::client::{ATTEMPTS, Client, Fault};
-use super::listing::Listing;
+use super::listing::{Listing, RemoteFile};
 use super::reference::Reference;
-use super::select::{self, Choice};
-use super::{Job, Revision, download, folder};
+use super::select::{self, Choice, Shards};
+use super::{Job, Located, Purpose, Revision, download, folder, header, survey};
 use crate::convert::folder::{DESCRIPTION_FILES, SINGLE};
 use crate::convert::{self, Target};
-use crate::error::{Result, fail};
+use crate::error::{Error, Result, fail};
+use crate::generate::Blueprint;
+use crate::sys;
 use crate::transfer::PROCESS_BYTES;
 
-pub fn locate(reference: &Reference, revision: Revision, job: Job) -> Result<PathBuf> {
+pub fn locate(reference: &Reference, revision: Revision, job: Job) -> Result<Located> {
     let repository = Repository { reference, cache: Cache::new(reference, job.settings)?, job };
     let (cached, name) = (repository.cached(), reference.repository());
     if let Some(path) = &cached
         && (revision == Revision::Cached || job.settings.offline)
     {
-        return Ok(path.clone());
+        return Ok(Located::File(path.clone()));
     }
     if job.settings.offline {
-        return repository.without_hub().unwrap_or_else(|| {
+        return repository.without_hub().map(|path| path.map(Located::File)).unwrap_or_else(|| {
             fail!(Hub, "{name} is not in the cache, and HF_HUB_OFFLINE forbids a download")
         });
     }
-    let client = Client::new(name, job);
+    let client = Client::new(name, job)?;
     match Listing::fetch(&client, if cached.is_some() { 2 } else { ATTEMPTS }) {
-        Ok(listing) => repository.update(&client, &listing),
+        Ok(listing) => match select::choose(&listing, reference)? {
+            Choice::Gguf(candidates) => repository.update_gguf(&client, &listing, &candidates),
+            Choice::Convert(target) => {
+                repository.update_converted(&client, &listing, target, revision)
+            }
+        },
         Err(fault @ Fault::Passing { .. }) => {
             let Some(result) = cached.map(Ok).or_else(|| repository.without_hub()) else {
                 return Err(client.give_up(fault));
             };
             job.progress.note("the hub cannot be reached, so the cached copy is used");
-            result
+            result.map(Located::File)
         }
         Err(Fault::Final(error)) => Err(error),
     }
@@ -65,9 +72,14 @@ impl Repository<'_> {
     fn finished(&self, listing: &Listing, reference: &Reference) -> Option<PathBuf> {
         let snapshot = self.cache.snapshot(&listing.commit);
         match select::choose(listing, reference).ok()? {
-            Choice::Gguf(shards) => (shards.iter())
-                .all(|shard| cache::has_size(&snapshot.join(&shard.path), shard.size))
-                .then(|| snapshot.join(&shards[0].path)),
+            Choice::Gguf(candidates) => {
+                let default = self.cache.default_file(&listing.commit);
+                let is_default = |shards: &&Shards| Some(&shards[0].path) == default.as_ref();
+                let shards = candidates.iter().find(is_default).unwrap_or(&candidates[0]);
+                (shards.iter())
+                    .all(|shard| cache::has_size(&snapshot.join(&shard.path), shard.size))
+                    .then(|| snapshot.join(&shards[0].path))
+            }
             Choice::Convert(target) => {
                 Some(self.cache.converted(listing, target)).filter(|path| path.is_file())
             }
@@ -92,24 +104,55 @@ impl Repository<'_> {
         })
     }
 
-    /// Downloads and converts whatever `listing` has that the cache lacks.
-    fn update(&self, client: &Client, listing: &Listing) -> Result<PathBuf> {
-        let choice = select::choose(listing, self.reference)?;
+    /// Chooses among `candidates` by their headers, and downloads what the cache lacks.
+    fn update_gguf(
+        &self,
+        client: &Client,
+        listing: &Listing,
+        candidates: &[Shards],
+    ) -> Result<Located> {
+        let (commit, snapshot) = (&listing.commit, self.cache.snapshot(&listing.commit));
+        let read = |shards: &[&RemoteFile]| header::read(client, commit, &snapshot, shards);
+        let shards = match self.job.purpose {
+            Purpose::Fetch if candidates.len() == 1 => &candidates[0],
+            // A later run finds this file in the cache, so it should be the one that a run takes.
+            Purpose::Fetch => match survey::first_that_runs(client, candidates, read) {
+                Err(Error::Unsupported(_)) => &candidates[0],
+                found => found?.0,
+            },
+            Purpose::Describe => {
+                return survey::describe(client, candidates, read).map(Located::Remote);
+            }
+            Purpose::Run(check) => {
+                let (shards, blueprint) = survey::first_that_runs(client, candidates, read)?;
+                check(&blueprint)?;
+                shards
+            }
+        };
+        sys::release_freed_memory();
+        self.job.limits.spare("download this model", PROCESS_BYTES)?;
+        self.cache.prepare(listing)?;
+        shards.iter().try_for_each(|shard| download::fetch(client, &self.cache, commit, shard))?;
+        if candidates.len() > 1 {
+            self.cache.record_default(commit, shards[0])?;
+        }
+        self.cache.record(listing)?;
+        Ok(Located::File(snapshot.join(&shards[0].path)))
+    }
+
+    /// Downloads and converts whatever safetensors `listing` has that the cache lacks.
+    fn update_converted(
+        &self,
+        client: &Client,
+        listing: &Listing,
+        target: Target,
+        revision: Revision,
+    ) -> Result<Located> {
         let fetch = |name: &str| match listing.file(name) {
             Some(file) => download::fetch(client, &self.cache, &listing.commit, file),
             None => fail!(Hub, "{} lacks {name}, so it cannot be converted", client.repository),
         };
         let snapshot = self.cache.snapshot(&listing.commit);
-        let target = match choice {
-            Choice::Gguf(shards) => {
-                self.job.limits.spare("download this model", PROCESS_BYTES)?;
-                self.cache.prepare(listing)?;
-                shards.iter().try_for_each(|shard| fetch(&shard.path))?;
-                self.cache.record(listing)?;
-                return Ok(snapshot.join(&shards[0].path));
-            }
-            Choice::Convert(target) => target,
-        };
         let is_converted = self.cache.converted(listing, target).is_file();
         let described: Vec<_> = DESCRIPTION_FILES.iter().filter_map(|f| listing.file(f)).collect();
         if !is_converted {
@@ -119,7 +162,16 @@ impl Repository<'_> {
             DESCRIPTION_FILES[..2].iter().try_for_each(|name| fetch(name))?;
             described.iter().try_for_each(|file| fetch(&file.path))?;
             // Gigabytes are not worth fetching for a model that would then be refused.
-            convert::folder::describe(&snapshot)?;
+            let gguf = convert::preview(&snapshot, &self.reference.name, target, self.job.limits)?;
+            match self.job.purpose {
+                Purpose::Describe => return Ok(Located::Remote(gguf)),
+                // The budget of `pull` is for the conversion, which can take less than a run.
+                Purpose::Run(check) if revision == Revision::Cached => {
+                    check(&Blueprint::new(gguf)?)?
+                }
+                _ => drop(gguf),
+            }
+            sys::release_freed_memory();
             match listing.file(SINGLE) {
                 Some(_) => fetch(SINGLE)?,
                 None => {
@@ -128,7 +180,7 @@ impl Repository<'_> {
             }
         }
         self.cache.record(listing)?;
-        self.convert(listing, target)
+        self.convert(listing, target).map(Located::File)
     }
 
     fn convert(&self, listing: &Listing, target: Target) -> Result<PathBuf> {

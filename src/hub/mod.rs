@@ -4,12 +4,15 @@ mod cache;
 mod client;
 mod download;
 mod folder;
+mod header;
 mod huggingface;
 mod listing;
+mod modelfile;
 mod ollama;
 mod reference;
 mod select;
 mod settings;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -19,20 +22,69 @@ use std::path::{Path, PathBuf};
 use crate::convert::Target;
 use crate::convert::folder::model_name;
 use crate::error::{Error, Result, fail};
+use crate::generate::Blueprint;
+use crate::gguf::Gguf;
 use crate::transfer::{Limits, Progress, ReleaseOnDrop};
+pub use modelfile::Modelfile;
 use reference::Reference;
 use settings::Settings;
 
+/// What a model is wanted for, which decides whether its weights are worth downloading.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// To run. It must be a model that runs, and pass the caller's own check.
+    Run(&'a dyn Fn(&Blueprint) -> Result<()>),
+    /// To have, whether or not it runs.
+    Fetch,
+    /// To describe, for which the header is enough.
+    Describe,
+}
+
+pub enum Located {
+    File(PathBuf),
+    /// A model that is not on the disk. Only [`Purpose::Describe`] gives this.
+    Remote(Gguf),
+}
+
+impl Located {
+    pub fn into_path(self) -> PathBuf {
+        match self {
+            Self::File(path) => path,
+            Self::Remote(_) => unreachable!("the model was only to be described"),
+        }
+    }
+}
+
 /// The GGUF file, or its first shard, for a path, a safetensors folder, `hf:OWNER/REPO[:QUANT]`
 /// or `ollama:NAME[:TAG]`. A model that is already in the cache needs no network.
-pub fn resolve(model: &OsStr, limits: &Limits, progress: &dyn Progress) -> Result<PathBuf> {
-    Job { settings: &Settings::from_env(), limits, progress }.locate(model, Revision::Cached)
+pub fn resolve(
+    model: &OsStr,
+    purpose: Purpose,
+    limits: &Limits,
+    progress: &dyn Progress,
+) -> Result<Located> {
+    Job { settings: &Settings::from_env(), purpose, limits, progress }
+        .locate(model, Revision::Cached)
 }
 
 /// Like [`resolve`], but asks the hub for a newer revision. If the hub cannot be reached, a
 /// cached one serves.
-pub fn pull(model: &OsStr, limits: &Limits, progress: &dyn Progress) -> Result<PathBuf> {
-    Job { settings: &Settings::from_env(), limits, progress }.locate(model, Revision::Latest)
+pub fn pull(
+    model: &OsStr,
+    purpose: Purpose,
+    limits: &Limits,
+    progress: &dyn Progress,
+) -> Result<Located> {
+    Job { settings: &Settings::from_env(), purpose, limits, progress }
+        .locate(model, Revision::Latest)
+}
+
+/// The Modelfile of `ollama:NAME[:TAG]`, and an empty one for any other model.
+pub fn modelfile(model: &OsStr) -> Result<Modelfile> {
+    match model.to_string_lossy().strip_prefix("ollama:").filter(|_| !Path::new(model).exists()) {
+        Some(name) => ollama::Model::find(name, &Settings::from_env().ollama_stores)?.modelfile(),
+        None => Ok(Modelfile::default()),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,26 +97,30 @@ enum Revision {
 #[derive(Clone, Copy)]
 struct Job<'a> {
     settings: &'a Settings,
+    purpose: Purpose<'a>,
     limits: &'a Limits,
     progress: &'a dyn Progress,
 }
 
 impl Job<'_> {
-    fn locate(self, model: &OsStr, revision: Revision) -> Result<PathBuf> {
+    fn locate(self, model: &OsStr, revision: Revision) -> Result<Located> {
         let _release = ReleaseOnDrop;
         let (path, text) = (Path::new(model), model.to_string_lossy());
         let cause = match path.metadata() {
             Ok(stat) if stat.is_dir() => {
-                return folder::converted(path, &model_name(path), Target::default(), self);
+                return folder::converted(path, &model_name(path), Target::default(), self)
+                    .map(Located::File);
             }
-            Ok(_) => return Ok(path.into()),
+            Ok(_) => return Ok(Located::File(path.into())),
             Err(cause) => cause,
         };
         if let Some(name) = text.strip_prefix("hf:") {
             return huggingface::locate(&Reference::parse(name)?, revision, self);
         }
         if let Some(name) = text.strip_prefix("ollama:") {
-            return ollama::locate(name, &self.settings.ollama_stores);
+            return ollama::Model::find(name, &self.settings.ollama_stores)?
+                .weights()
+                .map(Located::File);
         }
         let name = text.strip_prefix("https://huggingface.co/").unwrap_or(&text);
         if Reference::parse(name).is_ok() && !name.ends_with(".gguf") {

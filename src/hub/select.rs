@@ -6,13 +6,19 @@ use crate::convert::Target;
 use crate::convert::folder::{INDEX, SINGLE};
 use crate::error::{Result, fail};
 
-/// With no quant named, the first of these that the repository has.
+/// With no quant named, the first of these that the repository has and that runs.
 pub const DEFAULT_QUANTS: [&str; 8] =
     ["Q4_K_M", "Q4_K_S", "Q4_0", "IQ4_XS", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0"];
 
+/// In the names of draft models, which only help another model to decode.
+const DRAFT_MARKS: [&str; 3] = ["dflash-", "eagle3-", "dspark-"];
+
+/// A GGUF's files, in order.
+pub type Shards<'a> = Vec<&'a RemoteFile>;
+
 pub enum Choice<'a> {
-    /// A GGUF's shards, in order.
-    Gguf(Vec<&'a RemoteFile>),
+    /// The best match first, and then any other defaults. There is at least one.
+    Gguf(Vec<Shards<'a>>),
     Convert(Target),
 }
 
@@ -21,12 +27,17 @@ pub fn choose<'a>(listing: &'a Listing, reference: &Reference) -> Result<Choice<
     // Of several matches, the plainest name is the one without a further qualifier.
     models.sort_by_key(|file| (file.path.len(), &file.path));
     let find = |quant: &str| models.iter().find(|file| has_word(&file.path, quant));
+    let mut defaults = DEFAULT_QUANTS.into_iter().filter_map(find);
     let found = match &reference.quant {
         Some(quant) => find(quant),
-        None => DEFAULT_QUANTS.into_iter().find_map(find).or(models.first()),
+        None => defaults.next().or(models.first()),
     };
     if let Some(file) = found {
-        return shards(listing, file).map(Choice::Gguf);
+        let mut candidates = vec![shards(listing, file)?];
+        if reference.quant.is_none() {
+            candidates.extend(defaults.filter_map(|file| shards(listing, file).ok()));
+        }
+        return Ok(Choice::Gguf(candidates));
     }
     let has_safetensors = listing.file(SINGLE).or(listing.file(INDEX)).is_some();
     let (repository, quant) = (reference.repository(), reference.quant.as_deref());
@@ -54,9 +65,12 @@ fn target(reference: &Reference) -> Option<Target> {
 
 /// Vision projectors, importance matrices and draft heads are GGUF files too.
 fn is_model(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    let spelled = path.rsplit('/').next().unwrap_or(path);
+    let name = spelled.to_lowercase();
     let is_companion = name.contains("mmproj")
         || name.starts_with("mtp-")
+        // Capitals inside a name are the model's own, as in a repository that holds only a draft.
+        || DRAFT_MARKS.iter().any(|mark| name.starts_with(mark) || spelled.contains(mark))
         || name.starts_with("imatrix")
         || name.ends_with("imatrix.gguf") && !DEFAULT_QUANTS.iter().any(|q| has_word(&name, q));
     path.ends_with(".gguf") && !is_companion
@@ -80,7 +94,7 @@ fn split_shard(path: &str) -> Option<(&str, u32, u32)> {
     Some((stem, parse(number)?, parse(count)?))
 }
 
-fn shards<'a>(listing: &'a Listing, file: &'a RemoteFile) -> Result<Vec<&'a RemoteFile>> {
+fn shards<'a>(listing: &'a Listing, file: &'a RemoteFile) -> Result<Shards<'a>> {
     let Some((stem, _, count)) = split_shard(&file.path) else { return Ok(vec![file]) };
     let shard = |number: u32| {
         let path = format!("{stem}-{number:05}-of-{count:05}.gguf");

@@ -6,6 +6,10 @@ use std::time::Duration;
 
 use crate::error::{Result, fail};
 
+/// In the order in which ureq looks for a proxy.
+const PROXY_VARIABLES: [&str; 6] =
+    ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+
 pub struct Settings {
     /// These are `None` only where there is no home folder.
     pub hub_cache: Option<PathBuf>,
@@ -15,6 +19,8 @@ pub struct Settings {
     /// With no slash at the end.
     pub endpoint: String,
     pub proxy: Option<ureq::Proxy>,
+    /// The variable that should name the proxy and does not. No request is then made.
+    pub invalid_proxy: Option<&'static str>,
     pub offline: bool,
     /// How long a request for metadata, and one for a file, may stay silent.
     pub metadata_timeout: Duration,
@@ -55,6 +61,10 @@ impl Settings {
         let wants_token = !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN");
         let token = text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN"));
         let endpoint = text("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        // ureq would pass over a proxy that it cannot parse, and connect directly.
+        let proxy = PROXY_VARIABLES.into_iter().find_map(|name| Some((name, variable(name)?)));
+        let is_proxy =
+            |value: &OsString| value.to_str().is_some_and(|text| ureq::Proxy::new(text).is_ok());
         // Linux's installer runs Ollama as a user of its own.
         let service = cfg!(target_os = "linux").then(|| "/usr/share/ollama/.ollama/models".into());
         Self {
@@ -65,6 +75,7 @@ impl Settings {
             token: token.filter(|_| wants_token),
             endpoint: endpoint.trim_end_matches('/').into(),
             proxy: None,
+            invalid_proxy: proxy.filter(|(_, value)| !is_proxy(value)).map(|(name, _)| name),
             offline: flag("HF_HUB_OFFLINE"),
             metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT"),

@@ -8,6 +8,8 @@ mod keys;
 mod known_keys;
 mod rope_scaling;
 
+#[cfg(feature = "convert")]
+pub use self::keys::MAX_LAYERS;
 use crate::device::{Experts, Glu, Heads, Mixture, Recurrence, Rotary};
 use crate::weights::{Dense, Table, Vector};
 
@@ -81,7 +83,6 @@ impl Layer {
 
 impl Model {
     /// One line for each thing in the file that we do not apply and that could change the answer.
-    #[allow(dead_code, reason = "only the command line shows them")]
     pub(crate) fn warnings(&self) -> &[String] {
         &self.warnings
     }

@@ -13,7 +13,7 @@ use super::fields::Fields;
 use super::routes::Handled;
 use super::{Server, chat, llama};
 use crate::error::Error;
-use crate::generate::{Penalties, Request};
+use crate::generate::Request;
 use crate::gguf::{self, Gguf};
 use crate::text::calls::CallFormat;
 
@@ -116,13 +116,19 @@ pub fn timestamp(time: SystemTime) -> String {
 }
 
 pub fn props(server: &Server) -> Value {
-    let request = Request { sampling: server.defaults.clone(), ..Request::default() };
+    let parameters = &server.modelfile.parameters;
+    let request = Request {
+        sampling: server.defaults.clone(),
+        max_tokens: parameters.max_tokens(),
+        stop: parameters.stop(),
+        ignore_eos: false,
+    };
     let [bos, eos] = server.vocabulary.tokenizer.bos_and_eos_text();
     let source = server.vocabulary.template_source();
     let tools = CallFormat::of_template(source).is_some();
     json!({
         "default_generation_settings": {
-            "params": llama::settings(&request, &Penalties::default()),
+            "params": llama::settings(&request, &parameters.penalties()),
             "n_ctx": server.plan.context,
         },
         "total_slots": server.plan.sequences,
@@ -179,7 +185,7 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
         (&server.about, server.vocabulary.template_source(), &server.defaults);
     let tools = CallFormat::of_template(source).map(|_| "tools");
     let capabilities = [Some("completion"), tools, chat::reasons(source).then_some("thinking")];
-    Ok(Handled::Json(json!({
+    let mut reply = json!({
         "modelfile": format!("FROM {}\n", about.path),
         "parameters": format!(
             "num_ctx {}\ntemperature {}\ntop_k {}\ntop_p {}\nmin_p {}",
@@ -191,5 +197,12 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
         "model_info": about.metadata,
         "capabilities": Vec::from_iter(capabilities.into_iter().flatten()),
         "modified_at": timestamp(about.modified),
-    })))
+    });
+    if let Some(system) = &server.modelfile.system {
+        reply["system"] = json!(system);
+    }
+    if !server.modelfile.messages.is_empty() {
+        reply["messages"] = json!(server.modelfile.messages);
+    }
+    Ok(Handled::Json(reply))
 }

@@ -42,7 +42,7 @@ impl Ask {
     /// Takes the fields that all three protocols name alike.
     pub fn take(server: &Server, fields: &mut Fields) -> Result<Self> {
         refuse_unsupported(fields)?;
-        let (default, no_penalties) = (&server.defaults, Penalties::default());
+        let (default, parameters) = (&server.defaults, &server.modelfile.parameters);
         let sampling = Sampling {
             temperature: fields.take("temperature")?.unwrap_or(default.temperature),
             top_k: fields
@@ -52,20 +52,27 @@ impl Ask {
             min_p: fields.take("min_p")?.unwrap_or(default.min_p),
             seed: seed(fields, default.seed)?,
         };
-        let mut max_tokens = None;
+        let (mut max_tokens, mut is_given) = (None, false);
         for name in ["max_tokens", "max_completion_tokens", "n_predict", "num_predict"] {
-            max_tokens = fields.count(name)?.or(max_tokens);
+            let count = fields.signed(name)?;
+            is_given |= count.is_some();
+            max_tokens = count.flatten().map(|count| count as usize).or(max_tokens);
         }
-        let (stop, ignore_eos) = (stops(fields)?, fields.or_default("ignore_eos")?);
+        let max_tokens = if is_given { max_tokens } else { parameters.max_tokens() };
+        let (stop, ignore_eos) =
+            (stops(fields)?.unwrap_or_else(|| parameters.stop()), fields.or_default("ignore_eos")?);
         let request = Request { sampling, max_tokens, stop, ignore_eos };
         request.check()?;
 
         let last = fields.signed("repeat_last_n")?.map(|last| last.unwrap_or(u64::MAX) as usize);
+        let usual = parameters.penalties();
         let penalties = Penalties {
-            last: last.unwrap_or(no_penalties.last),
-            repeat: fields.within("repeat_penalty", 0.01, 100.0)?.unwrap_or(no_penalties.repeat),
-            presence: fields.within("presence_penalty", -100.0, 100.0)?.unwrap_or(0.0),
-            frequency: fields.within("frequency_penalty", -100.0, 100.0)?.unwrap_or(0.0),
+            last: last.unwrap_or(usual.last),
+            repeat: fields.within("repeat_penalty", 0.01, 100.0)?.unwrap_or(usual.repeat),
+            presence: fields.within("presence_penalty", -100.0, 100.0)?.unwrap_or(usual.presence),
+            frequency: fields
+                .within("frequency_penalty", -100.0, 100.0)?
+                .unwrap_or(usual.frequency),
         };
         let steering = Steering { penalties, bias: bias(server, fields)?, ..Steering::default() };
         let fresh = fields.take("cache_prompt")? == Some(false);
@@ -132,6 +139,10 @@ impl Ask {
             Prompt::Tokens(tokens) => (tokens, ReplyParser::plain()),
             Prompt::Chat(mut tokens, given) => {
                 let (chat, source) = (chat.insert(given), vocabulary.template_source());
+                // The tokens of an earlier exchange already hold the Modelfile's turns.
+                if tokens.is_empty() {
+                    chat.open_with(&server.modelfile);
+                }
                 let text = chat.render(server)?;
                 shape.reasoning = chat.reasoning(source, &text);
                 shape.calls = chat.calls(source, schema.is_some())?;
@@ -207,18 +218,18 @@ fn seed(fields: &mut Fields, default: Option<u64>) -> Result<Option<u64>> {
     Ok(seed.filter(|seed| ![u64::MAX, RANDOM_SEED].contains(seed)))
 }
 
-fn stops(fields: &mut Fields) -> Result<Vec<String>> {
+fn stops(fields: &mut Fields) -> Result<Option<Vec<String>>> {
     let mut stops: Vec<String> = match fields.value("stop") {
         Some(Value::String(stop)) => vec![stop],
         Some(stops) => read("stop", stops)?,
-        None => vec![],
+        None => return Ok(None),
     };
     stops.retain(|stop| !stop.is_empty());
     if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
         refuse!("stop may have {MOST_STOPS} strings of up to {LONGEST_STOP} bytes");
     }
     stops.shrink_to_fit();
-    Ok(stops)
+    Ok(Some(stops))
 }
 
 /// `{"id or text": bias}` or `[[id or text, bias]]`, where a bias of `false` bans.

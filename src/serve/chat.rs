@@ -6,6 +6,7 @@ use super::Server;
 use super::failure::{Failure, Result, refuse};
 use super::fields::{Fields, parsed_bytes, read};
 use super::shape::{Calls, Reasoning};
+use crate::hub::Modelfile;
 use crate::text::calls::{self, CallFormat, CallReader};
 use crate::text::{END_THINK, ReplyParser, THINK, opens_reasoning};
 
@@ -82,6 +83,16 @@ impl Chat {
             self.variables.insert("reasoning_effort".into(), effort);
         }
         Ok(())
+    }
+
+    /// Puts a Modelfile's turns before the request's, and its system message if that has none.
+    pub fn open_with(&mut self, modelfile: &Modelfile) {
+        let Some(first) = self.messages.first() else { return };
+        let (at, opening) = match first["role"] == "system" {
+            true => (1, modelfile.messages.clone()),
+            false => (0, modelfile.opening(None)),
+        };
+        self.messages.splice(at..at, opening.iter().map(|message| json!(message)));
     }
 
     /// The prompt. A last message from the assistant is continued.

@@ -155,5 +155,7 @@ fn check_size(server: &Server, bytes: usize) -> Result<()> {
 }
 
 pub fn apply_template(server: &Server, mut fields: Fields) -> Result<Handled> {
-    Ok(Handled::Json(json!({"prompt": Chat::take(server, &mut fields)?.render(server)?})))
+    let mut chat = Chat::take(server, &mut fields)?;
+    chat.open_with(&server.modelfile);
+    Ok(Handled::Json(json!({"prompt": chat.render(server)?})))
 }

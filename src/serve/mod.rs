@@ -38,6 +38,7 @@ use self::scheduler::{Order, Scheduler};
 use crate::error::{Error, Result, fail};
 use crate::generate::{Blueprint, Engine, Options, Plan, Runner, Sampling, Sharing, Vocabulary};
 use crate::gguf::Gguf;
+use crate::hub::Modelfile;
 use crate::sys;
 
 /// Enough for the deepest schema. Only the pages in use are resident.
@@ -55,6 +56,16 @@ pub struct Settings {
     pub api_key: Option<String>,
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
+    pub modelfile: Modelfile,
+}
+
+impl Settings {
+    /// `options`, with the server's own share of the memory.
+    pub fn add_share(&self, blueprint: &Blueprint, options: Options) -> Options {
+        let limits = Limits::new(self, options.context_for(&blueprint.model), true);
+        let bytes = limits.plan_bytes(self.parallel, &blueprint.vocabulary.tokenizer);
+        Options { sharing: Sharing::server(self.parallel, bytes), ..options }
+    }
 }
 
 /// A model that is planned for serving, and not yet loaded.
@@ -68,16 +79,14 @@ impl Planned {
     /// `plan` gets the options with the server's share added.
     pub fn new(
         path: &Path,
-        mut options: Options,
+        gguf: Gguf,
+        options: Options,
         settings: &Settings,
         plan: impl FnOnce(&Blueprint, &Options) -> Result<Plan>,
     ) -> Result<Self> {
-        let gguf = Gguf::open(path)?;
         let about = About::new(settings.name.clone(), path, &gguf)?;
         let blueprint = Blueprint::new(gguf)?;
-        let limits = Limits::new(settings, options.context_for(&blueprint.model), true);
-        let bytes = limits.plan_bytes(settings.parallel, &blueprint.vocabulary.tokenizer);
-        options.sharing = Sharing::server(settings.parallel, bytes);
+        let options = settings.add_share(&blueprint, options);
         Ok(Self { plan: plan(&blueprint, &options)?, blueprint, about })
     }
 }
@@ -89,6 +98,8 @@ struct Server {
     planned_bytes: u64,
     vocabulary: Arc<Vocabulary>,
     defaults: Sampling,
+    /// Its sampling is already in `defaults`.
+    modelfile: Modelfile,
     grammars: Grammars,
     guard: Guard,
     limits: Limits,
@@ -134,7 +145,7 @@ pub fn serve(
     vocabulary.room.iter_mut().for_each(|room| room.bytes += limits.text_bytes() as u64);
     let (model, vocabulary, (orders, inbox)) =
         (Arc::new(model), Arc::new(vocabulary), mpsc::channel());
-    let Settings { api_key, origins, hosts, .. } = settings;
+    let Settings { api_key, origins, hosts, modelfile, .. } = settings;
     let checks_host = address.ip().is_loopback() || !hosts.is_empty();
     let server = Arc::new(Server {
         about,
@@ -143,6 +154,7 @@ pub fn serve(
         grammars: Grammars::new(vocabulary.clone(), limits.frugal),
         vocabulary,
         defaults: sampling,
+        modelfile,
         guard: Guard { api_key, origins, hosts: checks_host.then_some(hosts) },
         limits,
         timeout: settings.timeout,

@@ -9,7 +9,12 @@ use crate::program::Fixture;
 
 /// Every way into a model's file says the same, on one line.
 fn every_command_refuses(fixture: &Fixture, cause: &str) {
-    for line in ["run hi", "inspect", "tokenize", "convert out.gguf", "pull"] {
+    assert_eq!(fixture.refuses("inspect", cause).lines().count(), 1);
+    all_but_inspect_refuse(fixture, cause);
+}
+
+fn all_but_inspect_refuse(fixture: &Fixture, cause: &str) {
+    for line in ["run hi", "tokenize", "convert out.gguf", "pull"] {
         assert_eq!(fixture.refuses(line, cause).lines().count(), 1, "{line}");
     }
 }
@@ -52,7 +57,9 @@ fn gguf_files_that_come_beside_a_model() {
     ] {
         let mut file = File::default();
         keys.into_iter().for_each(|(key, value)| file.set(key, value));
-        every_command_refuses(&Fixture::new(&file), cause);
+        let fixture = Fixture::new(&file);
+        all_but_inspect_refuse(&fixture, cause);
+        assert!(fixture.stdout("inspect").split_once("cannot run").unwrap().1.contains(cause));
     }
 }
 
@@ -309,7 +316,9 @@ fn control_characters_in_metadata_are_escaped() {
     ] {
         let mut file = file.clone();
         file.set(key, text(value));
-        assert!(is_plain(&Fixture::new(&file).refuses("run hi", r"\u{1b}[2J")), "{key}");
+        let fixture = Fixture::new(&file);
+        assert!(is_plain(&fixture.refuses("run hi", r"\u{1b}[2J")), "{key}");
+        assert!(is_plain(&fixture.stdout("inspect")), "{key}");
     }
 }
 
@@ -372,8 +381,7 @@ fn a_mapped_model_that_shrinks() {
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     fs::write(&fixture.model, "").unwrap();
     let output = child.wait_with_output().unwrap();
-    assert!(
-        output.status.code() == Some(1)
-            && output.stderr.starts_with(b"error: the model was truncated")
-    );
+    let said = String::from_utf8(output.stderr).unwrap();
+    let last = said.lines().last().unwrap();
+    assert!(output.status.code() == Some(1) && last.starts_with("error: the model was truncated"));
 }

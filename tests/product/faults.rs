@@ -1,9 +1,5 @@
 //! Kills, full disks, closed pipes and Ctrl-C, on the real process.
 
-#[allow(dead_code)]
-#[path = "../../src/hub/tests/mock.rs"]
-mod mock;
-
 use std::fs;
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
@@ -18,39 +14,12 @@ use libc::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use crate::gguf::text;
 use crate::models::model;
 use crate::program::{Fixture, program};
-use mock::Hub;
+use crate::scene::Scene;
 
 const CUT: usize = 100_000;
 const ENDLESS_BENCH: &str = "bench -p 0 -n 500 -t 1 --runs 10000 --memory 64M --plot out.svg";
 
-/// A hub with one model, and someone with an empty cache.
-struct Scene {
-    hub: Hub,
-    user: Fixture,
-    bytes: Vec<u8>,
-}
-
 impl Scene {
-    fn new() -> Self {
-        let mut user = Fixture::new(&model("llama"));
-        let bytes = fs::read(&user.model).unwrap();
-        user.model = "hf:owner/repo".into();
-        Self { hub: Hub::new([("m.gguf".into(), bytes.clone())].into()), user, bytes }
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = self.user.command(line);
-        command.env("HF_ENDPOINT", self.hub.url()).env("HF_HUB_CACHE", self.user.path("cache"));
-        command.envs([
-            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
-            ("HF_HUB_OFFLINE", "0"),
-            ("HF_HUB_DOWNLOAD_TIMEOUT", "600"),
-            ("NO_PROXY", "127.0.0.1"),
-            ("no_proxy", "127.0.0.1"),
-        ]);
-        command
-    }
-
     /// Returns when the download has stalled, with `CUT` bytes on the disk.
     fn stalled(&self, line: &str) -> Child {
         self.hub.spoil_downloads(1, |answer| (answer.cut_at, answer.stalls) = (Some(CUT), true));
@@ -242,7 +211,7 @@ fn a_full_disk_keeps_every_commands_earlier_output() {
 #[test]
 fn ctrl_c_ends_every_command_quietly_in_its_download() {
     let serve = cfg!(feature = "serve").then_some("serve --port 0");
-    let lines = ["pull", "run hi", "chat", "bench", "inspect", "tokenize", "logits a --tokens 1"];
+    let lines = ["pull", "run hi", "chat", "bench", "tokenize", "logits a --tokens 1"];
     for line in lines.into_iter().chain(["perplexity text"]).chain(serve) {
         let scene = Scene::new();
         fs::write(scene.user.path("text"), "hi").unwrap();

@@ -68,8 +68,12 @@ impl File {
         self.keys.insert(key.into(), value);
     }
 
-    /// The last tensor ends the file, with no padding.
     pub fn write(&self, path: &Path) {
+        std::fs::write(path, self.bytes()).unwrap();
+    }
+
+    /// The last tensor ends the file, with no padding.
+    pub fn bytes(&self) -> Vec<u8> {
         let alignment =
             self.keys.get("general.alignment").map_or(32, |value| usize::from(value.0[4]));
         let mut bytes = b"GGUF\x03\0\0\0".to_vec();
@@ -94,6 +98,6 @@ impl File {
             bytes.resize(bytes.len().next_multiple_of(alignment), 0);
             bytes.extend(&tensor.data);
         }
-        std::fs::write(path, bytes).unwrap();
+        bytes
     }
 }

@@ -232,13 +232,9 @@ fn dense_granite_without_multipliers_is_llama() {
     );
 }
 
-#[test]
-fn shards_give_the_same_bits_and_a_missing_one_is_named() {
-    let whole = model("granitemoe-quantized");
-    let mut fixture = Fixture::new(&whole);
-    let expected = fixture.logits(&tokens(9), "");
-    for index in 0..3 {
-        // The first shard holds no tensors.
+/// Three shards with their names. The first holds no tensors.
+pub fn split(whole: &File) -> [(String, File); 3] {
+    [0, 1, 2].map(|index| {
         let mut shard = if index == 0 { whole.clone() } else { File::default() };
         let own = whole
             .tensors
@@ -249,8 +245,16 @@ fn shards_give_the_same_bits_and_a_missing_one_is_named() {
         shard.tensors = own.map(|(_, tensor)| tensor).collect();
         shard.set("split.no", int(index));
         shard.set("split.count", int(3));
-        shard.write(&fixture.path(&format!("m-0000{}-of-00003.gguf", index + 1)));
-    }
+        (format!("m-0000{}-of-00003.gguf", index + 1), shard)
+    })
+}
+
+#[test]
+fn shards_give_the_same_bits_and_a_missing_one_is_named() {
+    let whole = model("granitemoe-quantized");
+    let mut fixture = Fixture::new(&whole);
+    let expected = fixture.logits(&tokens(9), "");
+    split(&whole).iter().for_each(|(name, shard)| shard.write(&fixture.path(name)));
     fixture.model = fixture.path("m-00001-of-00003.gguf");
     for flags in [String::new(), format!("--memory {}", fixture.minimum(""))] {
         assert!(fixture.logits(&tokens(9), &flags) == expected);

@@ -12,9 +12,17 @@ mod gguf;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod help;
+mod inspect;
 mod library;
 mod logits;
+#[allow(dead_code)]
+#[path = "../../src/hub/tests/mock.rs"]
+mod mock;
 mod models;
+mod ollama;
 mod program;
+mod remote;
+mod scene;
 #[cfg(feature = "serve")]
 mod serve;
+mod warnings;

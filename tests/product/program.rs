@@ -1,5 +1,6 @@
 //! Running the command on a model in a folder of its own.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
@@ -24,6 +25,8 @@ pub fn program() -> PathBuf {
 pub struct Fixture {
     folder: tempfile::TempDir,
     pub model: PathBuf,
+    /// For the environment of every command.
+    pub variables: Vec<(&'static str, OsString)>,
 }
 
 impl Fixture {
@@ -32,7 +35,7 @@ impl Fixture {
         let folder = tempfile::tempdir_in(scratch_folder()).unwrap();
         let model = folder.path().join("mon modèle 模型");
         file.write(&model);
-        Self { folder, model }
+        Self { folder, model, variables: Vec::new() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -54,6 +57,7 @@ impl Fixture {
             .current_dir(self.folder.path());
         command
             .env_remove("NIBMUL_MEMORY")
+            .envs(self.variables.clone())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -70,6 +74,14 @@ impl Fixture {
         let output = self.pipe(line, b"");
         assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// What a command that succeeds says on stderr.
+    pub fn stderr(&self, line: &str) -> String {
+        let output = self.pipe(line, b"");
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{line}: {said}");
+        said
     }
 
     pub fn json(&self, line: &str) -> Value {

@@ -19,7 +19,7 @@ fn incomplete(user: &User) -> PathBuf {
 }
 
 fn range_starts(hub: &Hub) -> Vec<usize> {
-    hub.downloads().iter().map(|request| request.range_start.unwrap_or(0)).collect()
+    hub.downloads().iter().map(|request| request.range_start.unwrap()).collect()
 }
 
 #[track_caller]
@@ -51,8 +51,8 @@ fn a_silent_connection_times_out_and_resumes() {
 fn a_failed_run_leaves_nothing_that_looks_complete_and_the_next_resumes() {
     let (hub, mut user) = setting();
     hub.spoil(|request, response| match request.range_start {
+        Some(0) => response.cut_at = Some(4000),
         Some(_) => *response = Response::new(503, ""),
-        None if request.is_download() => response.cut_at = Some(4000),
         None => {}
     });
     assert_refused(user.pull(MODEL), "503");
@@ -124,6 +124,29 @@ fn a_busy_hub_is_retried_with_growing_waits() {
 }
 
 #[test]
+fn a_spent_quota_is_waited_out() {
+    for (retry_after, rate_limit, seconds) in [
+        (None, r#""api";r=0;t=55"#, 56),
+        (None, r#""pages";r=9;t=200, "api"; t=7; r=0"#, 8),
+        (Some("90"), r#""api";r=0;t=55"#, 90),
+        (None, r#""api";r=0;t=18446744073709551615"#, 301),
+        (None, r#""api";r=3;t=55"#, 0),
+        (Some("soon"), "r=0;t=-1", 0),
+    ] {
+        assert_eq!(
+            client::wait_asked(retry_after, Some(rate_limit)).as_secs(),
+            seconds,
+            "{rate_limit}"
+        );
+    }
+    let (hub, user) = setting();
+    let mut refusal = Some(Response::new(429, "").header("RateLimit", r#""api";r=0;t=0"#));
+    hub.spoil(move |_, response| _ = refusal.take().map(|refusal| *response = refusal));
+    assert_pulls(&user);
+    assert!(user.progress.notes.lock().unwrap()[0].ends_with("trying again in 1.0s"));
+}
+
+#[test]
 fn refusals_are_explained_and_not_retried() {
     for (status, code, cause) in [
         (401, "RepoNotFound", "does not exist, or is private; check the name, or set HF_TOKEN"),
@@ -182,7 +205,7 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
     assert!(hub.requests().iter().all(|r| r.authorization.as_deref() == Some("Bearer secret")));
     let seen: Vec<_> =
         storage.requests().into_iter().map(|r| (r.authorization, r.range_start)).collect();
-    assert_eq!(seen, [(None, None), (None, Some(10))]);
+    assert_eq!(seen, [(None, Some(0)), (None, Some(10))]);
 }
 
 #[test]

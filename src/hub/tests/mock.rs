@@ -16,12 +16,14 @@ const FILES_PER_PAGE: usize = 3;
 pub struct Request {
     pub path: String,
     pub range_start: Option<usize>,
+    /// The last byte that is wanted. Only the reader of headers names one.
+    pub range_last: Option<usize>,
     pub authorization: Option<String>,
 }
 
 impl Request {
     pub fn is_download(&self) -> bool {
-        self.path.contains("/resolve/")
+        self.path.contains("/resolve/") && self.range_last.is_none()
     }
 }
 
@@ -155,11 +157,13 @@ impl State {
         let path = path.map(|path| path.replace("%20", " ").replace("%23", "#"));
         match (path.and_then(|path| self.files.get(&path)), request.range_start) {
             (None, _) => Response::new(404, ""),
-            (Some(bytes), None) => Response::new(200, &bytes[..]),
+            // The real hub does this only for very large files.
+            (Some(_), None) => Response::new(400, ""),
             (Some(bytes), Some(start)) if start >= bytes.len() => Response::new(416, ""),
             (Some(bytes), Some(start)) => {
-                let range = format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len());
-                Response::new(206, &bytes[start..]).header("Content-Range", range)
+                let last = request.range_last.unwrap_or(usize::MAX).min(bytes.len() - 1);
+                let range = format!("bytes {start}-{last}/{}", bytes.len());
+                Response::new(206, &bytes[start..=last]).header("Content-Range", range)
             }
         }
     }
@@ -182,9 +186,11 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let Some(path) = lines.first().and_then(|line| line.split(' ').nth(1)) else { return };
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let range = header("range: bytes=").map(|range| range.split_once('-').unwrap());
     let request = Request {
         path: path.into(),
-        range_start: header("range: bytes=").map(|r| r.trim_end_matches('-').parse().unwrap()),
+        range_start: range.map(|range| range.0.parse().unwrap()),
+        range_last: range.and_then(|range| range.1.parse().ok()),
         authorization: header("authorization: ").map(Into::into),
     };
     let mut state = state.lock().unwrap();

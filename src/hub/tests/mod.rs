@@ -1,6 +1,7 @@
 //! Downloads from a hub on the loopback interface, and models that are already on the disk.
 
 mod faults;
+mod headers;
 mod local;
 mod mock;
 mod repositories;
@@ -35,17 +36,34 @@ impl User {
         Self { home, settings, limits: UNLIMITED, progress: Recorder::default() }
     }
 
-    fn locate(&self, model: impl AsRef<OsStr>, revision: Revision) -> Result<PathBuf> {
-        let job = Job { settings: &self.settings, limits: &self.limits, progress: &self.progress };
+    fn locate(
+        &self,
+        model: impl AsRef<OsStr>,
+        purpose: Purpose,
+        revision: Revision,
+    ) -> Result<Located> {
+        let job = Job {
+            settings: &self.settings,
+            purpose,
+            limits: &self.limits,
+            progress: &self.progress,
+        };
         job.locate(model.as_ref(), revision)
     }
 
     fn resolve(&self, model: impl AsRef<OsStr>) -> Result<PathBuf> {
-        self.locate(model, Revision::Cached)
+        self.locate(model, Purpose::Fetch, Revision::Cached).map(Located::into_path)
     }
 
     fn pull(&self, model: &str) -> Result<PathBuf> {
-        self.locate(model, Revision::Latest)
+        self.locate(model, Purpose::Fetch, Revision::Latest).map(Located::into_path)
+    }
+
+    fn describe(&self) -> Result<Gguf> {
+        match self.locate(MODEL, Purpose::Describe, Revision::Cached)? {
+            Located::Remote(gguf) => Ok(gguf),
+            Located::File(path) => panic!("{} was downloaded", path.display()),
+        }
     }
 
     /// A path in the repository's folder of the cache.

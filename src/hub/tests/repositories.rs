@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use super::*;
-use crate::gguf::Gguf;
 
 fn go_down(hub: &Hub) {
     hub.spoil(|_, response| *response = Response::new(502, ""));
@@ -46,6 +45,18 @@ fn a_quant_picks_its_own_files() {
     assert_refused(pick(":F16"), "has no F16 file: it has m-BF16.gguf");
     assert_refused(pick(":Q6_K"), "has no Q6_K file");
     assert_refused(pick(":Q5_0"), "lacks the shard m-Q5_0-00002-of-00002.gguf");
+}
+
+#[test]
+fn a_draft_model_is_never_chosen() {
+    let drafts =
+        ["dflash-Q4_K_M.gguf", "EAGLE3-Q4_K_M.gguf", "a/m-dspark-Q4_K_M.gguf", "mtp-Q4_K_M.gguf"];
+    let wanted = "The-Model-Itself-MTP-Q4_K_M.gguf";
+    let hub = Hub::new(named(&[&drafts[..], &[wanted]].concat()));
+    for name in [MODEL, "hf:owner/repo:q4_k_m"] {
+        assert!(User::of(&hub).resolve(name).unwrap().ends_with(wanted));
+    }
+    assert_refused(User::of(&Hub::new(named(&drafts))).resolve(MODEL), "holds no GGUF model");
 }
 
 #[test]

@@ -112,10 +112,10 @@ fn evaluate(source: &str, variables: Value, limits: Limits) -> Result<String, mi
 fn describe(error: &minijinja::Error) -> String {
     let cause = error.detail().map_or_else(|| error.kind().to_string(), excerpt);
     if error.kind() == python::RAISED {
-        return format!("the model's chat template refuses this conversation: {cause}");
+        return format!("the chat template refuses this conversation: {cause}");
     }
     let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
-    format!("the model's chat template failed{line}: {cause}; --raw runs without it")
+    format!("the chat template failed{line}: {cause}; --raw runs without it")
 }
 
 fn invalid(message: impl Into<String>) -> minijinja::Error {

@@ -128,7 +128,6 @@ impl Tokenizer {
     }
 
     /// What the user should know about the file's tokenizer. Each is one line, safe to print.
-    #[allow(dead_code)]
     pub(crate) fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -162,7 +161,6 @@ impl Tokenizer {
 
     /// The bytes of the longest word that [`Self::encode_with`] would merge. With some
     /// pre-tokenizers a word runs on past spaces.
-    #[allow(dead_code)]
     pub(crate) fn longest_word(&self, text: &[u8], parses_special: bool) -> Result<usize> {
         let mut longest = 0;
         self.cut(text, parses_special, |part| {

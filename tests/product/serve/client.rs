@@ -28,7 +28,10 @@ impl Server {
     pub fn spawn(mut command: std::process::Command) -> Self {
         let child = command.env_remove("NIBMUL_API_KEY").spawn().unwrap();
         let (mut server, mut line) = (Self { child, address: String::new() }, String::new());
-        BufReader::new(server.child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let mut stderr = BufReader::new(server.child.stderr.as_mut().unwrap());
+        while stderr.read_line(&mut line).unwrap() > 0 && line.starts_with("warning: ") {
+            line.clear();
+        }
         let rest = line.strip_prefix("listening on http://").unwrap_or_else(|| panic!("{line}"));
         server.address = rest.split(' ').next().unwrap().into();
         server

@@ -1,0 +1,101 @@
+//! What is laid over a GGUF's own settings: an Ollama Modelfile, and the user's chat template.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::input;
+use super::load::Load;
+use super::output::warn;
+use crate::error::{Result, fail};
+use crate::generate::{Blueprint, Job, Options, Request, Steering, Vocabulary};
+use crate::gguf::Gguf;
+use crate::hub::{self, Modelfile};
+
+#[derive(Args)]
+pub struct TemplateFlags {
+    /// A Jinja chat template, in place of the model's own
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    chat_template: Option<String>,
+    /// The same, from a file
+    #[arg(long, value_name = "FILE", conflicts_with = "chat_template")]
+    chat_template_file: Option<PathBuf>,
+}
+
+impl TemplateFlags {
+    fn read(&self, memory: Option<u64>) -> Result<Option<String>> {
+        let (name, source) = match (&self.chat_template, &self.chat_template_file) {
+            (Some(source), _) => ("--chat-template".into(), source.clone()),
+            (_, Some(path)) => (path.display().to_string(), input::read_text(Some(path), memory)?),
+            _ => return Ok(None),
+        };
+        // Both of these would render without an error, as a prompt that makes no sense.
+        if !source.contains("{{") && !source.contains("{%") {
+            fail!(
+                Template,
+                "{name} is not a Jinja template: give the template's own text, as nibmul has none \
+                 built in under a name such as chatml"
+            );
+        }
+        if serde_json::from_str::<serde::de::IgnoredAny>(&source).is_ok() {
+            fail!(Template, "{name} is JSON: save the text of its chat_template as a file");
+        }
+        Ok(Some(source))
+    }
+}
+
+pub struct Overlay {
+    pub modelfile: Modelfile,
+    template: Option<String>,
+}
+
+impl Overlay {
+    /// Also gives `options` the Modelfile's context, if they have none.
+    pub fn new(load: &Load, flags: &TemplateFlags, options: &mut Options) -> Result<Self> {
+        let (template, modelfile) =
+            (flags.read(options.memory)?, hub::modelfile(&load.name.model)?);
+        options.context = options.context.or(modelfile.parameters.context());
+        Ok(Self { modelfile, template })
+    }
+
+    /// The header at `path`, with the user's template in it.
+    pub fn header(&self, path: &Path) -> Result<Gguf> {
+        let mut gguf = Gguf::open(path)?;
+        if let Some(template) = &self.template {
+            gguf.metadata.set("tokenizer.chat_template", template.as_str());
+        }
+        Ok(gguf)
+    }
+
+    /// Refuses a model that could not hold a conversation.
+    pub fn require_template(&self, blueprint: &Blueprint) -> Result<()> {
+        if self.template.is_some() { Ok(()) } else { blueprint.vocabulary.template().map(drop) }
+    }
+
+    /// Says what the Modelfile has that is not applied. A raw prompt would use no template anyway.
+    pub fn warn(&self, is_raw: bool) {
+        self.modelfile.parameters.warning().inspect(|text| warn(text));
+        if self.modelfile.has_template && self.template.is_none() && !is_raw {
+            warn(
+                "the Modelfile's Go TEMPLATE is not applied, and the GGUF's own chat template is \
+                 used: --chat-template-file gives another",
+            );
+        }
+    }
+
+    /// The Modelfile's defaults for all that `request` leaves open.
+    pub fn job(&self, mut request: Request, vocabulary: &Vocabulary) -> Job {
+        let parameters = &self.modelfile.parameters;
+        request.max_tokens = request.max_tokens.or(parameters.max_tokens());
+        if request.stop.is_empty() {
+            request.stop = parameters.stop();
+        }
+        Job {
+            // Most stop strings of Modelfiles are control tokens, which are otherwise not text.
+            spelled: request.stop.iter().filter_map(|stop| vocabulary.tokenizer.id(stop)).collect(),
+            steering: Steering { penalties: parameters.penalties(), ..Steering::default() },
+            request,
+            ..Job::default()
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What an Ollama model's Modelfile says about how it answers.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::error::{Result, excerpt, fail};
+use crate::generate::{Penalties, Sampling};
+use crate::text::Message;
+
+/// These choose how fast an answer comes, or only qualify a sampler that gets a warning itself.
+#[rustfmt::skip]
+const HARMLESS: [&str; 14] = [
+    "f16_kv", "low_vram", "main_gpu", "mirostat_eta", "mirostat_tau", "num_batch", "num_gpu",
+    "num_gqa", "num_keep", "num_thread", "numa", "penalize_newline", "use_mlock", "use_mmap",
+];
+
+/// Defaults that flags and requests override. A model from anywhere else has an empty one.
+#[derive(Clone, Debug, Default)]
+pub struct Modelfile {
+    pub system: Option<String>,
+    /// Turns that come before the user's own.
+    pub messages: Vec<Message>,
+    pub parameters: Parameters,
+    /// Whether it has a TEMPLATE. Those are in Go's language, which nibmul does not run.
+    pub has_template: bool,
+}
+
+/// The PARAMETER lines. A negative number stands for "no limit", or for a random seed.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Parameters {
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    seed: Option<i64>,
+    num_ctx: Option<i64>,
+    num_predict: Option<i64>,
+    stop: Option<Vec<String>>,
+    repeat_last_n: Option<i64>,
+    repeat_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+impl Parameters {
+    pub(super) fn check(&self) -> Result<()> {
+        self.sampling(&Sampling::default()).check()?;
+        let Penalties { repeat, presence, frequency, .. } = self.penalties();
+        for (name, value, least) in [
+            ("repeat_penalty", repeat, 0.01),
+            ("presence_penalty", presence, -100.0),
+            ("frequency_penalty", frequency, -100.0),
+        ] {
+            if !(least..=100.0).contains(&value) {
+                fail!(InvalidInput, "{name} must be from {least} to 100, not {value}");
+            }
+        }
+        Ok(())
+    }
+
+    pub fn sampling(&self, default: &Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(default.temperature),
+            top_k: self.top_k.map_or(default.top_k, |top_k| top_k.try_into().unwrap_or(0)),
+            top_p: self.top_p.unwrap_or(default.top_p),
+            min_p: self.min_p.unwrap_or(default.min_p),
+            seed: self.seed.and_then(|seed| seed.try_into().ok()).or(default.seed),
+        }
+    }
+
+    pub fn penalties(&self) -> Penalties {
+        let off = Penalties::default();
+        Penalties {
+            last: self.repeat_last_n.map_or(off.last, |last| last.try_into().unwrap_or(usize::MAX)),
+            // Some Modelfiles turn it off with 0.
+            repeat: self.repeat_penalty.filter(|&penalty| penalty != 0.0).unwrap_or(off.repeat),
+            presence: self.presence_penalty.unwrap_or(off.presence),
+            frequency: self.frequency_penalty.unwrap_or(off.frequency),
+        }
+    }
+
+    pub fn context(&self) -> Option<usize> {
+        self.num_ctx?.try_into().ok().filter(|&tokens| tokens > 0)
+    }
+
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.num_predict?.try_into().ok().filter(|&tokens| tokens > 0)
+    }
+
+    pub fn stop(&self) -> Vec<String> {
+        self.stop.iter().flatten().filter(|stop| !stop.is_empty()).cloned().collect()
+    }
+
+    /// A line that names the parameters which could change the answer and are not applied.
+    pub fn warning(&self) -> Option<String> {
+        let names = self.others.keys().map(String::as_str).filter(|name| !HARMLESS.contains(name));
+        let names = excerpt(names.collect::<Vec<_>>().join(", "));
+        (!names.is_empty())
+            .then(|| format!("the Modelfile sets {names}, which nibmul does not apply"))
+    }
+}
+
+impl Modelfile {
+    /// The conversation before the user's first turn. A `system` message replaces the Modelfile's,
+    /// and an empty one removes it.
+    pub fn opening(&self, system: Option<&str>) -> Vec<Message> {
+        let replaces = |text: &&str| !text.is_empty() || self.system.is_none();
+        let first = system.or(self.system.as_deref()).filter(replaces).map(Message::system);
+        first.into_iter().chain(self.messages.iter().cloned()).collect()
+    }
+}
