@@ -5,8 +5,8 @@ use nibmul_kernels::{Encoding, Format};
 use serde_json::Value;
 
 use crate::gguf::{File, int};
-use crate::logits::{assert_matches_float64, merged, tokens, with_scales};
-use crate::models::{PRESETS, Random, VOCABULARY, all_in, model};
+use crate::logits::{NPY_HEADER, assert_matches_float64, merged, tokens, with_scales};
+use crate::models::{PRESETS, Random, model, with_hidden};
 use crate::program::{Fixture, floats};
 
 const CUDA: &str = "--device cuda";
@@ -139,7 +139,9 @@ fn model_in(format: Format) -> File {
         (0.02..0.06).contains(&root_mean_square(weights.into_iter())).then_some(block)
     });
     let blocks: Vec<_> = usual.flatten().take(64).collect();
-    let mut file = all_in("granitemoe-quantized", Format::Q8_0);
+    // Where the format allows it, the experts have rows that the GPU must pad.
+    let mut file =
+        with_hidden("granitemoe-quantized", 192usize.next_multiple_of(format.block_len()));
     for tensor in file.tensors.values_mut().filter(|tensor| tensor.kind != 0) {
         let count = tensor.shape.iter().product::<usize>() / format.block_len();
         let chosen: Vec<_> = (0..count).map(|_| &blocks[random.bits() as usize % 64][..]).collect();
@@ -160,8 +162,8 @@ fn a_model_in_any_format_follows_the_cpu_and_paging_changes_no_bit() {
         assert!(plan["experts_in_memory"] != plan["experts"]);
         assert!(fixture.logits(&tokens, &paged) == resident, "{format} differs when paged");
 
-        let [actual, expected] = [resident, fixture.logits(&tokens, "")]
-            .map(|file| floats(&file[file.len() - 4 * tokens.len() * VOCABULARY..]));
+        let [actual, expected] =
+            [resident, fixture.logits(&tokens, "")].map(|file| floats(&file[NPY_HEADER..]));
         let error = root_mean_square(actual.iter().zip(&expected).map(|(a, e)| a - e));
         let share = error / root_mean_square(expected.into_iter());
         // The products have the CPU's bits, but norms and attention can move an activation's code.
