@@ -78,7 +78,8 @@ impl Dot for Avx2 {
         });
         for t in 0..T {
             for r in 0..R {
-                sums[t][r] = self.dot_pairs(sums[t][r], partials[t][r], scales[r]);
+                let sum = self.dot_pairs(sums[t][r], partials[t][r], scales[r]);
+                sums[t][r] = if T > 1 { self.pin(sum) } else { sum };
             }
         }
     }
