@@ -4,6 +4,7 @@
 //! `stream`, which only reads them. The others count multiply-adds, so Gelem/s means GMAC/s.
 
 use std::hint::black_box;
+use std::iter::repeat_with;
 use std::time::Duration;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
@@ -12,10 +13,18 @@ use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, KvHead,
 const COLUMNS: usize = 1024;
 const UNCACHED_BYTES: usize = 256 << 20;
 
-/// Bytes that are small normal numbers wherever a format keeps a float.
-fn weights(len: usize) -> Vec<u8> {
-    let page: Vec<_> = (0..4096).map(|_| fastrand::u8(0x20..0x3c)).collect();
-    page.repeat(len.div_ceil(page.len()))
+/// Random blocks, which reach all of a grid, without the denormal or invalid weights that would
+/// slow a core down. The result has room for `len` bytes, in whole rows.
+fn weights(format: Format, len: usize) -> Vec<u8> {
+    let mut values = vec![0.0; format.block_len()];
+    let is_ordinary = |block: &Vec<u8>| {
+        format.dequantize(block, &mut values);
+        values.iter().all(|weight| *weight == 0.0 || (1e-6..1e4).contains(&weight.abs()))
+    };
+    let draw = || (0..format.block_bytes()).map(|_| fastrand::u8(..)).collect::<Vec<_>>();
+    let blocks = repeat_with(draw).filter(is_ordinary).take(64 * COLUMNS / format.block_len());
+    let rows: Vec<_> = blocks.flatten().collect();
+    rows.repeat(len.div_ceil(rows.len()))
 }
 
 fn floats(len: usize) -> Vec<f32> {
@@ -34,11 +43,13 @@ fn product<'a>(kernels: Kernels, matrix: Matrix<'a>, tokens: usize) -> impl FnMu
 }
 
 fn matvec(criterion: &mut Criterion) {
-    let bytes = weights(UNCACHED_BYTES);
     let mut group = criterion.benchmark_group("matvec");
     group.throughput(Throughput::BytesDecimal(UNCACHED_BYTES as u64));
-    group.bench_function("stream", |b| b.iter(|| Kernels::best().stream(black_box(&bytes))));
+    let bytes = weights(Format::Q4_K, UNCACHED_BYTES);
+    let bytes = &bytes[..UNCACHED_BYTES];
+    group.bench_function("stream", |b| b.iter(|| Kernels::best().stream(black_box(bytes))));
     for &format in Format::ALL {
+        let bytes = weights(format, UNCACHED_BYTES);
         let whole_rows = UNCACHED_BYTES - UNCACHED_BYTES % format.bytes(COLUMNS);
         let matrix = Matrix::new(format, COLUMNS, &bytes[..whole_rows]);
         for kernels in Kernels::supported() {
@@ -51,11 +62,11 @@ fn matvec(criterion: &mut Criterion) {
 /// One cached expert against as many tokens as it sees in decode and in prefill.
 fn matmul(criterion: &mut Criterion) {
     const ROWS: usize = 512;
-    let bytes = weights(Format::F32.bytes(ROWS * COLUMNS));
     let mut group = criterion.benchmark_group("matmul");
     for &format in Format::ALL {
-        let matrix = Matrix::new(format, COLUMNS, &bytes[..format.bytes(ROWS * COLUMNS)]);
-        for tokens in [1, 2, 8, 128] {
+        let bytes = weights(format, format.bytes(ROWS * COLUMNS));
+        let matrix = Matrix::new(format, COLUMNS, &bytes);
+        for tokens in [1, 4, 16, 128] {
             group.throughput(Throughput::Elements((ROWS * COLUMNS * tokens) as u64));
             for kernels in Kernels::supported() {
                 let id = BenchmarkId::new(kernels.name(), format!("{format}/{tokens}"));
