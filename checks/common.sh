@@ -6,6 +6,8 @@ CANNOT_RUN=77
 GRANITE=ibm-granite/granite-3.1-1b-a400m-instruct
 MINIMUM_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
 TARGETS=(aarch64-unknown-linux-gnu aarch64-apple-darwin x86_64-pc-windows-msvc)
+FOR_ARM=(--target aarch64-unknown-linux-gnu)
+QEMU_ARM=(qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/nibmul-checks
 nibmul=$PWD/target/release/nibmul
 mkdir -p "$cache"
@@ -25,6 +27,37 @@ need() {
     for program; do type -P "$program" >/dev/null || cannot_run "$program is not installed"; done
 }
 
+step() {
+    printf '\n== %s (%d s in)\n' "$*" "$SECONDS"
+    "$@"
+}
+
+read_strictness() {
+    [[ $* == "" || $* == --strict ]] || fail "the only option is --strict"
+    strict=$* skipped=()
+}
+
+# Runs a check. One that cannot run is only noted, unless the run is strict.
+extra() {
+    local status=0
+    step "$@" || status=$?
+    if [[ $status == "$CANNOT_RUN" && -z $strict ]]; then
+        skipped+=("$1")
+    elif [[ $status != 0 ]]; then
+        fail "$* ended with status $status"
+    fi
+}
+
+summarize() {
+    printf '\nDone in %d s. Extras that could NOT run in full: %s\n' "$SECONDS" "${skipped[*]:-none}"
+}
+
+# The path of the kernels' property tests that this cargo command builds.
+property_tests() {
+    "$@" --locked -p nibmul-kernels --test properties --no-run --message-format json-render-diagnostics |
+        sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
+
 # On disk rather than in /tmp, which may be memory and then always counts as cached.
 make_work_folder() {
     work=$(mktemp -d "$cache/work.XXXXXX")
@@ -38,6 +71,13 @@ install_packages() {
     else
         echo "not root on Debian, so these must be installed by hand: $*" >&2
     fi
+}
+
+# From here on, `python3` is one that has these packages.
+use_python() {
+    [[ -x $cache/venv/bin/python ]] || python3 -m venv "$cache/venv"
+    PATH=$cache/venv/bin:$PATH
+    pip install --quiet "$@"
 }
 
 # Puts conda-forge's build of our minimum Rust in $cache/rust, with every target that we check.

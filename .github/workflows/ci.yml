@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  # A run that is started by hand adds the release check.
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -18,7 +20,7 @@ jobs:
     runs-on: ubuntu-24.04
     # As root on Debian, .ci/run installs its own tools.
     container: rust:bookworm
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - name: Prepare
@@ -27,7 +29,14 @@ jobs:
           rustup component add clippy rustfmt
           apt-get update -qq
           apt-get install -qq -y --no-install-recommends python3-venv
-      - run: .ci/run
+      - run: .ci/run --strict
+      - if: github.event_name == 'workflow_dispatch'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      - if: github.event_name == 'workflow_dispatch'
+        run: checks/release --strict
 
   tests:
     name: Tests on ${{ matrix.system }}
