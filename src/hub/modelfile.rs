@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Number;
 
 use crate::error::{Result, excerpt, fail};
 use crate::generate::{Penalties, Sampling};
@@ -31,19 +32,30 @@ pub struct Modelfile {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Parameters {
     temperature: Option<f32>,
-    top_k: Option<i64>,
+    top_k: Option<Whole>,
     top_p: Option<f32>,
     min_p: Option<f32>,
-    seed: Option<i64>,
-    num_ctx: Option<i64>,
-    num_predict: Option<i64>,
+    seed: Option<Whole>,
+    num_ctx: Option<Whole>,
+    num_predict: Option<Whole>,
     stop: Option<Vec<String>>,
-    repeat_last_n: Option<i64>,
+    repeat_last_n: Option<Whole>,
     repeat_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
+}
+
+/// An integer, which Ollama also accepts as `40.0`.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(from = "Number")]
+struct Whole(i64);
+
+impl From<Number> for Whole {
+    fn from(number: Number) -> Self {
+        Self(number.as_i64().unwrap_or(number.as_f64().unwrap_or_default() as i64))
+    }
 }
 
 impl Parameters {
@@ -65,17 +77,19 @@ impl Parameters {
     pub fn sampling(&self, default: &Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(default.temperature),
-            top_k: self.top_k.map_or(default.top_k, |top_k| top_k.try_into().unwrap_or(0)),
+            top_k: self.top_k.map_or(default.top_k, |top_k| top_k.0.try_into().unwrap_or(0)),
             top_p: self.top_p.unwrap_or(default.top_p),
             min_p: self.min_p.unwrap_or(default.min_p),
-            seed: self.seed.and_then(|seed| seed.try_into().ok()).or(default.seed),
+            seed: self.seed.and_then(|seed| seed.0.try_into().ok()).or(default.seed),
         }
     }
 
     pub fn penalties(&self) -> Penalties {
         let off = Penalties::default();
         Penalties {
-            last: self.repeat_last_n.map_or(off.last, |last| last.try_into().unwrap_or(usize::MAX)),
+            last: self
+                .repeat_last_n
+                .map_or(off.last, |last| last.0.try_into().unwrap_or(usize::MAX)),
             // Some Modelfiles turn it off with 0.
             repeat: self.repeat_penalty.filter(|&penalty| penalty != 0.0).unwrap_or(off.repeat),
             presence: self.presence_penalty.unwrap_or(off.presence),
@@ -84,11 +98,11 @@ impl Parameters {
     }
 
     pub fn context(&self) -> Option<usize> {
-        self.num_ctx?.try_into().ok().filter(|&tokens| tokens > 0)
+        self.num_ctx?.0.try_into().ok().filter(|&tokens| tokens > 0)
     }
 
     pub fn max_tokens(&self) -> Option<usize> {
-        self.num_predict?.try_into().ok().filter(|&tokens| tokens > 0)
+        self.num_predict?.0.try_into().ok().filter(|&tokens| tokens > 0)
     }
 
     pub fn stop(&self) -> Vec<String> {

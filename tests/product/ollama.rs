@@ -62,7 +62,7 @@ fn parameters_are_defaults_under_the_flags() {
         user.json(&format!("run hi --ignore-eos {flags}"))["tokens"].take()
     };
     let user = with_parameters(json!({
-        "temperature": 3, "top_k": 9, "top_p": 0.9, "min_p": 0, "seed": 7, "num_predict": 12, "num_ctx": 64,
+        "temperature": 3, "top_k": 9.0, "top_p": 0.9, "min_p": 0, "seed": 7, "num_predict": 12, "num_ctx": 64,
     }));
     assert_eq!(
         tokens(&user, ""),
