@@ -1,5 +1,10 @@
 //! `hf:` models: what is known of one before it is downloaded, and the way to the hub.
 
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::mpsc;
+use std::thread;
+
 use crate::gguf::{File, int, text};
 use crate::logits::split;
 use crate::models::model;
@@ -115,4 +120,41 @@ fn a_cause_that_all_quants_share_is_not_looked_up_in_each() {
         .user
         .refuses("pull", "Q4_K_M.gguf of owner/repo cannot run (nor can Q4_0.gguf): the arch");
     assert!(scene.hub.requests().iter().all(|request| !request.path.contains("Q8_0")));
+}
+
+/// Starts a SOCKS5 proxy that leads only to `hub`. It reports each connection that it carries.
+fn socks_proxy(hub: String) -> (String, mpsc::Receiver<()>) {
+    let (listener, (report, carried)) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let address = format!("socks5://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            // It accepts a greeting with no password, and then a request for an IPv4 address.
+            for (len, reply) in [(3, &[5, 0][..]), (10, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+                client.read_exact(&mut vec![0; len]).unwrap();
+                client.write_all(reply).unwrap();
+            }
+            report.send(()).unwrap();
+            let server = TcpStream::connect(&hub).unwrap();
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
+                thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+            }
+        }
+    });
+    (address, carried)
+}
+
+#[test]
+fn a_proxy_is_used_or_refused_and_never_bypassed() {
+    let mut scene = Scene::new();
+    let variables = [("NO_PROXY", ""), ("no_proxy", ""), ("ALL_PROXY", "gopher://127.0.0.1")];
+    scene.user.variables.extend(variables.map(|(name, value)| (name, value.into())));
+    scene.user.refuses("pull", "ALL_PROXY is not a proxy's address");
+    assert!(scene.hub.requests().is_empty());
+
+    let (proxy, carried) = socks_proxy(scene.hub.url().replace("http://", ""));
+    scene.user.variables.push(("ALL_PROXY", proxy.into()));
+    scene.user.stdout("pull");
+    assert_eq!(carried.try_iter().count(), scene.hub.requests().len());
 }
