@@ -165,11 +165,14 @@ impl Repository<'_> {
             let gguf = convert::preview(&snapshot, &self.reference.name, target, self.job.limits)?;
             match self.job.purpose {
                 Purpose::Describe => return Ok(Located::Remote(gguf)),
-                // The budget of `pull` is for the conversion, which can take less than a run.
-                Purpose::Run(check) if revision == Revision::Cached => {
-                    check(&Blueprint::new(gguf)?)?
+                Purpose::Fetch => drop(gguf),
+                Purpose::Run(check) => {
+                    let blueprint = Blueprint::new(gguf)?;
+                    // The budget of `pull` is for the conversion, which can take less than a run.
+                    if revision == Revision::Cached {
+                        check(&blueprint)?;
+                    }
                 }
-                _ => drop(gguf),
             }
             sys::release_freed_memory();
             match listing.file(SINGLE) {

@@ -74,8 +74,10 @@ fn safetensors_are_described_and_refused_from_their_small_files() {
         let user = User::of(&hub);
         let preview = user.describe().unwrap();
         // These heads are too small for the kernels.
-        let run = user.locate(MODEL, Purpose::Run(&|_| Ok(())), Revision::Cached);
-        assert_refused(run.map(drop), "head");
+        for revision in [Revision::Cached, Revision::Latest] {
+            let run = user.locate(MODEL, Purpose::Run(&|_| Ok(())), revision);
+            assert_refused(run.map(drop), "head");
+        }
         assert!(hub.downloads().iter().all(|request| request.path.ends_with(".json")));
 
         let mut converted = Gguf::open(&user.resolve(MODEL).unwrap()).unwrap();
