@@ -95,7 +95,9 @@ fn fit_rows(format: Format, row_len: u64) -> Format {
 }
 
 fn projects_values(name: &str) -> bool {
-    name.ends_with("attn_v.weight") || name.ends_with("attn_qkv.weight")
+    ["attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight"]
+        .iter()
+        .any(|end| name.ends_with(end))
 }
 
 /// Q4_K_M's choices, for tensors that come in the order of their layers.

@@ -3,8 +3,8 @@
 use nibmul_kernels::Format;
 
 use crate::gguf::{File, Tensor};
-use crate::logits::{NPY_HEADER, tokens};
-use crate::models::{Random, VOCABULARY, with_hidden};
+use crate::logits::{NPY_HEADER, merged, tokens};
+use crate::models::{Random, VOCABULARY, model, with_hidden};
 use crate::program::{Fixture, floats};
 
 /// Random blocks with weights of a likely size. Drawing until one suits needs no knowledge of
@@ -72,11 +72,23 @@ fn every_format_is_close_to_its_floats_and_the_same_at_any_batch_or_budget() {
 
 #[test]
 fn convert_refuses_a_type_that_it_cannot_write() {
-    let fixture = Fixture::new(&crate::models::model("llama"));
+    let fixture = Fixture::new(&model("llama"));
     for name in ["q2_k", "IQ3_S", "mxfp4"] {
         let output = fixture.pipe(&format!("convert out.gguf --type {name}"), b"");
         let message = String::from_utf8(output.stderr).unwrap();
         assert!(message.contains(name) && message.contains("only to q4_k_m, q8_0 or f16"));
         assert!(output.status.code() == Some(2) && !fixture.path("out.gguf").exists());
     }
+}
+
+#[test]
+fn convert_gives_a_merged_tensor_the_type_of_its_value_rows() {
+    let promoted = |file: File| {
+        let mut fixture = Fixture::new(&file);
+        fixture.stdout("convert out.gguf");
+        fixture.model = fixture.path("out.gguf");
+        // Rows this short get Q8_0 in place of Q6_K.
+        fixture.json("inspect")["tensor_types"]["Q8_0"]["tensors"].as_u64().unwrap()
+    };
+    assert_eq!(promoted(merged(model("qwen35"))), promoted(model("qwen35")));
 }
