@@ -48,7 +48,7 @@ impl Chat {
         let blueprint = Blueprint::new(overlay.header(&path)?)?;
         overlay.require_template(&blueprint)?;
         let plan = load::plan(&blueprint, &options, None)?;
-        overlay.warn(false);
+        overlay.warn(&blueprint, false);
         let mut session = Session::load(blueprint, plan)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if io::stdin().is_terminal() {

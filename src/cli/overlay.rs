@@ -73,9 +73,19 @@ impl Overlay {
     }
 
     /// Says what the Modelfile has that is not applied. A raw prompt would use no template anyway.
-    pub fn warn(&self, is_raw: bool) {
-        self.modelfile.parameters.warning().inspect(|text| warn(text));
-        if self.modelfile.has_template && self.template.is_none() && !is_raw {
+    pub fn warn(&self, blueprint: &Blueprint, is_raw: bool) {
+        let modelfile = &self.modelfile;
+        modelfile.parameters.warning().inspect(|text| warn(text));
+        if is_raw || self.template.is_some() {
+            return;
+        }
+        let needs_template = modelfile.has_template || !modelfile.opening(None).is_empty();
+        if needs_template && blueprint.vocabulary.template().is_err() {
+            warn(
+                "the GGUF has no chat template, so the Modelfile's TEMPLATE, SYSTEM and MESSAGE \
+                 lines are not applied: give one with --chat-template-file",
+            );
+        } else if modelfile.has_template {
             warn(
                 "the Modelfile's Go TEMPLATE is not applied, and the GGUF's own chat template is \
                  used: --chat-template-file gives another",

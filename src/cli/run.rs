@@ -81,7 +81,7 @@ impl Run {
         };
         let plan = load::plan(&blueprint, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, blueprint.model.vocabulary_len())?;
-        overlay.warn(self.raw);
+        overlay.warn(&blueprint, self.raw);
         let job = overlay.job(self.request(&overlay, &blueprint), &blueprint.vocabulary);
         let token_bytes = blueprint.token_bytes();
         let mut session = Session::load(blueprint, plan)?;

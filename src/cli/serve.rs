@@ -149,7 +149,7 @@ impl Serve {
         })?;
         let plan = |blueprint: &_, options: &_| load::plan(blueprint, options, None);
         let mut planned = Planned::new(&path, overlay.header(&path)?, options, &settings, plan)?;
-        overlay.warn(false);
+        overlay.warn(&planned.blueprint, false);
         planned.blueprint.sampling =
             self.sampling.over(&overlay.modelfile, &planned.blueprint.sampling);
         serve::serve(listener, &path, planned, settings, |address, body| {

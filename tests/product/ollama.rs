@@ -148,3 +148,18 @@ fn requests_override_the_layers() {
     let own = json!({"prompt": "hi", "temperature": 0, "top_k": 7, "n_predict": -1, "stop": [], "repeat_penalty": 1});
     assert_eq!(settings(own), json!([0.0, 7, -1, [], 1.0]));
 }
+
+#[cfg(feature = "serve")]
+#[test]
+fn a_server_without_a_template_says_that_the_system_message_is_lost() {
+    use std::io::{BufRead, BufReader};
+
+    let (user, mut bare) = (store(&[("system", "S")]), with_end_think("llama"));
+    let blob = user.path(&format!("blobs/sha256-{}", sha256(&bare.bytes())));
+    bare.keys.remove("tokenizer.chat_template");
+    bare.write(&blob);
+    let mut server = user.command("serve --port 0").spawn().unwrap();
+    let said = BufReader::new(server.stderr.take().unwrap()).lines().next();
+    server.kill().and_then(|()| server.wait()).unwrap();
+    assert!(said.unwrap().unwrap().contains("SYSTEM and MESSAGE lines are not applied"));
+}
