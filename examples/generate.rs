@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     options.context = Some(1024);
     options.kernels = arguments.next();
     let mut session = Session::open(path, &options)?;
+    session.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
 
     let prompt = session.chat_prompt(&[Message::user(question)])?;
     let mut request = session.request();

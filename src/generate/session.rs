@@ -86,6 +86,7 @@ impl Answer {
 pub struct Session {
     pub(crate) engine: Engine,
     sampling: Sampling,
+    warnings: Vec<String>,
 }
 
 impl std::fmt::Debug for Session {
@@ -103,13 +104,18 @@ impl Session {
         Self::load(blueprint, plan)
     }
 
-    pub(crate) fn load(
-        Blueprint { model, catalog, mut vocabulary, sampling, .. }: Blueprint,
-        plan: Plan,
-    ) -> Result<Self> {
+    pub(crate) fn load(blueprint: Blueprint, plan: Plan) -> Result<Self> {
+        let warnings = blueprint.warnings(plan.context);
+        let Blueprint { model, catalog, mut vocabulary, sampling, .. } = blueprint;
         vocabulary.room = plan.room();
         let runner = Runner::load(model, &catalog, plan)?;
-        Ok(Self { engine: Engine::new(runner, vocabulary.into()), sampling })
+        Ok(Self { engine: Engine::new(runner, vocabulary.into()), sampling, warnings })
+    }
+
+    /// What could make the answers wrong, such as a metadata key that nibmul does not know. Each
+    /// is one line with no control characters. The library prints nothing, so show them to the user.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The tokens that ask for the next turn of a conversation, through the file's chat template.

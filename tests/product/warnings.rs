@@ -54,3 +54,14 @@ fn a_context_above_the_trained_one_is_named() {
         );
     }
 }
+
+#[test]
+fn the_library_has_the_commands_warnings() {
+    let mut file = model("llama");
+    file.set("llama.new_idea", int(1));
+    let (fixture, mut options) = (Fixture::new(&file), nibmul::Options::default());
+    options.context = Some(513);
+    let session = nibmul::Session::open(&fixture.model, &options).unwrap();
+    assert_eq!(session.warnings().len(), 2);
+    assert_eq!(fixture.json("inspect -c 513")["warnings"], serde_json::json!(session.warnings()));
+}
