@@ -11,7 +11,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.ref }}
+  group: ${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:

@@ -10,7 +10,7 @@ import sys
 import gguf
 import numpy as np
 
-BLOCKS = 1024
+BLOCKS = 2048
 
 
 def noise(count: int) -> bytes:

@@ -96,7 +96,7 @@ def compare_pre_tokenizers(nibmul: Path, source: Path, peer: Path) -> bool:
             else:
                 print(f"{name or 'no name'}: {'differs' if expected else 'llama.cpp failed'}")
     print(f"{passed} of {len(names)} pre-tokenizers match")
-    return passed == len(names)
+    return 1 < passed == len(names)
 
 
 def main() -> int:

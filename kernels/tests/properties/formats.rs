@@ -4,35 +4,35 @@ use nibmul_kernels::Format;
 
 /// Each format's number, and a digest of its weights. `checks/formats/record.py` prints the rows.
 const RECORDED: [(Format, u32, u64); Format::ALL.len()] = [
-    (Format::F32, 0, 0x5c4caf2fc13b5d27),
-    (Format::F16, 1, 0xbaca183e5c07a000),
-    (Format::BF16, 30, 0xcff4eabfd5570000),
-    (Format::Q4_0, 2, 0x9b14649f2ceec000),
-    (Format::Q4_1, 3, 0xf61acddd230eb12d),
-    (Format::Q5_0, 6, 0xe5f3be44f6f76000),
-    (Format::Q5_1, 7, 0xcc6f3d0976d80e23),
-    (Format::Q8_0, 8, 0x153f6bbd57958d80),
-    (Format::IQ4_NL, 20, 0xa2e3ab3adeee8b00),
-    (Format::Q4_K, 12, 0x8b6c17ad47f517e5),
-    (Format::Q5_K, 13, 0xc9ec2d1cc62574de),
-    (Format::Q6_K, 14, 0x3cf72081c5685ede),
-    (Format::IQ4_XS, 23, 0x1c2aa7c9617a23d0),
-    (Format::Q2_K, 10, 0x69924e100bcc04f2),
-    (Format::Q3_K, 11, 0xedf8eb092517b480),
-    (Format::IQ3_S, 21, 0xbce2ec9dac608150),
-    (Format::IQ3_XXS, 18, 0xa3e7d093a80a4670),
-    (Format::IQ2_S, 22, 0x129349c03b4255f8),
-    (Format::IQ2_XS, 17, 0xaf58eec01b1b21fc),
-    (Format::IQ2_XXS, 16, 0x98256b5f50a006ac),
-    (Format::IQ1_S, 19, 0x4c05f885a557ece0),
-    (Format::IQ1_M, 29, 0x27e9af9747d268c0),
-    (Format::MXFP4, 39, 0x9aff1038e0200000),
-    (Format::NVFP4, 40, 0xad9253463e640000),
-    (Format::Q2_0, 42, 0xa5e71c2d20e6c000),
+    (Format::F32, 0, 0x65961fb9d637ca2b),
+    (Format::F16, 1, 0x319f276609c66000),
+    (Format::BF16, 30, 0x40b1c09680290000),
+    (Format::Q4_0, 2, 0x9201d24b3b332000),
+    (Format::Q4_1, 3, 0x9a4646204b5380e6),
+    (Format::Q5_0, 6, 0x3b5c18293e8dfe00),
+    (Format::Q5_1, 7, 0xc7003d07e3bcf786),
+    (Format::Q8_0, 8, 0x7fbe15a308e21a40),
+    (Format::IQ4_NL, 20, 0x6ccd3a0c1e6a1e40),
+    (Format::Q4_K, 12, 0x410bf419caf8f53b),
+    (Format::Q5_K, 13, 0x13821b3cffadbe54),
+    (Format::Q6_K, 14, 0x4a34c74636bcc394),
+    (Format::IQ4_XS, 23, 0xfe596ab59b4b9666),
+    (Format::Q2_K, 10, 0x6e3ba780a7cafd8d),
+    (Format::Q3_K, 11, 0x62294c4c5dbc1b80),
+    (Format::IQ3_S, 21, 0xccba57882220bc10),
+    (Format::IQ3_XXS, 18, 0x93db25f18fb5b1c8),
+    (Format::IQ2_S, 22, 0x95738c57f500ca4c),
+    (Format::IQ2_XS, 17, 0x7f4768951649b110),
+    (Format::IQ2_XXS, 16, 0xc421822c83411f48),
+    (Format::IQ1_S, 19, 0xeb8ed264dafb47e0),
+    (Format::IQ1_M, 29, 0x9c526da599e70420),
+    (Format::MXFP4, 39, 0x5785ef9678a00000),
+    (Format::NVFP4, 40, 0xab3d1cc4ef4c0000),
+    (Format::Q2_0, 42, 0x84df59d869f7a000),
 ];
 
 /// Enough to reach every entry of every grid, and every value of an eight-bit factor.
-const BLOCKS: usize = 1024;
+const BLOCKS: usize = 2048;
 
 fn noise(len: usize) -> Vec<u8> {
     let mut state = 1u64;
