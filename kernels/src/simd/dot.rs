@@ -74,6 +74,37 @@ impl<S: Simd, const R: usize> Group<'_, S, R> {
     }
 }
 
+/// A group of `Q` quads from one register of rows, with its signs still apart.
+#[derive(Clone, Copy)]
+pub struct Magnitudes<'a, S: Simd, const Q: usize> {
+    /// What the codes will be, once they have their signs.
+    pub kind: Codes,
+    /// Two quads, an *octet*, share a byte of signs.
+    pub octets: &'a [[S::Int; 2]],
+    pub signs: S::Int,
+    /// For each octet, which byte of a lane of `signs` is its own.
+    pub bytes: &'a [usize],
+}
+
+impl<S: Simd, const Q: usize> Magnitudes<'_, S, Q> {
+    /// Gives the group's signs to `octets`, and adds `bias`.
+    #[inline(always)]
+    pub fn sign(self, s: S, octets: &[[S::Int; 2]], bias: i8) -> [S::Int; Q] {
+        let mut quads = [self.signs; Q];
+        for i in 0..Q / 2 {
+            [quads[2 * i], quads[2 * i + 1]] =
+                s.with_signs(octets[i], self.signs, self.bytes[i], bias);
+        }
+        quads
+    }
+
+    /// The group as ordinary codes.
+    #[inline(always)]
+    pub fn codes(self, s: S) -> [S::Int; Q] {
+        self.sign(s, self.octets, self.kind.bias::<S>())
+    }
+}
+
 pub trait Dot: Simd {
     /// The most tokens whose sums fit in registers: 4 or 6.
     const TOKENS: usize;
@@ -99,6 +130,19 @@ pub trait Dot: Simd {
         group: Group<'_, Self, R>,
         tokens: [&impl Q8; T],
     );
+
+    /// Like `dot` for one token and the group at `index`, if this set is faster with the signs apart.
+    #[inline(always)]
+    fn dot_magnitudes<const Q: usize>(
+        self,
+        _sum: Self::Int,
+        _index: usize,
+        _group: Magnitudes<'_, Self, Q>,
+        _scales: Self::Int,
+        _token: &impl Q8,
+    ) -> Option<Self::Int> {
+        None
+    }
 
     /// After a span's last group, puts `sums` in order if `dot` keeps them in another.
     #[inline(always)]

@@ -3,7 +3,7 @@
 //! One token is multiplied as the blocks are unpacked, in registers. Several tokens share a
 //! *panel*: 256 columns of a few registers of rows, unpacked once into the first-level cache.
 
-use super::dot::{Dot, Group};
+use super::dot::{Dot, Group, Magnitudes};
 use super::unpack::{Blocks, Factors, Sink, Unpack};
 use super::walk::{CACHE_LINE, Prefetcher, Walk, lead, scatter};
 use crate::encoding::Q8;
@@ -93,6 +93,15 @@ const fn steps_at_span<S: Dot, B: Unpack>() -> usize {
     if B::LOOPS { groups::<B>() * group_steps::<S, B>() } else { 0 }
 }
 
+/// The same for one token. A small block's must divide a turn, so that finding their lanes is cheap.
+const fn direct_steps<S: Dot, B: Unpack>() -> usize {
+    if B::LEN == PANEL_COLUMNS {
+        group_steps::<S, B>()
+    } else {
+        group_steps::<S, B>().next_power_of_two()
+    }
+}
+
 /// Multiplies each group by one token as it is unpacked.
 struct Direct<'a, S: Dot, B: Unpack> {
     s: S,
@@ -111,7 +120,11 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         scales: Option<S::Int>,
     ) {
         let s = self.s;
-        self.ahead.advance(s, steps_at_group::<S, B>());
+        if B::LEN == PANEL_COLUMNS {
+            self.ahead.advance(s, steps_at_group::<S, B>());
+        } else {
+            self.ahead.advance_in_turn(s, direct_steps::<S, B>());
+        }
         s.prepare_codes(B::CODES, &mut quads);
         #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
         let scales = match scales {
@@ -121,6 +134,22 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         let (x, index) = (&self.x[index / input_groups::<B>()], index % input_groups::<B>());
         let group = Group { kind: B::CODES, index, quads: quads.as_chunks().0, scales };
         s.dot(&mut self.products, group, [x]);
+    }
+
+    #[inline(always)]
+    fn magnitudes<const Q: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        group: Magnitudes<'_, S, Q>,
+        scales: S::Int,
+    ) {
+        // Such a block meets one block of activations, and prefetches at the end of its span.
+        debug_assert!(inputs::<B>() == 1 && B::LOOPS);
+        match s.dot_magnitudes(self.products[0][0], index, group, scales, &self.x[0]) {
+            Some(sum) => self.products[0][0] = sum,
+            None => self.group(index, group.codes(s), Some(scales)),
+        }
     }
 
     #[inline(always)]
@@ -136,7 +165,7 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
 fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f32]) {
     let row_len = x.len() / inputs::<B>();
     let row_bytes = row_len * size_of::<B>();
-    let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
+    let step = group_bytes::<S, B>().div_ceil(direct_steps::<S, B>());
     let mut done = 0;
     while done < out.len() {
         // A last few rows have runs of 0: they go one at a time, each filling every lane.

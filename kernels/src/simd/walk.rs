@@ -84,6 +84,17 @@ impl Prefetcher {
             self.taken += 1;
         }
     }
+
+    /// Advances with less arithmetic, if all calls take the same `steps` and those divide a turn.
+    #[inline(always)]
+    pub fn advance_in_turn<S: Simd>(&mut self, s: S, steps: usize) {
+        let (turn, lane) = (self.taken / S::LANES, self.taken % S::LANES);
+        let first = self.first.wrapping_add(lane * self.stride + turn * self.step);
+        for lane in 0..steps {
+            s.prefetch(first.wrapping_add(lane * self.stride));
+        }
+        self.taken += steps;
+    }
 }
 
 /// How far ahead of a lane to fetch.

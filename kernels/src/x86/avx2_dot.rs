@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, pinned};
 use crate::encoding::Q8;
-use crate::simd::dot::{Codes, Dot, Group, for_each_quad};
+use crate::simd::dot::{Codes, Dot, Group, Magnitudes, for_each_quad};
 use crate::simd::{Simd, register_ops};
 
 type I = __m256i;
@@ -44,6 +44,40 @@ impl Dot for Avx2 {
             _mm256_shuffle_epi8(scales, _mm256_broadcastsi128_si256(low_twice))
         }
         fn dot_pairs(sum: I, a: I, b: I) -> I { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+    }
+
+    // `vpmaddubsw` would take the signs off the codes again, so they go straight to the activations.
+    #[inline(always)]
+    fn dot_magnitudes<const Q: usize>(
+        self,
+        mut sum: I,
+        index: usize,
+        group: Magnitudes<'_, Self, Q>,
+        scales: I,
+        token: &impl Q8,
+    ) -> Option<I> {
+        let mut x = [sum; Q];
+        for quad in 0..Q {
+            x[quad] =
+                self.splat_int(bytemuck::cast(token.codes().as_chunks::<4>().0[index * Q + quad]));
+        }
+        let x = group.sign(self, x.as_chunks().0, 0);
+        let scales = self.prepare_scales(scales);
+        let run = (group.kind.products_in_16_bits(Q) / 2).min(Q);
+        let mut partial = sum;
+        for quad in 0..Q {
+            let products =
+                self.products(Codes::Unsigned, group.octets[quad / 2][quad % 2], x[quad]);
+            partial = if quad.is_multiple_of(run) {
+                products
+            } else {
+                self.add_products(partial, products)
+            };
+            if (quad + 1).is_multiple_of(run) {
+                sum = self.pin(self.dot_pairs(sum, partial, scales));
+            }
+        }
+        Some(sum)
     }
 
     #[inline(always)]

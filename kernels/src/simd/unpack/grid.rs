@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use super::{Blocks, Codes, Factors, Simd, Sink, Unpack, select, unroll};
+use super::{Blocks, Codes, Factors, Magnitudes, Simd, Sink, Unpack, select, unroll};
 use crate::format::grids;
 use crate::format::iq1::{Iq1M, Iq1S};
 use crate::format::iq2::{Iq2S, Iq2Xs, Iq2Xxs};
@@ -14,6 +14,8 @@ use crate::simd::codebook::{Indices, Quads, octets};
 
 const LOW_HALF: u32 = 0x0000_ffff;
 const EVEN_BYTES: u32 = 0x00ff_00ff;
+/// The bytes of a lane, for signs that lie in the order of their octets.
+const IN_ORDER: &[usize] = &[0, 1, 2, 3];
 
 static IQ3_XXS: Quads<256> = Quads::new(&grids::IQ3_XXS);
 static IQ3_S: Quads<512> = Quads::new(&grids::IQ3_S);
@@ -87,23 +89,6 @@ fn four_octets<S: Simd, const N: usize>(
     [a, b, c, d]
 }
 
-/// The codes of `Q / 2` octets of magnitudes, whose signs are in those `bytes` of `signs`.
-#[inline(always)]
-fn signed<S: Simd, const Q: usize>(
-    s: S,
-    kind: Codes,
-    octets: &[[S::Int; 2]],
-    signs: S::Int,
-    bytes: &[usize],
-) -> [S::Int; Q] {
-    let mut codes = [signs; Q];
-    for i in 0..Q / 2 {
-        [codes[2 * i], codes[2 * i + 1]] =
-            s.with_signs(octets[i], signs, bytes[i], kind.bias::<S>());
-    }
-    codes
-}
-
 /// Completes the low seven bits of each byte with the sign that makes their parity even.
 #[inline(always)]
 fn with_parity<S: Simd>(s: S, bytes: S::Int) -> S::Int {
@@ -148,8 +133,9 @@ impl Unpack for Iq3Xxs {
             let [a, b] = four_quads(s, &IQ3_XXS, &indices[2 * sub]);
             let [c, d] = four_quads(s, &IQ3_XXS, &indices[2 * sub + 1]);
             let (signs, scale) = signs_and_scale(s, rest[sub]);
-            let codes = signed(s, Self::CODES, &[a, b, c, d], signs, &[0, 1, 2, 3]);
-            sink.group::<8>(sub, codes, Some(scale));
+            let group =
+                Magnitudes { kind: Self::CODES, octets: &[a, b, c, d], signs, bytes: IN_ORDER };
+            sink.magnitudes::<8>(s, sub, group, scale);
         }
         sink.span(0, factors(s, blocks.quads(0)[0], 0.25), &[]);
     }
@@ -170,8 +156,10 @@ impl Unpack for Iq3S {
         for sub in 0..8 {
             let [a, b] = four_quads(s, &IQ3_S, &indices[2 * sub]);
             let [c, d] = four_quads(s, &IQ3_S, &indices[2 * sub + 1]);
-            let codes = signed(s, Self::CODES, &[a, b, c, d], signs[sub], &[0, 1, 2, 3]);
-            sink.group::<8>(sub, codes, Some(odd_scale(s, s.shift_right(scales, 4 * sub), 0, 4)));
+            let (signs, scale) = (signs[sub], odd_scale(s, s.shift_right(scales, 4 * sub), 0, 4));
+            let group =
+                Magnitudes { kind: Self::CODES, octets: &[a, b, c, d], signs, bytes: IN_ORDER };
+            sink.magnitudes::<8>(s, sub, group, scale);
         }
         sink.span(0, factors(s, blocks.quads(0)[0], 1.0), &[]);
     }
@@ -190,11 +178,8 @@ impl Unpack for Iq2Xxs {
         for sub in 0..8 {
             let octets = four_octets(s, &IQ2_XXS, &indices[sub]);
             let (signs, scale) = signs_and_scale(s, words[2 * sub + 1]);
-            sink.group::<8>(
-                sub,
-                signed(s, Self::CODES, &octets, signs, &[0, 1, 2, 3]),
-                Some(scale),
-            );
+            let group = Magnitudes { kind: Self::CODES, octets: &octets, signs, bytes: IN_ORDER };
+            sink.magnitudes::<8>(s, sub, group, scale);
         }
         sink.span(0, factors(s, blocks.quads(0)[0], 0.125), &[]);
     }
@@ -221,9 +206,9 @@ impl Unpack for Iq2Xs {
             let signs = select(s, EVEN_BYTES, s.shift_right(front, 9), s.shift_right(back, 1));
             let signs = with_parity(s, signs);
             unroll!(half in [0, 1] {
-                let octets = s.look_up_octets(&IQ2_XS, &indices[2 * sub + half]);
-                let codes = signed(s, Self::CODES, &octets, signs, &[half, 2 + half]);
-                sink.group::<4>(2 * sub + half, codes, Some(odd_scale(s, scales, 4 * half, 4)));
+                let octets = &s.look_up_octets(&IQ2_XS, &indices[2 * sub + half]);
+                let group = Magnitudes { kind: Self::CODES, octets, signs, bytes: &[half, 2 + half] };
+                sink.magnitudes::<4>(s, 2 * sub + half, group, odd_scale(s, scales, 4 * half, 4));
             });
         }
         sink.span(0, factors(s, blocks.quads(0)[0], 0.125), &[]);
@@ -245,9 +230,9 @@ impl Unpack for Iq2S {
             let scales = s.shift_right(tail[2 + sub / 4], sub % 4 * 8);
             let octets = four_octets(s, &IQ2_S, &indices[sub]);
             unroll!(half in [0, 1] {
-                let bytes = [2 * half, 2 * half + 1];
-                let codes = signed(s, Self::CODES, &octets[2 * half..], signs[sub], &bytes);
-                sink.group::<4>(2 * sub + half, codes, Some(odd_scale(s, scales, 4 * half, 4)));
+                let (octets, bytes) = (&octets[2 * half..], &IN_ORDER[2 * half..]);
+                let group = Magnitudes { kind: Self::CODES, octets, signs: signs[sub], bytes };
+                sink.magnitudes::<4>(s, 2 * sub + half, group, odd_scale(s, scales, 4 * half, 4));
             });
         }
         sink.span(0, factors(s, blocks.quads(0)[0], 0.125), &[]);

@@ -6,7 +6,7 @@ mod small;
 
 use std::marker::PhantomData;
 
-use super::dot::{Codes, Dot};
+use super::dot::{Codes, Dot, Magnitudes};
 use super::{Simd, unroll};
 use crate::format::Quantized;
 
@@ -53,6 +53,18 @@ impl<'a, S: Simd, B> Blocks<'a, S, B> {
 pub trait Sink<S: Simd> {
     /// Takes one of the block's groups. Those of a span may come in any order.
     fn group<const Q: usize>(&mut self, index: usize, quads: [S::Int; Q], scales: Option<S::Int>);
+
+    /// The same, for a format that stores its signs apart.
+    #[inline(always)]
+    fn magnitudes<const Q: usize>(
+        &mut self,
+        s: S,
+        index: usize,
+        group: Magnitudes<'_, S, Q>,
+        scales: S::Int,
+    ) {
+        self.group(index, group.codes(s), Some(scales));
+    }
 
     /// Ends a span, after its groups. Each of `mins` holds those of two sub-blocks, from
     /// [`Simd::byte_pair`].
