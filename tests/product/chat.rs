@@ -1,6 +1,6 @@
 //! `chat`, with its input piped.
 
-use crate::gguf::{int, text};
+use crate::gguf::text;
 use crate::models::model;
 use crate::program::Fixture;
 
@@ -83,6 +83,8 @@ fn what_is_not_a_template_is_refused() {
 #[test]
 fn ctrl_c_stops_the_answer_and_not_the_chat() {
     use std::io::{Read, Write};
+
+    use crate::gguf::int;
 
     // With no token that ends a turn, only the signal can end the answer.
     let mut file = model("llama");

@@ -19,11 +19,16 @@ use crate::scene::Scene;
 const CUT: usize = 100_000;
 const ENDLESS_BENCH: &str = "bench -p 0 -n 500 -t 1 --runs 10000 --memory 64M --plot out.svg";
 
+/// The file that `Scene::new` puts on the hub.
+fn served() -> Vec<u8> {
+    model("llama").bytes()
+}
+
 impl Scene {
     /// Returns when the download has stalled, with `CUT` bytes on the disk.
     fn stalled(&self, line: &str) -> Child {
         self.hub.spoil_downloads(1, |answer| (answer.cut_at, answer.stalls) = (Some(CUT), true));
-        let mut child = spawn(&mut self.command(line));
+        let mut child = spawn(&mut self.user.command(line));
         let blobs = self.user.path("cache/models--owner--repo/blobs");
         let is_cut = |path: &PathBuf| path.metadata().is_ok_and(|stat| stat.len() == CUT as u64);
         wait_until(&mut child, || ending_in(&blobs, ".incomplete").iter().any(is_cut));
@@ -32,7 +37,7 @@ impl Scene {
 
     /// The bytes of what `pull` gives, if it succeeds.
     fn pull(&self, offline: bool) -> Option<Vec<u8>> {
-        let mut command = self.command("pull");
+        let mut command = self.user.command("pull");
         pulled(command.env("HF_HUB_OFFLINE", offline.to_string()).output().unwrap())
     }
 
@@ -124,19 +129,19 @@ fn a_killed_pull_leaves_no_model_and_the_next_resumes() {
     let scene = Scene::new();
     stop(scene.stalled("pull"), SIGKILL, "pull");
     assert!(scene.pull(true).is_none());
-    assert!(scene.pull(false).unwrap() == scene.bytes && scene.last_range_start() == Some(CUT));
+    assert!(scene.pull(false).unwrap() == served() && scene.last_range_start() == Some(CUT));
 }
 
 #[test]
 fn a_kill_or_a_full_disk_in_a_pull_keeps_the_earlier_revision() {
     let scene = Scene::new();
     scene.pull(false).unwrap();
-    let newer = [&scene.bytes[..], &[0; 32]].concat();
+    let newer = [&served()[..], &[0; 32]].concat();
     scene.hub.upload("m.gguf", newer.clone());
     stop(scene.stalled("pull"), SIGKILL, "pull");
-    assert!(scene.pull(true).unwrap() == scene.bytes);
-    assert_fills_the_disk(scene.command("pull"), 2 * CUT);
-    assert!(scene.pull(true).unwrap() == scene.bytes);
+    assert!(scene.pull(true).unwrap() == served());
+    assert_fills_the_disk(scene.user.command("pull"), 2 * CUT);
+    assert!(scene.pull(true).unwrap() == served());
     assert!(scene.pull(false).unwrap() == newer && scene.last_range_start() == Some(2 * CUT));
 }
 
@@ -144,13 +149,13 @@ fn a_kill_or_a_full_disk_in_a_pull_keeps_the_earlier_revision() {
 fn pulls_that_wait_for_another_succeed_even_if_it_is_killed() {
     let scene = Scene::new();
     let first = scene.stalled("pull");
-    let mut others = [(); 2].map(|()| scene.command("pull").spawn().unwrap());
+    let mut others = [(); 2].map(|()| scene.user.command("pull").spawn().unwrap());
     for other in &mut others {
         read_until(other.stderr.as_mut().unwrap(), "waiting for another process");
     }
     stop(first, SIGKILL, "pull");
     for other in others {
-        assert!(pulled(other.wait_with_output().unwrap()).unwrap() == scene.bytes);
+        assert!(pulled(other.wait_with_output().unwrap()).unwrap() == served());
     }
     assert_eq!(scene.hub.downloads().len(), 2);
 }

@@ -1,7 +1,5 @@
 //! A hub on the loopback interface, and someone with an empty cache.
 
-use std::process::Command;
-
 use crate::gguf::File;
 use crate::mock::Hub;
 use crate::models::model;
@@ -10,8 +8,6 @@ use crate::program::Fixture;
 pub struct Scene {
     pub hub: Hub,
     pub user: Fixture,
-    /// Of the first file.
-    pub bytes: Vec<u8>,
 }
 
 impl Scene {
@@ -35,10 +31,6 @@ impl Scene {
             ("no_proxy", "127.0.0.1".into()),
         ]);
         user.variables = variables;
-        Self { hub, user, bytes: files[0].1.bytes() }
-    }
-
-    pub fn command(&self, line: &str) -> Command {
-        self.user.command(line)
+        Self { hub, user }
     }
 }
