@@ -190,7 +190,8 @@ template <class Factors> DEVICE void matmul(const Matmul& job) {
         __syncthreads();
         int block_rows = blockDim.x / 2, within = threadIdx.x % block_rows, row = blockIdx.y * block_rows + within;
         if (row >= job.rows) continue;
-#pragma unroll 2
+        // Unrolling this would make `matmul_Small` spill registers on sm_80.
+#pragma unroll 1
         for (int token = threadIdx.x / block_rows; token < tokens; token += 2)
             apply(job.effect, job.scale, staging.results[token][within],
                   job.out + (size_t)share.output_row(first + token) * job.rows + row);
