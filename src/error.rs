@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 
+use crate::setting::Setting;
 use crate::size::Size;
 
 /// A result whose error is nibmul's [`Error`].
@@ -41,9 +42,9 @@ pub enum Error {
     Gpu(String),
     /// The work cannot be done within the memory budget.
     #[error(
-        "a memory budget of {} is too small to {task}: the minimum is --memory {}M",
+        "a memory budget of {} is too small to {task}: the minimum is {}",
         Size(*budget),
-        minimum.div_ceil(1 << 20)
+        Setting::MemoryOf(*minimum)
     )]
     #[non_exhaustive]
     BudgetTooSmall {
@@ -56,7 +57,8 @@ pub enum Error {
     },
     /// The tokens do not fit in the context.
     #[error(
-        "the prompt has {tokens} tokens but the context holds {context}: shorten it or raise --ctx"
+        "the prompt has {tokens} tokens but the context holds {context}: shorten it or raise {}",
+        Setting::Context
     )]
     #[non_exhaustive]
     ContextExceeded {

@@ -46,6 +46,9 @@
 //! # }
 //! ```
 //!
+//! To study the model itself, [`Session::logits`] gives its raw output, and [`GgufFile`] reads its
+//! tensors for the [`kernels`]. `examples/matvec.rs` times a real matrix on every kernel set.
+//!
 //! Unoptimised, the kernels take seconds for a token. Build with `--release`, or add this to your
 //! `Cargo.toml`:
 //!
@@ -90,8 +93,10 @@ mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
+mod program;
 #[cfg(feature = "serve")]
 mod serve;
+mod setting;
 mod size;
 mod sys;
 mod text;
@@ -101,5 +106,8 @@ mod weights;
 
 pub use error::{Error, Result};
 pub use generate::{Answer, Options, Request, Sampling, Session, StopReason};
+pub use gguf::{GgufFile, Tensor};
+/// The kernels themselves, which multiply a [`GgufFile`]'s tensors as they are.
+pub use nibmul_kernels as kernels;
 pub use text::Message;
 pub use weights::CacheStats;

@@ -5,7 +5,7 @@
 
 use criterion::{Criterion, Throughput};
 use nibmul_cuda::{
-    Attention, AttentionInputs, Carver, Effect, Gpu, KvShape, Matrix, Product, Region, Scratch,
+    Attention, AttentionInputs, Effect, Gpu, GpuArena, KvShape, Matrix, Product, Region, Scratch,
     ScratchSizes, Source, Span,
 };
 use nibmul_kernels::{Format, Pairing};
@@ -31,13 +31,13 @@ fn noise(bytes: usize) -> Vec<u8> {
 }
 
 fn filled(gpu: &mut Gpu, bytes: usize) -> Region {
-    let region = gpu.allocate(|carver| carver.take(bytes)).unwrap();
+    let region = gpu.allocate(|arena| arena.take(bytes)).unwrap();
     gpu.upload(region, &noise(bytes)).unwrap();
     region
 }
 
 fn scratch(gpu: &mut Gpu, sizes: &ScratchSizes<'_>) -> Scratch {
-    let scratch = gpu.allocate(|carver| Scratch::new(carver, sizes)).unwrap();
+    let scratch = gpu.allocate(|arena| Scratch::new(arena, sizes)).unwrap();
     gpu.prepare(&scratch).unwrap();
     scratch
 }
@@ -69,7 +69,7 @@ fn products(criterion: &mut Criterion, gpu: &mut Gpu, sizes: &Sizes) {
         scratch(gpu, &ScratchSizes { tokens: batch, columns: hidden, ..Default::default() });
     for &format in Format::ALL {
         for (name, rows, columns) in [("up", hidden, width), ("down", width, hidden)] {
-            let bytes = Matrix::bytes(format, rows, columns).next_multiple_of(Carver::ALIGNMENT);
+            let bytes = Matrix::bytes(format, rows, columns).next_multiple_of(GpuArena::ALIGNMENT);
             let place =
                 |start| Matrix::new(format, rows, columns, weights.slice(start..start + bytes));
             let matrices: Vec<_> = (0..pass_bytes).step_by(bytes).map(place).collect();
@@ -99,7 +99,7 @@ fn attention(
     gpu: &mut Gpu,
     &Sizes { batch, depth, pass_bytes, .. }: &Sizes,
 ) {
-    let shape = KvShape { query_heads: 24, key_heads: 4, size: 256, positions: depth };
+    let shape = KvShape { query_heads: 24, kv_heads: 4, size: 256, positions: depth };
     let layers = pass_bytes.div_ceil(shape.cache_bytes());
     let caches: Vec<_> = (0..layers).map(|_| filled(gpu, shape.cache_bytes())).collect();
     let [values, out, spans] =

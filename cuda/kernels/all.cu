@@ -4,6 +4,7 @@
 #include "arrange.cu"
 #include "attention.cu"
 #include "delta.cu"
+#include "elementwise.cu"
 #include "encode.cu"
 #include "experts.cu"
 #include "matmul.cu"

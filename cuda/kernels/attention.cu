@@ -12,11 +12,11 @@ constexpr int PIECE = 128, QUERIES = 16, WARPS = 8;
 constexpr int KEY_FRAGMENTS = PIECE / 8 / WARPS, VALUE_FRAGMENTS = LARGEST_HEAD / 8 / WARPS;
 
 // A warp for each token and key head.
-extern "C" __global__ void __launch_bounds__(32) remember(const Attend job) {
+extern "C" __global__ void __launch_bounds__(32) append_kv(const Attend job) {
     int token = blockIdx.x;
     const Span* span = job.spans;
     while (token >= span->first + span->tokens) span++;
-    remember_token(job, *span, token, blockIdx.y);
+    append_token(job, *span, token, blockIdx.y);
 }
 
 // A softmax over some positions: the largest score, and the sum of the weights relative to it.
@@ -42,7 +42,7 @@ struct Tile {
     Span span;
     int group, first, count;
 
-    DEVICE Tile(const Attend& job) : group(job.query_heads / job.key_heads), first(blockIdx.x * QUERIES) {
+    DEVICE Tile(const Attend& job) : group(job.query_heads / job.kv_heads), first(blockIdx.x * QUERIES) {
         for (const Span* next = job.spans;; next++) {
             span = *next;
             count = span.tokens * group - first;
@@ -177,8 +177,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attend(const Attend 
     int blocks = min(pieces, (int)gridDim.z);
     if (blockIdx.z >= blocks) return;
 
-    if (job.remembers && warp() == WARPS - 1 && (pieces - 1) % blocks == blockIdx.z)
-        remember_token(job, tile.span, tile.span.first, blockIdx.y);
+    if (job.appends && warp() == WARPS - 1 && (pieces - 1) % blocks == blockIdx.z)
+        append_token(job, tile.span, tile.span.first, blockIdx.y);
 #pragma unroll 1
     for (int query = warp(); query < QUERIES; query += WARPS) {
         if (query < tile.count) {

@@ -31,12 +31,13 @@ struct Combine {
     // One row and one weight for each choice.
     const float* outputs;
     const float* weights;
-    // The shared expert's output and its gate's logit for each token, or null.
+    // For each token, the shared expert's output and the logit that gates it. Either may be null.
     const float* shared;
     const float* shared_gates;
-    float* total;
+    float* out;
+    Effect effect;
     float scale;
-    int width, used, unused;
+    int width, used;
 };
 
 // A thread for each value adds the experts in the router's order.
@@ -44,11 +45,12 @@ extern "C" __global__ void __launch_bounds__(128) combine(const Combine job) {
     size_t token = blockIdx.x;
     int column = blockIdx.y * 128 + threadIdx.x;
     if (column >= job.width) return;
-    float sum = job.shared ? job.shared[token * job.width + column] * sigmoid(job.shared_gates[token]) : 0.0f;
+    float sum = job.shared ? job.shared[token * job.width + column] : 0.0f;
+    if (job.shared_gates) sum *= sigmoid(job.shared_gates[token]);
 #pragma unroll 4
     for (int rank = 0; rank < job.used; rank++) {
         size_t choice = token * job.used + rank;
         sum = fmaf(job.outputs[choice * job.width + column], job.weights[choice], sum);
     }
-    apply(ADD, job.scale, sum, job.total + token * job.width + column);
+    apply(job.effect, job.scale, sum, job.out + token * job.width + column);
 }

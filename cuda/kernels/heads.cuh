@@ -23,12 +23,12 @@ struct Attend {
     float* partials;
     unsigned* arrivals;
     float scale, epsilon;
-    int query_heads, key_heads, size;
+    int query_heads, kv_heads, size;
     // The positions that the cache holds, as a ring, and that a token sees.
     int capacity, window;
     int rotated, adjacent_pairs, gated;
-    // Whether `attend` does the work of `remember` too. Each span must then be one token and one tile.
-    int remembers, unused;
+    // Whether `attend` does the work of `append_kv` too. Each span must then be one token and one tile.
+    int appends, unused;
 
     DEVICE int padded_size() const { return (size + 31) & ~31; }
 };
@@ -42,7 +42,7 @@ struct Cache {
 
     DEVICE Cache(const Attend& job, int sequence, int head) {
         size_t len = (size_t)job.capacity * job.padded_size();
-        keys = job.cache + 2 * len * (sequence * job.key_heads + head);
+        keys = job.cache + 2 * len * (sequence * job.kv_heads + head);
         values = keys + len;
     }
 };
@@ -74,10 +74,10 @@ DEVICE void prepare_head(const Attend& job, const float* raw, const float* norm,
 }
 
 // A warp adds one token of a span to one head's cache.
-DEVICE void remember_token(const Attend& job, const Span& span, int token, int head) {
+DEVICE void append_token(const Attend& job, const Span& span, int token, int head) {
     Cache cache(job, span.sequence, head);
     size_t slot = (span.position + token - span.first) % job.capacity;
-    size_t source = ((size_t)token * job.key_heads + head) * job.size;
+    size_t source = ((size_t)token * job.kv_heads + head) * job.size;
 #pragma unroll 4
     for (int at = lane(); at < job.size; at += 32)
         cache.values[(slot / 32 * job.padded_size() + at) * 32 + slot % 32] = to_finite_half(__ldg(job.values + source + at));

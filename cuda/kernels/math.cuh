@@ -39,12 +39,15 @@ DEVICE uint32_t sort_key(float x) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
-// What a product does to its output. The activations take it as their gate.
-enum Effect : int { STORE, ADD, GATE_SILU, GATE_RELU, GATE_SIGMOID };
+// What a kernel does with each value that it computes. The gating effects multiply it by an
+// activation of the gate, which is the number that the output already holds.
+enum Effect : int { STORE, ADD, GATE_SILU, GATE_RELU, GATE_SIGMOID, GATE_GELU };
 
 DEVICE float gated(Effect effect, float gate, float value) {
     if (effect == GATE_RELU) return gate <= 0.0f ? 0.0f : value * gate;
-    return value * ((effect == GATE_SILU ? gate : 1.0f) / (1.0f + exponential(0.0f - gate)));
+    // GELU's tanh approximation is the gate times the sigmoid of this cubic.
+    float logit = effect == GATE_GELU ? gate * fmaf(gate * gate, 0.071354814f, 1.5957692f) : gate;
+    return value * ((effect == GATE_SIGMOID ? 1.0f : gate) / (1.0f + exponential(0.0f - logit)));
 }
 
 DEVICE void apply(Effect effect, float scale, float value, float* out) {

@@ -16,18 +16,25 @@ constexpr int READ_AHEAD = 2;
 
 struct Matmul {
     const uint8_t* weights;
+    // One number to add to each row's product, or null.
+    const float* bias;
     // Rows of `Encoded`, or of floats for float weights.
     const void* input;
     float* out;
     // If not null, the blocks with each z serve one expert: see `Group`.
     const int* counts;
     const int* picks;
-    Bank bank;
+    ExpertSlots experts;
     GridCopy grid;
     Format format;
     Effect effect;
     float scale;
     int rows, columns, tokens, chunk_bytes, unused;
+
+    DEVICE void write(int output_row, int row, float product) const {
+        if (bias) product += __ldg(bias + row);
+        apply(effect, scale, product, out + (size_t)output_row * rows + row);
+    }
 };
 
 // The matrix and the tokens that this block works on.
@@ -38,11 +45,11 @@ struct Share {
 
     DEVICE Share(const Matmul& job) : weights(job.weights), picks(nullptr), tokens(job.tokens), sharing(1) {
         if (!job.counts) return;
-        int expert = blockIdx.z, slot = job.bank.slot(expert);
-        weights += max(slot, 0) * job.bank.slot_bytes;
+        int expert = blockIdx.z, slot = job.experts.slot(expert);
+        weights += max(slot, 0) * job.experts.slot_bytes;
         picks = job.picks + (size_t)expert * job.tokens;
         tokens = slot < 0 ? 0 : job.counts[expert];
-        sharing = job.bank.sharing;
+        sharing = job.experts.sharing;
     }
 
     DEVICE int output_row(int token) const { return picks ? picks[token] : token; }
@@ -193,8 +200,7 @@ template <class Factors> DEVICE void matmul(const Matmul& job) {
         // Unrolling this would make `matmul_Small` spill registers on sm_80.
 #pragma unroll 1
         for (int token = threadIdx.x / block_rows; token < tokens; token += 2)
-            apply(job.effect, job.scale, staging.results[token][within],
-                  job.out + (size_t)share.output_row(first + token) * job.rows + row);
+            job.write(share.output_row(first + token), row, staging.results[token][within]);
     }
 }
 
@@ -248,7 +254,6 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 2) matmul_floats(c
             if (lane() == index) result = sum;
         }
         int token = first + lane() / FLOAT_ROWS, row = first_row + lane() % FLOAT_ROWS;
-        if (token < share.tokens && row < job.rows)
-            apply(job.effect, job.scale, result, job.out + (size_t)share.output_row(token) * job.rows + row);
+        if (token < share.tokens && row < job.rows) job.write(share.output_row(token), row, result);
     }
 }

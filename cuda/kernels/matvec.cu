@@ -12,6 +12,8 @@ constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4, MOST_GRIDS = 
 
 struct Operand {
     const uint8_t* weights;
+    // One number to add to each row's product, or null.
+    const float* bias;
     Format format;
     // From one unit of rows to the next.
     int unit_bytes;
@@ -34,7 +36,7 @@ struct Matvec {
     Product products[MOST_PRODUCTS];
     // If `chosen` is not null, the blocks with each y serve one choice.
     const int* chosen;
-    Bank bank;
+    ExpertSlots experts;
     // If it has logits, the last block to finish routes the tokens.
     Route route;
     unsigned* arrivals;
@@ -195,10 +197,10 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
     int choice = blockIdx.y, first_token = 0;
     size_t offset = 0;
     if (job.chosen) {
-        int slot = job.bank.slot(job.chosen[choice]);
+        int slot = job.experts.slot(job.chosen[choice]);
         if (slot < 0) return;
-        offset = slot * job.bank.slot_bytes;
-        first_token = choice / job.bank.sharing;
+        offset = slot * job.experts.slot_bytes;
+        first_token = choice / job.experts.sharing;
     }
     // Consecutive units go to different multiprocessors. The shuffle shows the compiler that a warp
     // stays together.
@@ -235,6 +237,7 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
                 with_layout(operand.format, [&](auto layout) {
                     value = multiply_tile<decltype(layout)>(job, weights, grid_at(operand.grid_at));
                 });
+            if (operand.bias) value += __ldg(operand.bias + first_row + min(lane() % TILE_ROWS, rows - 1));
         }
         int row = lane() % TILE_ROWS, token = lane() / TILE_ROWS;
         if (row < rows && token < job.tokens) {

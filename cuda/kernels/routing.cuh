@@ -50,7 +50,7 @@ DEVICE void choose_experts(const Route& route, int token) {
 }
 
 // Where a layer's experts are.
-struct Bank {
+struct ExpertSlots {
     // Each expert's slot, or -1 to leave it for another launch. Null if expert `e` is in slot `e`.
     const int* slots;
     size_t slot_bytes;

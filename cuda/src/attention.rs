@@ -25,7 +25,7 @@ pub struct Span {
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
     pub query_heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     pub size: usize,
     /// The cache is a ring of at least this many.
     pub positions: usize,
@@ -38,7 +38,7 @@ impl KvShape {
 
     /// Of one sequence. They must start as zeros.
     pub fn cache_bytes(&self) -> usize {
-        2 * 2 * self.key_heads * self.capacity() * self.size.next_multiple_of(32)
+        2 * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
     }
 
     /// For the pieces of one token.
@@ -89,14 +89,14 @@ struct Attend {
     scale: f32,
     epsilon: f32,
     query_heads: i32,
-    key_heads: i32,
+    kv_heads: i32,
     size: i32,
     capacity: i32,
     window: i32,
     rotated: i32,
     adjacent_pairs: i32,
     gated: i32,
-    remembers: i32,
+    appends: i32,
     unused: i32,
 }
 
@@ -117,21 +117,21 @@ impl Gpu {
         out: Region,
     ) {
         let (shape, [queries, keys, values]) = (attention.shape, inputs.projected);
-        let KvShape { query_heads, key_heads, size, .. } = shape;
+        let KvShape { query_heads, kv_heads, size, .. } = shape;
         assert!(size <= KvHead::MAX_SIZE && size.is_multiple_of(KvHead::SIZE_STEP));
-        assert!(attention.rotated <= size && query_heads.is_multiple_of(key_heads));
+        assert!(attention.rotated <= size && query_heads.is_multiple_of(kv_heads));
         let (tokens, sequences) = tokens_and_sequences(spans);
         let tiles_of =
-            |span: &Span| (span.tokens as usize * query_heads / key_heads).div_ceil(TILE_QUERIES);
+            |span: &Span| (span.tokens as usize * query_heads / kv_heads).div_ceil(TILE_QUERIES);
         let tiles: usize = spans.iter().map(tiles_of).sum();
         // Then no block needs a key that another block has to prepare.
-        let remembers = tiles == spans.len() && tokens == spans.len();
+        let appends = tiles == spans.len() && tokens == spans.len();
         let (split_tokens, splits) = match tokens <= SPLIT_TOKENS {
-            true => (tokens, 2 * self.info.multiprocessors / (tiles * key_heads).max(1)),
+            true => (tokens, 2 * self.info.multiprocessors / (tiles * kv_heads).max(1)),
             false => (0, 1),
         };
 
-        let (outputs, key_words) = (tokens * query_heads * size, tokens * key_heads * size);
+        let (outputs, key_words) = (tokens * query_heads * size, tokens * kv_heads * size);
         let job = Attend {
             queries: queries.holding_words(outputs * if attention.gated { 2 } else { 1 }),
             keys: keys.holding_words(key_words),
@@ -148,20 +148,20 @@ impl Gpu {
             scale: attention.scale,
             epsilon: attention.epsilon,
             query_heads: query_heads as i32,
-            key_heads: key_heads as i32,
+            kv_heads: kv_heads as i32,
             size: size as i32,
             capacity: shape.capacity() as i32,
             window: attention.window.unwrap_or(usize::MAX).min(1 << 30) as i32,
             rotated: attention.rotated as i32,
             adjacent_pairs: (attention.pairing == Pairing::Adjacent).into(),
             gated: attention.gated.into(),
-            remembers: remembers.into(),
+            appends: appends.into(),
             unused: 0,
         };
-        if !remembers {
-            self.pending.push(Shape::new(c"remember", [tokens, key_heads, 1], 32), &job);
+        if !appends {
+            self.pending.push(Shape::new(c"append_kv", [tokens, kv_heads, 1], 32), &job);
         }
-        let grid = [tiles, key_heads, splits.clamp(1, shape.capacity() / PIECE)];
+        let grid = [tiles, kv_heads, splits.clamp(1, shape.capacity() / PIECE)];
         self.pending.push(Shape::new(c"attend", grid, 256), &job);
     }
 }

@@ -3,28 +3,42 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::launch::Shape;
-use crate::{Gpu, Region, Scratch};
+use crate::{Effect, Gpu, Region, Scratch};
 
-/// Some tokens' choices.
+/// The experts that some tokens chose.
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
     pub tokens: usize,
     pub experts: usize,
     pub used: usize,
-    /// Whether logits become weights through a sigmoid, rather than a softmax.
-    pub sigmoid: bool,
-    pub logits: Region,
-    /// By token, then rank.
+    /// The experts' ids, by token and then by rank. Their weights lie in the same order.
     pub chosen: Region,
     pub weights: Region,
 }
 
+/// Top-k routing: the step from a router's logits to a [`Routing`].
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub logits: Region,
+    /// Whether logits become weights through a sigmoid, rather than a softmax.
+    pub sigmoid: bool,
+    pub out: Routing,
+}
+
+/// The output of an expert that every token uses.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedExpert {
+    pub outputs: Region,
+    /// For each token, the logit whose sigmoid multiplies its output.
+    pub gates: Option<Region>,
+}
+
 /// Where one layer's experts are: in slots that follow one another.
 #[derive(Clone, Copy, Debug)]
-pub struct Bank {
+pub struct ExpertSlots {
     pub slot_bytes: usize,
     /// Each expert's slot, or -1 to leave its choices alone. Without it, expert `e` is in slot `e`.
-    pub slots: Option<Region>,
+    pub slot_of: Option<Region>,
 }
 
 /// The kernels' `Route`.
@@ -32,7 +46,7 @@ pub struct Bank {
 #[repr(C)]
 pub(crate) struct RawRoute {
     logits: u64,
-    pub chosen: u64,
+    chosen: u64,
     weights: u64,
     experts: i32,
     used: i32,
@@ -57,11 +71,11 @@ struct Combine {
     weights: u64,
     shared: u64,
     shared_gates: u64,
-    total: u64,
+    out: u64,
+    effect: i32,
     scale: f32,
     width: i32,
     used: i32,
-    unused: i32,
 }
 
 impl Routing {
@@ -72,16 +86,21 @@ impl Routing {
         self.tokens * self.used
     }
 
+    pub(crate) fn chosen_address(&self) -> u64 {
+        self.chosen.holding_words(self.choices())
+    }
+}
+
+impl Route {
     pub(crate) fn raw(&self) -> RawRoute {
-        assert!(
-            self.experts <= Self::MOST_EXPERTS && self.used <= Self::MOST_USED.min(self.experts)
-        );
+        let Routing { tokens, experts, used, weights, .. } = self.out;
+        assert!(experts <= Routing::MOST_EXPERTS && used <= Routing::MOST_USED.min(experts));
         RawRoute {
-            logits: self.logits.holding_words(self.tokens * self.experts),
-            chosen: self.chosen.holding_words(self.choices()),
-            weights: self.weights.holding_words(self.choices()),
-            experts: self.experts as i32,
-            used: self.used as i32,
+            logits: self.logits.holding_words(tokens * experts),
+            chosen: self.out.chosen_address(),
+            weights: weights.holding_words(self.out.choices()),
+            experts: experts as i32,
+            used: used as i32,
             sigmoid_gating: self.sigmoid.into(),
             unused: 0,
         }
@@ -89,14 +108,14 @@ impl Routing {
 }
 
 impl Gpu {
-    pub(crate) fn route(&mut self, routing: &Routing) {
-        self.pending.push(Shape::new(c"route", [routing.tokens, 1, 1], 128), &routing.raw());
+    pub fn route(&mut self, route: &Route) {
+        self.pending.push(Shape::new(c"route", [route.out.tokens, 1, 1], 128), &route.raw());
     }
 
     /// Lists each expert's choices in the scratch.
     pub(crate) fn group(&mut self, scratch: &Scratch, routing: &Routing) {
         let job = Group {
-            chosen: routing.raw().chosen,
+            chosen: routing.chosen_address(),
             counts: scratch.counts.holding_words(routing.experts),
             picks: scratch.picks.holding_words(routing.experts * routing.tokens),
             tokens: routing.tokens as i32,
@@ -105,26 +124,27 @@ impl Gpu {
         self.pending.push(Shape::new(c"group", [routing.experts, 1, 1], 32), &job);
     }
 
-    /// `total += scale *` the weighted sum of `outputs`, which has a row of `width` for each choice.
-    /// `shared` is one more row for each token, and the logit whose sigmoid weighs it.
+    /// Applies `effect` to `out` with the sum of any `shared` expert and the weighted `outputs`,
+    /// which have a row of `width` for each choice.
     pub fn combine(
         &mut self,
         routing: &Routing,
         (outputs, width): (Region, usize),
-        shared: Option<[Region; 2]>,
-        (total, scale): (Region, f32),
+        shared: Option<SharedExpert>,
+        (effect, out): (Effect<()>, Region),
     ) {
-        let tokens = routing.tokens;
+        let (tokens, (effect, scale)) = (routing.tokens, effect.raw());
+        let shared_gates = shared.and_then(|shared| shared.gates);
         let job = Combine {
             outputs: outputs.holding_words(routing.choices() * width),
-            weights: routing.raw().weights,
-            shared: shared.map_or(0, |[rows, _]| rows.holding_words(tokens * width)),
-            shared_gates: shared.map_or(0, |[_, gates]| gates.holding_words(tokens)),
-            total: total.holding_words(tokens * width),
+            weights: routing.weights.holding_words(routing.choices()),
+            shared: shared.map_or(0, |shared| shared.outputs.holding_words(tokens * width)),
+            shared_gates: shared_gates.map_or(0, |gates| gates.holding_words(tokens)),
+            out: out.holding_words(tokens * width),
+            effect,
             scale,
             width: width as i32,
             used: routing.used as i32,
-            unused: 0,
         };
         self.pending.push(Shape::new(c"combine", [tokens, width.div_ceil(128), 1], 128), &job);
     }

@@ -14,7 +14,7 @@ use crate::context::{Context, Info};
 use crate::error::{Check, Result};
 use crate::launch::{self, Graph, Launches};
 use crate::multiply;
-use crate::region::{Carver, Region};
+use crate::region::{GpuArena, Region};
 
 pub(crate) const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
 pub(crate) const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
@@ -82,8 +82,8 @@ impl Gpu {
     }
 
     /// Runs `build` twice: to measure, and then on real memory, which is not cleared.
-    pub fn allocate<R>(&mut self, build: impl Fn(&mut Carver) -> R) -> Result<R> {
-        let mut measured = Carver::default();
+    pub fn allocate<R>(&mut self, build: impl Fn(&mut GpuArena) -> R) -> Result<R> {
+        let mut measured = GpuArena::default();
         build(&mut measured);
         let pieces = measured.pieces.iter();
         let addresses = if std::env::var_os(ALLOCATE_APART).is_some() {
@@ -92,7 +92,7 @@ impl Gpu {
             let base = self.allocate_bytes(measured.end())?;
             pieces.map(|piece| base + piece.start as u64).collect()
         };
-        Ok(build(&mut Carver { pieces: Vec::new(), addresses }))
+        Ok(build(&mut GpuArena { pieces: Vec::new(), addresses }))
     }
 
     fn allocate_bytes(&mut self, bytes: usize) -> Result<u64> {

@@ -44,8 +44,8 @@ impl Gpu {
     pub(crate) fn upload_grids(&mut self) -> Result<()> {
         let grids: Vec<_> =
             Format::ALL.iter().filter_map(|&format| Some((format, words(format)?))).collect();
-        let regions: Vec<_> = self.allocate(|carver| {
-            grids.iter().map(|(_, words)| carver.take_words(words.len())).collect()
+        let regions: Vec<_> = self.allocate(|arena| {
+            grids.iter().map(|(_, words)| arena.take_words(words.len())).collect()
         })?;
         for ((format, words), region) in grids.iter().zip(regions) {
             self.upload(region, bytemuck::cast_slice(words))?;

@@ -35,6 +35,8 @@ pub struct Matrix {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) address: u64,
+    /// The address of one number to add to each row's product, or 0.
+    pub(crate) bias: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -75,14 +77,20 @@ impl Matrix {
 
     pub fn new(format: Format, rows: usize, columns: usize, region: Region) -> Self {
         assert!(Self::is_supported(format, rows, columns));
-        Self { format, rows, columns, address: region.holding(Self::bytes(format, rows, columns)) }
+        let address = region.holding(Self::bytes(format, rows, columns));
+        Self { format, rows, columns, address, bias: 0 }
     }
 
-    /// Some rows, of which the first starts a tile.
+    /// The same matrix, whose products have one float of `bias` added for each row.
+    pub fn with_bias(self, bias: Region) -> Self {
+        Self { bias: bias.holding_words(self.rows), ..self }
+    }
+
+    /// Some rows, without their bias. The first must start a tile.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.start.is_multiple_of(Self::TILE_ROWS) && rows.end <= self.rows);
         let address = self.address + self.bytes_of(rows.start) as u64;
-        Self { rows: rows.len(), address, ..*self }
+        Self { rows: rows.len(), address, bias: 0, ..*self }
     }
 
     pub(crate) fn bytes_of(&self, rows: usize) -> usize {

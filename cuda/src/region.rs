@@ -41,22 +41,22 @@ impl Region {
 ///
 /// The plan and the allocation run the same code, so they cannot drift apart.
 #[derive(Default)]
-pub struct Carver {
+pub struct GpuArena {
     /// Each piece so far, as bytes of one allocation.
     pub(crate) pieces: Vec<Range<usize>>,
     /// Where each piece is, once there is memory.
     pub(crate) addresses: Vec<u64>,
 }
 
-impl Carver {
+impl GpuArena {
     /// Every piece starts on a multiple of this.
     pub const ALIGNMENT: usize = 256;
 
     /// The bytes that `build` takes, and those up to the next piece. Its regions must not be used.
     pub fn measure<R>(build: impl FnOnce(&mut Self) -> R) -> u64 {
-        let mut carver = Self::default();
-        build(&mut carver);
-        carver.end().next_multiple_of(Self::ALIGNMENT) as u64
+        let mut arena = Self::default();
+        build(&mut arena);
+        arena.end().next_multiple_of(Self::ALIGNMENT) as u64
     }
 
     pub(crate) fn end(&self) -> usize {

@@ -4,7 +4,7 @@ use nibmul_kernels::{Encoding, Format};
 
 use crate::attention::{KvShape, SPLIT_TOKENS};
 use crate::matrix::CHUNK;
-use crate::{Carver, Gpu, Region, Result};
+use crate::{Gpu, GpuArena, Region, Result};
 
 /// The size of the kernels' `Encoded`.
 const ENCODED_CHUNK_BYTES: usize = 304;
@@ -45,7 +45,7 @@ pub struct Scratch {
 
 impl Scratch {
     /// It must pass through [`Gpu::prepare`] before it is used.
-    pub fn new(carver: &mut Carver, sizes: &ScratchSizes<'_>) -> Self {
+    pub fn new(arena: &mut GpuArena, sizes: &ScratchSizes<'_>) -> Self {
         let tokens = sizes.tokens;
         let encoded = encoded_bytes(tokens, sizes.columns)
             .max(encoded_bytes(tokens * sizes.experts_used, sizes.expert_hidden));
@@ -55,20 +55,20 @@ impl Scratch {
         let formats = sizes.formats.unwrap_or(Format::ALL);
         let if_needed = |encoding, bytes: usize| {
             let needed = formats.iter().any(|format| format.encoding() == encoding);
-            if needed { bytes.next_multiple_of(Carver::ALIGNMENT) } else { 0 }
+            if needed { bytes.next_multiple_of(GpuArena::ALIGNMENT) } else { 0 }
         };
         let small_end = if_needed(Encoding::Q8x32, encoded);
         let large_end = small_end + if_needed(Encoding::Q8x256, encoded);
         let end = large_end + if_needed(Encoding::F32, 4 * tokens * sizes.normed_columns);
-        let shared = carver.take(end.max(4 * for_attention(KvShape::partial_words)));
+        let shared = arena.take(end.max(4 * for_attention(KvShape::partial_words)));
         Self {
             small: shared.slice(0..small_end),
             large: shared.slice(small_end..large_end),
             normed: shared.slice(large_end..end),
-            counts: carver.take_words(sizes.experts),
-            picks: carver.take_words(sizes.experts * tokens),
+            counts: arena.take_words(sizes.experts),
+            picks: arena.take_words(sizes.experts * tokens),
             partials: shared,
-            arrivals: carver.take_words(for_attention(|shape| shape.query_heads)),
+            arrivals: arena.take_words(for_attention(|shape| shape.query_heads)),
         }
     }
 }

@@ -18,6 +18,8 @@ pub enum Activation {
     Relu,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// GELU in its tanh approximation: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
+    Gelu,
 }
 
 /// Every kernel panics if its arguments disagree in length.
@@ -96,7 +98,8 @@ impl Kernels {
         dispatch!(self, vector::rotate(rope, rotated));
     }
 
-    /// Stores one position's key and value in the buffer of a [`KvHead`].
+    /// Appends to the KV cache: stores one position's key and value in the buffer of a [`KvHead`].
+    #[doc(alias = "append_kv")]
     pub fn remember(self, buffer: &mut [u16], position: usize, key: &[f32], value: &[f32]) {
         assert_eq!(key.len(), value.len());
         let mut halves = [[0; KvHead::MAX_SIZE]; 2];

@@ -1,7 +1,8 @@
 //! Replaying real routing through cache policies, against Belady's optimum.
 
 use crate::error::Result;
-use crate::generate::Runner;
+use crate::generate::Engine;
+use crate::program::Moe;
 use crate::weights::policy::Policy;
 
 /// The experts that each layer chose for each token of a text.
@@ -16,23 +17,20 @@ pub struct Trace {
 
 impl Trace {
     /// A batch routes exactly as single steps would. Each context's worth starts afresh.
-    pub fn record(runner: &mut Runner, tokens: &[u32]) -> Result<Option<Self>> {
-        let mixtures: Vec<_> = runner.model.mixtures().cloned().collect();
-        let Some(first) = mixtures.first() else { return Ok(None) };
-        let Some(trace) = runner.device.trace() else { return Ok(None) };
-        *trace = vec![Vec::new(); mixtures.len()];
-        for sequence in tokens.chunks(runner.plan.context) {
-            runner.reset()?;
-            sequence
-                .chunks(runner.plan.batch)
-                .try_for_each(|batch| runner.feed(batch, batch.len()))?;
+    pub fn record(engine: &mut Engine, moes: &[Moe], tokens: &[u32]) -> Result<Option<Self>> {
+        let (Some(first), Some(trace)) = (moes.first(), engine.device.trace()) else {
+            return Ok(None);
+        };
+        *trace = vec![Vec::new(); moes.len()];
+        // The last layer routes only the tokens whose logits are asked for.
+        for sequence in tokens.chunks(engine.plan.workload.context) {
+            engine.score(sequence, 0, |_| Ok(()))?;
         }
-        let uniform = mixtures
-            .iter()
-            .all(|other| (other.used, other.bank.count) == (first.used, first.bank.count));
-        let choices = runner.device.trace().map(std::mem::take).unwrap_or_default();
-        let bytes = mixtures.iter().map(|mixture| mixture.bank.expert_bytes() as u64).collect();
-        Ok(uniform.then_some(Self { choices, used: first.used, experts: first.bank.count, bytes }))
+        let (used, experts) = (first.used, first.weights.count);
+        let uniform = moes.iter().all(|moe| (moe.used, moe.weights.count) == (used, experts));
+        let choices = engine.device.trace().map(std::mem::take).unwrap_or_default();
+        let bytes = moes.iter().map(|moe| moe.weights.expert_bytes() as u64).collect();
+        Ok(uniform.then_some(Self { choices, used, experts, bytes }))
     }
 
     fn tokens(&self) -> usize {

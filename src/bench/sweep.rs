@@ -10,13 +10,13 @@ use super::verdict::judge;
 use super::worker::Job;
 use super::{ceilings, model_file};
 use crate::error::Result;
-use crate::generate::{Blueprint, Plan};
+use crate::generate::{ModelSpec, Plan};
 use crate::size::{MIB, Size};
 use crate::sys;
 use crate::weights::CacheStats;
 
 struct Sweep<'a> {
-    blueprint: &'a Blueprint,
+    spec: &'a ModelSpec,
     settings: &'a Settings,
     text: Option<&'a [u32]>,
     peers: Vec<Peer>,
@@ -25,7 +25,7 @@ struct Sweep<'a> {
 
 /// `text` is the tokens to use in place of random ones.
 pub fn sweep(
-    blueprint: &Blueprint,
+    spec: &ModelSpec,
     mut settings: Settings,
     budgets: &[Option<u64>],
     text: Option<&[u32]>,
@@ -33,19 +33,19 @@ pub fn sweep(
 ) -> Result<Receipt> {
     // Outputs are compared between budgets, so the tightest chooses one device for all.
     let budget = budgets.iter().flatten().copied().min();
-    let tightest = Job { settings: settings.clone(), budget }.plan(blueprint)?;
+    let tightest = Job { settings: settings.clone(), budget }.plan(spec)?;
     tightest.note.as_deref().inspect(|text| note(text));
     settings.device = tightest.device_name();
     let gpu = tightest.gpu.and_then(|gpu| gpu.card);
     // Everything that can be refused is refused before the first long run.
     let jobs = budgets.iter().map(|&budget| Job { settings: settings.clone(), budget });
-    let jobs: Vec<_> = jobs.map(|job| Ok((job.plan(blueprint)?, job))).collect::<Result<_>>()?;
+    let jobs: Vec<_> = jobs.map(|job| Ok((job.plan(spec)?, job))).collect::<Result<_>>()?;
     let peers = settings.against.iter().map(|command| Peer::new(command)).collect::<Result<_>>()?;
-    let sweep = Sweep { blueprint, settings: &settings, text, peers, note };
+    let sweep = Sweep { spec, settings: &settings, text, peers, note };
     // The measuring itself stays within the largest budget.
     let most_memory = budgets.iter().map(|budget| budget.unwrap_or(u64::MAX)).max().unwrap_or(0);
-    let spare = most_memory.saturating_sub(blueprint.idle_bytes()).max(MIB);
-    let measure_limits = || ceilings::measure(&blueprint.catalog.shards, settings.threads, spare);
+    let spare = most_memory.saturating_sub(spec.idle_bytes()).max(MIB);
+    let measure_limits = || ceilings::measure(&spec.catalog.shards, settings.threads, spare);
 
     // A shared machine has slow spells, so a ceiling is the best of several moments.
     note("measuring the ceilings");
@@ -60,10 +60,10 @@ pub fn sweep(
 
     note("hashing the model");
     let bandwidth = gpu.as_ref().map_or(limits.memory_bytes_per_second, |gpu| gpu.bytes_per_second);
-    judge(&mut results, &limits, blueprint.token_bytes() as f64 / bandwidth);
+    judge(&mut results, &limits, spec.token_bytes() as f64 / bandwidth);
     Ok(Receipt {
         schema: 1,
-        model: model_file::describe(blueprint)?,
+        model: model_file::describe(spec)?,
         environment: Environment {
             version: env!("CARGO_PKG_VERSION"),
             commit: option_env!("NIBMUL_COMMIT"),
@@ -90,7 +90,7 @@ impl Sweep<'_> {
         let mut random = fastrand::Rng::with_seed(run as u64);
         let mut next = |_| {
             at += 1;
-            let uniform = random.u32(..self.blueprint.model.vocabulary_len() as u32);
+            let uniform = random.u32(..self.spec.model.vocabulary_len() as u32);
             self.text.map_or(uniform, |text| text[(at - 1) % text.len()])
         };
         [depth, prompt_tokens, decode_tokens].map(|len| (0..len).map(&mut next).collect())
@@ -106,11 +106,11 @@ impl Sweep<'_> {
             }
             sys::cached_bytes(&file)
         };
-        self.blueprint.catalog.shards.iter().map(cached).sum()
+        self.spec.catalog.shards.iter().map(cached).sum()
     }
 
     fn measure(&self, plan: &Plan, job: &Job) -> Result<Outcome> {
-        let (model, settings) = (&self.blueprint.catalog.shards[0], self.settings);
+        let (model, settings) = (&self.spec.catalog.shards[0], self.settings);
         let cached_before = self.page_cache_bytes(settings.cold);
         if settings.cold && cached_before != Some(0) {
             let left =
@@ -160,7 +160,7 @@ impl Sweep<'_> {
         let disk_bytes: u64 = runs.iter().map(|run| run.decode_disk_bytes).sum();
         Ok(Outcome {
             budget_bytes: plan.budget,
-            batch: plan.batch,
+            batch: plan.workload.batch,
             prefill_rate: ours[0],
             decode_rate: ours[1],
             ttft_seconds: spread(|run| run.ttft_seconds),
@@ -170,7 +170,7 @@ impl Sweep<'_> {
             swap_bytes: reports.iter().filter_map(|report| report.swap_bytes).max(),
             rss_timeline,
             page_cache_bytes: [cached_before, self.page_cache_bytes(false)],
-            experts: self.blueprint.model.mixtures().next().map(|_| experts),
+            experts: self.spec.model.program.moes().next().map(|_| experts),
             bytes_read: experts.bytes_read + last.streamed_bytes - first.streamed_bytes,
             kernel_bytes_read: last
                 .kernel_bytes_read

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::receipt::{Run, Settings};
 use crate::error::{Error, Result};
-use crate::generate::{Blueprint, Options, Plan, Runner};
+use crate::generate::{Engine, ModelSpec, Options, Plan};
 use crate::sys;
 use crate::weights::CacheStats;
 
@@ -22,7 +22,7 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub fn plan(&self, blueprint: &Blueprint) -> Result<Plan> {
+    pub fn plan(&self, spec: &ModelSpec) -> Result<Plan> {
         let Settings { threads, context, batch, ref kernels, .. } = self.settings;
         let (threads, context, kernels) = (Some(threads), Some(context), Some(kernels.clone()));
         let options = Options {
@@ -35,7 +35,7 @@ impl Job {
             kernels,
             ..Options::default()
         };
-        Plan::new(blueprint, &options, Some(self.settings.prompt_tokens.max(self.settings.depth)))
+        Plan::new(spec, &options, Some(self.settings.prompt_tokens.max(self.settings.depth)))
     }
 }
 
@@ -63,14 +63,14 @@ pub fn serve(model: &Path) -> Result<()> {
     let mut lines = std::io::stdin().lock().lines().map_while(std::io::Result::ok);
     let job: Job = serde_json::from_str(&lines.next().unwrap_or_default()).map_err(pipe_error)?;
     let started = Instant::now();
-    let blueprint = Blueprint::open(model)?;
-    let plan = job.plan(&blueprint)?;
-    let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+    let spec = ModelSpec::open(model)?;
+    let plan = job.plan(&spec)?;
+    let mut engine = Engine::load(spec, plan)?;
     let load_seconds = started.elapsed().as_secs_f64();
     for line in lines {
         let tokens: [Vec<u32>; 3] = serde_json::from_str(&line).map_err(pipe_error)?;
-        let run = run(&mut runner, &tokens)?;
-        let traffic = runner.device.traffic();
+        let run = run(&mut engine, &tokens)?;
+        let traffic = engine.device.traffic();
         let report = Report {
             run,
             load_seconds,
@@ -78,7 +78,7 @@ pub fn serve(model: &Path) -> Result<()> {
             streamed_bytes: traffic.streamed_bytes,
             kernel_bytes_read: sys::bytes_read_from_disk(),
             peak_rss_bytes: sys::peak_resident_bytes(),
-            gpu_bytes: runner.device.gpu_bytes_in_use(),
+            gpu_bytes: engine.device.gpu_bytes_in_use(),
             swap_bytes: sys::swapped_bytes(),
         };
         writeln!(std::io::stdout(), "{}", serde_json::json!(report)).map_err(pipe_error)?;
@@ -86,38 +86,44 @@ pub fn serve(model: &Path) -> Result<()> {
     Ok(())
 }
 
-fn run(runner: &mut Runner, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Run> {
+fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Run> {
     let mut hash = 0;
-    // Times each batch up to its logits. Hashing them is not part of inference.
-    let mut time = |runner: &mut Runner, tokens: &[u32]| -> Result<Duration> {
-        let started = Instant::now();
-        runner.feed(tokens, 1)?;
-        let logits = runner.logits(0..1)?;
-        let elapsed = started.elapsed();
-        hash = logits.iter().fold(hash, |hash: u64, logit| {
-            (hash.rotate_left(5) ^ u64::from(logit.to_bits())).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        });
+    // Appends to the `history`, and times that up to its logits. Hashing them is not part of inference.
+    let mut time = |engine: &mut Engine, history: &mut Vec<u32>, tokens: &[u32]| {
+        history.extend_from_slice(tokens);
+        let (started, mut elapsed) = (Instant::now(), Duration::ZERO);
+        engine.score(history, history.len() - 1, |logits| {
+            elapsed = started.elapsed();
+            hash = logits.iter().fold(hash, |hash: u64, logit| {
+                (hash.rotate_left(5) ^ u64::from(logit.to_bits()))
+                    .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            });
+            Ok(())
+        })?;
         Ok(elapsed)
     };
-    let start_over = |runner: &mut Runner| {
-        runner.reset()?;
-        runner.feed(depth, 0)
+    let start_over = |engine: &mut Engine| -> Result<Vec<u32>> {
+        engine.reset()?;
+        if !depth.is_empty() {
+            engine.score(depth, depth.len(), |_| Ok(()))?;
+        }
+        Ok(depth.clone())
     };
 
     let mut ttft_seconds = None;
     if !prompt.is_empty() {
-        start_over(runner)?;
-        ttft_seconds = Some(time(runner, prompt)?.as_secs_f64());
+        let history = &mut start_over(engine)?;
+        ttft_seconds = Some(time(engine, history, prompt)?.as_secs_f64());
     }
     let (mut decode_rate, mut decode_disk_bytes) = (None, 0);
     if !steps.is_empty() {
-        start_over(runner)?;
-        let missed = runner.device.traffic().missed_bytes;
+        let history = &mut start_over(engine)?;
+        let missed = engine.device.traffic().missed_bytes;
         let elapsed =
-            steps.iter().map(|&token| time(runner, &[token])).sum::<Result<Duration>>()?;
+            steps.iter().map(|&token| time(engine, history, &[token])).sum::<Result<Duration>>()?;
         decode_rate = Some(steps.len() as f64 / elapsed.as_secs_f64());
-        let streamed = steps.len() as u64 * runner.plan.placement.streamed_bytes();
-        decode_disk_bytes = runner.device.traffic().missed_bytes - missed + streamed;
+        let streamed = steps.len() as u64 * engine.plan.placement.streamed_bytes();
+        decode_disk_bytes = engine.device.traffic().missed_bytes - missed + streamed;
     }
     let prefill_rate = ttft_seconds.map(|seconds| prompt.len() as f64 / seconds);
     Ok(Run {

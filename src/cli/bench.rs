@@ -10,7 +10,7 @@ use super::out_file::OutFile;
 use super::output::{note, print, print_json, warn};
 use crate::bench;
 use crate::error::{Error, Result, fail};
-use crate::generate::{Blueprint, Options};
+use crate::generate::{ModelSpec, Options};
 use crate::hub::Purpose;
 use crate::size::Size;
 use crate::sys;
@@ -67,8 +67,8 @@ fn budget(text: &str) -> Result<Budget, String> {
     }
 }
 
-pub fn read_tokens(blueprint: &Blueprint, path: &Path) -> Result<Vec<u32>> {
-    let tokens = blueprint.vocabulary.raw_prompt(&input::read_passage(Some(path), None)?)?;
+pub fn read_tokens(spec: &ModelSpec, path: &Path) -> Result<Vec<u32>> {
+    let tokens = spec.vocabulary.raw_prompt(&input::read_passage(Some(path), None)?)?;
     if tokens.is_empty() {
         fail!(InvalidInput, "{} is empty", path.display());
     }
@@ -96,14 +96,12 @@ impl Bench {
         let threads = options.threads.unwrap_or_else(sys::cores);
         let limits = Limits { memory: budgets.iter().flatten().copied().min(), threads };
         let tightest = Options { memory: limits.memory, context: Some(context), ..options.clone() };
-        let check = |blueprint: &Blueprint| load::check_fits(blueprint, &tightest);
-        let blueprint =
-            Blueprint::open(&self.name.locate(Purpose::Run(&check), &limits)?.into_path())?;
-        check(&blueprint)?;
-        blueprint.warnings(options.context.unwrap_or(needed)).iter().for_each(|text| warn(text));
-        let text =
-            self.prompt_file.as_ref().map(|path| read_tokens(&blueprint, path)).transpose()?;
-        let plot = self.plot.as_ref().map(|path| OutFile::create(path, &blueprint)).transpose()?;
+        let check = |spec: &ModelSpec| load::check_fits(spec, &tightest);
+        let spec = ModelSpec::open(&self.name.locate(Purpose::Run(&check), &limits)?.into_path())?;
+        check(&spec)?;
+        spec.warnings(options.context.unwrap_or(needed)).iter().for_each(|text| warn(text));
+        let text = self.prompt_file.as_ref().map(|path| read_tokens(&spec, path)).transpose()?;
+        let plot = self.plot.as_ref().map(|path| OutFile::create(path, &spec)).transpose()?;
         let settings = bench::Settings {
             prompt_tokens,
             decode_tokens,
@@ -120,7 +118,7 @@ impl Bench {
             against: self.against,
         };
 
-        let receipt = bench::sweep(&blueprint, settings, &budgets, text.as_deref(), &note)?;
+        let receipt = bench::sweep(&spec, settings, &budgets, text.as_deref(), &note)?;
         if let Some(mut plot) = plot {
             plot.write(bench::plot(&receipt).as_bytes())?;
             plot.commit()?;

@@ -12,7 +12,7 @@ use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_answer};
 use super::overlay::{Overlay, TemplateFlags};
 use crate::error::{Error, Result, fail};
-use crate::generate::{Blueprint, Request, Session, Sharing, StopReason};
+use crate::generate::{ModelSpec, Request, Session, Sharing, StopReason};
 use crate::sys::Interrupt;
 use crate::text::{MARKUP, Message, Parts, ReplyParser, decode_file};
 
@@ -41,15 +41,15 @@ impl Chat {
         let mut options = self.load.options()?;
         (options.draft, options.sharing) = (self.drafting.is_on(), Sharing::in_turn(1));
         let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
-        let path = self.load.resolve(|blueprint| {
-            overlay.require_template(blueprint)?;
-            load::check_fits(blueprint, &options)
+        let path = self.load.resolve(|spec| {
+            overlay.require_template(spec)?;
+            load::check_fits(spec, &options)
         })?;
-        let blueprint = Blueprint::new(overlay.header(&path)?)?;
-        overlay.require_template(&blueprint)?;
-        let plan = load::plan(&blueprint, &options, None)?;
-        overlay.warn(&blueprint, false);
-        let mut session = Session::load(blueprint, plan)?;
+        let spec = ModelSpec::new(overlay.header(&path)?)?;
+        overlay.require_template(&spec)?;
+        let plan = load::plan(&spec, &options, None)?;
+        overlay.warn(&spec, false);
+        let mut session = Session::load(spec, plan)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if io::stdin().is_terminal() {
             note(HELP);

@@ -9,10 +9,11 @@ use serde_json::{Map, Value, json};
 use super::load::{self, Drafting, Load};
 use super::output::{print, print_json};
 use crate::error::{Error, Result, escape_controls, excerpt};
-use crate::generate::{Blueprint, Options, Plan};
+use crate::generate::{Account, ModelSpec, Options, Plan};
 use crate::gguf::{self, Gguf, Header, TensorType};
 use crate::hub::{self, Located, Purpose};
-use crate::size::{MIB, Size};
+use crate::setting::Setting;
+use crate::size::Size;
 
 #[derive(Args)]
 pub struct Inspect {
@@ -36,11 +37,10 @@ impl Inspect {
             Located::Remote(gguf) => (gguf, None),
         };
         let contents = Contents::of(&gguf);
-        let blueprint =
-            obstacle.map_or_else(|| Blueprint::or_obstacles(gguf), |only| Err(vec![only]));
-        let outcome = match blueprint {
-            Ok(blueprint) => match load::plan(&blueprint, &options, None) {
-                Ok(plan) => Ok(Planned { blueprint, plan }),
+        let spec = obstacle.map_or_else(|| ModelSpec::or_obstacles(gguf), |only| Err(vec![only]));
+        let outcome = match spec {
+            Ok(spec) => match load::plan(&spec, &options, None) {
+                Ok(plan) => Ok(Planned { spec, plan }),
                 Err(error) if is_about_a_flag(&error, &options) => return Err(error),
                 Err(obstacle) => Err(vec![obstacle]),
             },
@@ -102,25 +102,25 @@ impl Contents {
 }
 
 struct Planned {
-    blueprint: Blueprint,
+    spec: ModelSpec,
     plan: Plan,
 }
 
 impl Planned {
     fn experts(&self) -> usize {
-        self.blueprint.model.mixtures().map(|mixture| mixture.bank.count).sum()
+        self.spec.catalog.experts.iter().map(|layer| layer.count).sum()
     }
 
     fn worst_token_disk_bytes(&self) -> u64 {
-        let experts = self.plan.cache_slots().map_or(0, |_| self.blueprint.expert_bytes());
+        let experts = self.plan.cache_slots().map_or(0, |_| self.spec.expert_bytes());
         self.plan.placement.streamed_bytes() + experts
     }
 }
 
 /// Every field is always there. Those of the plan are null for a model that cannot run.
 fn json(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> Value {
-    let by_name = |parts: &[(&str, u64)]| -> Map<_, _> {
-        parts.iter().map(|&(part, bytes)| (part.into(), bytes.into())).collect()
+    let by_name = |account: &Account| -> Map<_, _> {
+        account.parts().map(|(part, bytes)| (part.name().into(), bytes.into())).collect()
     };
     let types = contents.types.iter().map(|(kind, &(count, bytes))| {
         let known = kind.format().is_some();
@@ -133,22 +133,22 @@ fn json(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> Value {
         "architecture": contents.architecture,
         "runs": planned.is_some(),
         "obstacles": Vec::from_iter(obstacles.into_iter().flatten().map(Error::to_string)),
-        "warnings": planned.map_or(vec![], |it| it.blueprint.warnings(it.plan.context)),
+        "warnings": planned.map_or(vec![], |it| it.spec.warnings(it.plan.workload.context)),
         "tensor_types": Map::from_iter(types),
-        "context": plan.map(|plan| plan.context),
-        "batch": plan.map(|plan| plan.batch),
+        "context": plan.map(|plan| plan.workload.context),
+        "batch": plan.map(|plan| plan.workload.batch),
         "budget_bytes": plan.and_then(|plan| plan.budget),
         "minimum_memory_bytes": plan.map(|plan| plan.minimum),
-        "plan": planned.map(|it| by_name(&it.plan.parts(&it.blueprint))),
+        "plan": plan.map(|plan| by_name(&plan.host)),
         "device": plan.map(Plan::device_name),
         "gpu": plan.and_then(|plan| plan.gpu.as_ref()).map(|gpu| json!({
             "budget_bytes": gpu.budget,
             "minimum_memory_bytes": gpu.minimum,
-            "plan": by_name(&gpu.parts),
+            "plan": by_name(&gpu.account),
         })),
         "experts": planned.map(Planned::experts),
         "experts_in_memory": planned.map(|it| it.plan.cache_slots().unwrap_or(it.experts())),
-        "token_bytes": planned.map(|it| it.blueprint.token_bytes()),
+        "token_bytes": planned.map(|it| it.spec.token_bytes()),
         "worst_token_disk_bytes": planned.map(Planned::worst_token_disk_bytes),
     })
 }
@@ -174,35 +174,37 @@ fn text(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> String {
     }
 }
 
-fn plan_text(planned @ Planned { blueprint, plan }: &Planned) -> String {
+fn plan_text(planned @ Planned { spec, plan }: &Planned) -> String {
     let budget =
         plan.budget.map_or("no budget".into(), |budget| format!("a budget of {}", Size(budget)));
-    let mut text =
-        format!("\nmemory, with {budget}, context {} and batch {}\n", plan.context, plan.batch);
-    text += &table(&plan.parts(blueprint));
+    let mut text = format!(
+        "\nmemory, with {budget}, context {} and batch {}\n",
+        plan.workload.context, plan.workload.batch
+    );
+    text += &table(&plan.host);
     if let Some(gpu) = &plan.gpu {
         text += &format!("\nGPU memory, with a budget of {}\n", Size(gpu.budget));
-        text += &table(&gpu.parts);
+        text += &table(&gpu.account);
     }
     if let Some(slots) = plan.cache_slots() {
         text += &format!("\nThe cache holds {slots} of {} experts.", planned.experts());
     }
     text += &format!(
         "\nA token reads {}, and at worst {} of it from the disk.",
-        Size(blueprint.token_bytes()),
+        Size(spec.token_bytes()),
         Size(planned.worst_token_disk_bytes())
     );
-    text += &format!("\nThe minimum is --memory {}M", plan.minimum.div_ceil(MIB));
+    text += &format!("\nThe minimum is {}", Setting::MemoryOf(plan.minimum));
     if let Some(gpu) = &plan.gpu {
-        text += &format!(" and --gpu-memory {}M", gpu.minimum.div_ceil(MIB));
+        text += &format!(" and {}", Setting::GpuMemoryOf(gpu.minimum));
     }
     text + ".\n"
 }
 
-fn table(parts: &[(&str, u64)]) -> String {
-    let total = ("total", parts.iter().map(|part| part.1).sum());
-    let line = |(part, bytes): (&str, u64)| {
-        format!("  {:<16}{:>14}\n", part.replace('_', " "), Size(bytes))
-    };
-    parts.iter().copied().filter(|part| part.1 > 0).chain([total]).map(line).collect()
+fn table(account: &Account) -> String {
+    let used = account.parts().filter(|&(_, bytes)| bytes > 0);
+    let lines = used.map(|(part, bytes)| (part.name(), bytes)).chain([("total", account.total())]);
+    lines
+        .map(|(name, bytes)| format!("  {:<16}{:>14}\n", name.replace('_', " "), Size(bytes)))
+        .collect()
 }

@@ -9,11 +9,27 @@ use clap::builder::RangedU64ValueParser;
 use super::output::{note, warn};
 use super::progress::Bar;
 use crate::error::{Error, Result};
-use crate::generate::{Blueprint, Options, Plan};
+use crate::generate::{ModelSpec, Options, Plan};
 use crate::hub::{self, Located, Purpose};
-use crate::size::Size;
+use crate::setting::Setting;
+use crate::size::{MIB, Size};
 use crate::sys;
 use crate::transfer::Limits;
+
+/// How the library's messages name a setting when the command prints them.
+pub fn flag_for(setting: Setting) -> String {
+    match setting {
+        Setting::Memory => "--memory".into(),
+        Setting::MemoryOf(bytes) => format!("--memory {}M", bytes.div_ceil(MIB)),
+        Setting::GpuMemoryOf(bytes) => format!("--gpu-memory {}M", bytes.div_ceil(MIB)),
+        Setting::Context => "--ctx".into(),
+        Setting::ContextOf(tokens) => format!("--ctx {tokens}"),
+        Setting::Cpu => "--device cpu".into(),
+        Setting::Cuda => "--device cuda".into(),
+        Setting::RawPrompt => "`run --raw`".into(),
+        Setting::ChatTemplate => "--chat-template-file".into(),
+    }
+}
 
 /// Parses a count from 1 to `most`.
 pub fn count(most: u64) -> RangedU64ValueParser<usize> {
@@ -59,7 +75,7 @@ impl Threads {
 
 #[derive(Args)]
 pub struct Drafting {
-    /// Guess tokens from the context and check them together. The answer stays the same
+    /// Speculative decoding: draft tokens from the context and check them together. The answer stays the same
     #[arg(long, default_value = "none", value_parser = ["ngram", "none"])]
     draft: String,
 }
@@ -140,25 +156,21 @@ impl Load {
     }
 
     /// The GGUF's path. A model is downloaded only if its header passes `check`.
-    pub fn resolve(&self, check: impl Fn(&Blueprint) -> Result<()>) -> Result<PathBuf> {
+    pub fn resolve(&self, check: impl Fn(&ModelSpec) -> Result<()>) -> Result<PathBuf> {
         self.locate(Purpose::Run(&check)).map(Located::into_path)
     }
 }
 
 /// Refuses a model that cannot run with `options`.
-pub fn check_fits(blueprint: &Blueprint, options: &Options) -> Result<()> {
-    Plan::new(blueprint, options, None).map(drop)
+pub fn check_fits(spec: &ModelSpec, options: &Options) -> Result<()> {
+    Plan::new(spec, options, None).map(drop)
 }
 
 /// Plans the memory and gives the model's warnings. It also says if a GPU is passed over, or if the
 /// model will page although no budget was asked for.
-pub fn plan(
-    blueprint: &Blueprint,
-    options: &Options,
-    longest_prompt: Option<usize>,
-) -> Result<Plan> {
-    let plan = Plan::new(blueprint, options, longest_prompt)?;
-    blueprint.warnings(plan.context).iter().for_each(|text| warn(text));
+pub fn plan(spec: &ModelSpec, options: &Options, longest_prompt: Option<usize>) -> Result<Plan> {
+    let plan = Plan::new(spec, options, longest_prompt)?;
+    spec.warnings(plan.workload.context).iter().for_each(|text| warn(text));
     plan.note.as_deref().inspect(|text| note(text));
     if let (None, Some(budget), None) = (options.memory, plan.budget, &plan.gpu) {
         note(&format!(
@@ -170,12 +182,12 @@ pub fn plan(
 }
 
 /// Checks the budget, and lets the tokenizer use all of it until the model is loaded.
-pub fn prepare_for_text(blueprint: &mut Blueprint, options: &Options) -> Result<()> {
+pub fn prepare_for_text(spec: &mut ModelSpec, options: &Options) -> Result<()> {
     // The real plan waits for the prompt's length. A GPU is slow to ask, so it is asked now only
     // if the CPU will not do.
-    let sketch = |options| Plan::new(blueprint, options, Some(1));
+    let sketch = |options| Plan::new(spec, options, Some(1));
     let on_cpu = Options { device: None, ..options.clone() };
     let plan = sketch(&on_cpu).or_else(|_| sketch(options))?;
-    blueprint.vocabulary.room = plan.room_before_loading(blueprint);
+    spec.vocabulary.room = plan.room_before_loading(spec);
     Ok(())
 }

@@ -7,7 +7,7 @@ use clap::Args;
 use super::load::{self, Load};
 use super::out_file::OutFile;
 use crate::error::Result;
-use crate::generate::{Blueprint, Runner};
+use crate::generate::{Engine, ModelSpec};
 
 #[derive(Args)]
 pub struct Logits {
@@ -24,15 +24,14 @@ pub struct Logits {
 impl Logits {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options()?;
-        let blueprint =
-            Blueprint::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
-        let plan = load::plan(&blueprint, &options, Some(self.tokens.len()))?;
-        let width = blueprint.model.vocabulary_len();
+        let spec = ModelSpec::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
+        let plan = load::plan(&spec, &options, Some(self.tokens.len()))?;
+        let width = spec.model.vocabulary_len();
         plan.check_prompt(&self.tokens, width)?;
-        let mut file = OutFile::create(&self.out, &blueprint)?;
+        let mut file = OutFile::create(&self.out, &spec)?;
         file.write(&npy_header(self.tokens.len(), width))?;
-        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
-        runner.score(&self.tokens, 0, |logits| file.write(bytemuck::cast_slice(logits)))?;
+        let mut engine = Engine::load(spec, plan)?;
+        engine.score(&self.tokens, 0, |logits| file.write(bytemuck::cast_slice(logits)))?;
         file.commit()
     }
 }

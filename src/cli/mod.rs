@@ -94,6 +94,7 @@ impl Command {
 /// Runs the command line. A wrong call exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
     crate::sys::handle_signals();
+    crate::setting::Setting::spell_with(load::flag_for);
     let words = std::env::args_os();
     #[cfg(feature = "serve")]
     let words = serve::respell(words.collect());

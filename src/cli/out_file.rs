@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result, fail};
-use crate::generate::Blueprint;
+use crate::generate::ModelSpec;
 use crate::transfer::Staged;
 
 pub struct OutFile {
@@ -16,7 +16,7 @@ pub struct OutFile {
 }
 
 impl OutFile {
-    pub fn create(path: &Path, model: &Blueprint) -> Result<Self> {
+    pub fn create(path: &Path, model: &ModelSpec) -> Result<Self> {
         let target = path.canonicalize().ok();
         if target.is_some()
             && model.catalog.shards.iter().any(|shard| shard.canonicalize().ok() == target)

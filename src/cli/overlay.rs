@@ -8,7 +8,7 @@ use super::input;
 use super::load::Load;
 use super::output::warn;
 use crate::error::{Result, fail};
-use crate::generate::{Blueprint, Job, Options, Request, Steering, Vocabulary};
+use crate::generate::{Job, ModelSpec, Options, Request, Steering, Vocabulary};
 use crate::gguf::Gguf;
 use crate::hub::{self, Modelfile};
 
@@ -68,19 +68,19 @@ impl Overlay {
     }
 
     /// Refuses a model that could not hold a conversation.
-    pub fn require_template(&self, blueprint: &Blueprint) -> Result<()> {
-        if self.template.is_some() { Ok(()) } else { blueprint.vocabulary.template().map(drop) }
+    pub fn require_template(&self, spec: &ModelSpec) -> Result<()> {
+        if self.template.is_some() { Ok(()) } else { spec.vocabulary.template().map(drop) }
     }
 
     /// Says what the Modelfile has that is not applied. A raw prompt would use no template anyway.
-    pub fn warn(&self, blueprint: &Blueprint, is_raw: bool) {
+    pub fn warn(&self, spec: &ModelSpec, is_raw: bool) {
         let modelfile = &self.modelfile;
         modelfile.parameters.warning().inspect(|text| warn(text));
         if is_raw || self.template.is_some() {
             return;
         }
         let needs_template = modelfile.has_template || !modelfile.opening(None).is_empty();
-        if needs_template && blueprint.vocabulary.template().is_err() {
+        if needs_template && spec.vocabulary.template().is_err() {
             warn(
                 "the GGUF has no chat template, so the Modelfile's TEMPLATE, SYSTEM and MESSAGE \
                  lines are not applied: give one with --chat-template-file",

@@ -10,7 +10,7 @@ use super::input;
 use super::load::{self, Load, count};
 use super::output::{note, print, print_json};
 use crate::error::{Result, fail};
-use crate::generate::{Blueprint, Options, Runner};
+use crate::generate::{Engine, ModelSpec, Options};
 
 /// llama-perplexity's default, so that the two can be compared.
 const DEFAULT_CONTEXT: usize = 512;
@@ -35,18 +35,14 @@ impl Perplexity {
         let mut options = self.load.options()?;
         let text = input::read_passage(Some(&self.text_file), options.memory)?;
         let asked = options.context;
-        let chunk =
-            |blueprint: &Blueprint| asked.unwrap_or(DEFAULT_CONTEXT.min(blueprint.model.context));
-        let path = self.load.resolve(|blueprint| {
-            load::check_fits(
-                blueprint,
-                &Options { context: Some(chunk(blueprint)), ..options.clone() },
-            )
+        let chunk = |spec: &ModelSpec| asked.unwrap_or(DEFAULT_CONTEXT.min(spec.model.context));
+        let path = self.load.resolve(|spec| {
+            load::check_fits(spec, &Options { context: Some(chunk(spec)), ..options.clone() })
         })?;
-        let mut blueprint = Blueprint::open(&path)?;
-        let context = *options.context.insert(chunk(&blueprint));
-        load::prepare_for_text(&mut blueprint, &options)?;
-        let mut tokens = blueprint.vocabulary.raw_prompt(&text)?;
+        let mut spec = ModelSpec::open(&path)?;
+        let context = *options.context.insert(chunk(&spec));
+        load::prepare_for_text(&mut spec, &options)?;
+        let mut tokens = spec.vocabulary.raw_prompt(&text)?;
         drop(text);
         if context < 3 {
             fail!(InvalidInput, "a chunk of {context} tokens leaves none to score: raise --ctx");
@@ -61,15 +57,15 @@ impl Perplexity {
 
         // The plan allows for one context of tokens.
         options.reserved = size_of_val(&tokens[context..]) as u64;
-        let plan = load::plan(&blueprint, &options, None)?;
-        let start = blueprint.vocabulary.tokenizer.bos_to_add();
-        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+        let plan = load::plan(&spec, &options, None)?;
+        let start = spec.vocabulary.tokenizer.bos_to_add();
+        let mut engine = Engine::load(spec, plan)?;
         let chunks = (tokens.len() / context).min(self.chunks.unwrap_or(usize::MAX));
         let (mut surprise, mut scored) = (0.0, 0usize);
         for (index, chunk) in tokens.chunks_exact_mut(context).take(chunks).enumerate() {
             chunk[0] = start.unwrap_or(chunk[0]);
             let mut targets = chunk[context / 2 + 1..].iter();
-            runner.score(&chunk[..context - 1], context / 2, |logits| {
+            engine.score(&chunk[..context - 1], context / 2, |logits| {
                 surprise += targets.next().map_or(0.0, |&target| surprise_at(logits, target));
                 scored += 1;
                 Ok(())

@@ -6,7 +6,7 @@ use super::load::{self, Budget, ModelName, Threads};
 use super::output::print;
 use super::progress::Bar;
 use crate::error::{Error, Result};
-use crate::generate::{Blueprint, Options};
+use crate::generate::{ModelSpec, Options};
 use crate::gguf::Gguf;
 use crate::hub::{self, Purpose};
 
@@ -23,8 +23,8 @@ pub struct Pull {
 impl Pull {
     pub fn execute(self) -> Result<()> {
         let limits = self.threads.limits(&self.budget);
-        let check = |blueprint: &Blueprint| match limits.memory {
-            Some(budget) => check_budget(blueprint, budget),
+        let check = |spec: &ModelSpec| match limits.memory {
+            Some(budget) => check_budget(spec, budget),
             None => Ok(()),
         };
         let path =
@@ -35,10 +35,10 @@ impl Pull {
 }
 
 /// How the model will be run is not known yet, so only a budget that never works is refused.
-fn check_budget(blueprint: &Blueprint, budget: u64) -> Result<()> {
+fn check_budget(spec: &ModelSpec, budget: u64) -> Result<()> {
     let least =
         Options { memory: Some(budget), context: Some(1), threads: Some(1), ..Options::default() };
-    load::check_fits(blueprint, &least).map_err(|error| match error {
+    load::check_fits(spec, &least).map_err(|error| match error {
         Error::BudgetTooSmall { minimum, .. } => {
             Error::BudgetTooSmall { task: "run this model with any --ctx".into(), budget, minimum }
         }

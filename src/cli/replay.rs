@@ -9,7 +9,7 @@ use super::load::{self, Load};
 use super::output::print;
 use crate::bench::replay::{Rule, Trace};
 use crate::error::{Result, fail};
-use crate::generate::{Blueprint, Runner};
+use crate::generate::{Engine, ModelSpec};
 use crate::size::MIB;
 
 #[derive(Args)]
@@ -24,17 +24,17 @@ pub struct Replay {
 impl Replay {
     pub fn execute(self) -> Result<()> {
         let options = self.load.options()?;
-        let blueprint =
-            Blueprint::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
+        let spec = ModelSpec::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
         let texts = self
             .text_files
             .iter()
-            .map(|path| read_tokens(&blueprint, path))
+            .map(|path| read_tokens(&spec, path))
             .collect::<Result<Vec<_>>>()?;
-        let plan = load::plan(&blueprint, &options, None)?;
-        let mut runner = Runner::load(blueprint.model, &blueprint.catalog, plan)?;
+        let plan = load::plan(&spec, &options, None)?;
+        let moes: Vec<_> = spec.model.program.moes().copied().collect();
+        let mut engine = Engine::load(spec, plan)?;
         for (path, tokens) in self.text_files.iter().zip(texts) {
-            let Some(trace) = Trace::record(&mut runner, &tokens)? else {
+            let Some(trace) = Trace::record(&mut engine, &moes, &tokens)? else {
                 fail!(
                     Unsupported,
                     "a replay needs a model with the same number of experts in each layer"

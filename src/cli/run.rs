@@ -14,7 +14,7 @@ use super::load::{self, Drafting, Load};
 use super::output::{note, print, print_answer, print_json};
 use super::overlay::{Overlay, TemplateFlags};
 use crate::error::Result;
-use crate::generate::{Answer, Blueprint, Request, Session, StopReason};
+use crate::generate::{Answer, ModelSpec, Request, Session, StopReason};
 use crate::size::Size;
 use crate::sys;
 use crate::text::Message;
@@ -59,32 +59,32 @@ impl Run {
         let mut options = self.load.options()?;
         options.draft = self.drafting.is_on();
         let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
-        let path = self.load.resolve(|blueprint| {
+        let path = self.load.resolve(|spec| {
             if !self.raw {
-                overlay.require_template(blueprint)?;
+                overlay.require_template(spec)?;
             }
-            load::check_fits(blueprint, &options)
+            load::check_fits(spec, &options)
         })?;
         let started = Instant::now();
-        let mut blueprint = Blueprint::new(overlay.header(&path)?)?;
+        let mut spec = ModelSpec::new(overlay.header(&path)?)?;
         let header_time = started.elapsed();
 
-        load::prepare_for_text(&mut blueprint, &options)?;
+        load::prepare_for_text(&mut spec, &options)?;
         let text = self.prompt_text(options.memory)?;
         let started = Instant::now();
         let prompt = if self.raw {
-            blueprint.vocabulary.raw_prompt(&{ text })?
+            spec.vocabulary.raw_prompt(&{ text })?
         } else {
             let mut messages = self.persona.opening(&overlay.modelfile);
             messages.push(Message::user(text));
-            blueprint.vocabulary.chat_prompt(&messages, self.persona.thinking())?
+            spec.vocabulary.chat_prompt(&messages, self.persona.thinking())?
         };
-        let plan = load::plan(&blueprint, &options, Some(prompt.len()))?;
-        plan.check_prompt(&prompt, blueprint.model.vocabulary_len())?;
-        overlay.warn(&blueprint, self.raw);
-        let job = overlay.job(self.request(&overlay, &blueprint), &blueprint.vocabulary);
-        let token_bytes = blueprint.token_bytes();
-        let mut session = Session::load(blueprint, plan)?;
+        let plan = load::plan(&spec, &options, Some(prompt.len()))?;
+        plan.check_prompt(&prompt, spec.model.vocabulary_len())?;
+        overlay.warn(&spec, self.raw);
+        let job = overlay.job(self.request(&overlay, &spec), &spec.vocabulary);
+        let token_bytes = spec.token_bytes();
+        let mut session = Session::load(spec, plan)?;
         let load_time = header_time + started.elapsed();
 
         let mut written = Ok(());
@@ -121,9 +121,9 @@ impl Run {
         read(self.file.as_deref(), memory)
     }
 
-    fn request(&self, overlay: &Overlay, blueprint: &Blueprint) -> Request {
+    fn request(&self, overlay: &Overlay, spec: &ModelSpec) -> Request {
         Request {
-            sampling: self.sampling.over(&overlay.modelfile, &blueprint.sampling),
+            sampling: self.sampling.over(&overlay.modelfile, &spec.sampling),
             max_tokens: self.max_tokens,
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
@@ -152,7 +152,7 @@ impl Report<'_> {
     }
 
     fn json(&self) -> serde_json::Value {
-        let plan = &self.session.engine.runner.plan;
+        let plan = &self.session.engine.plan;
         json!({
             "text": self.answer.text,
             "prompt_tokens": self.prompt,
@@ -170,7 +170,7 @@ impl Report<'_> {
     }
 
     fn line(&self) -> String {
-        let (plan, rate) = (&self.session.engine.runner.plan, self.decode_rate());
+        let (plan, rate) = (&self.session.engine.plan, self.decode_rate());
         let mut line = format!(
             "{}: prefill {:.1} t/s, decode {rate:.1} t/s ({:.1} GB/s)",
             if plan.gpu.is_some() { plan.device_name() } else { plan.kernels.name().into() },

@@ -144,14 +144,13 @@ impl Serve {
             hosts: self.allow_host,
             modelfile: overlay.modelfile.clone(),
         };
-        let path = self.load.resolve(|blueprint| {
-            load::check_fits(blueprint, &settings.add_share(blueprint, options.clone()))
-        })?;
-        let plan = |blueprint: &_, options: &_| load::plan(blueprint, options, None);
+        let path = self
+            .load
+            .resolve(|spec| load::check_fits(spec, &settings.add_share(spec, options.clone())))?;
+        let plan = |spec: &_, options: &_| load::plan(spec, options, None);
         let mut planned = Planned::new(&path, overlay.header(&path)?, options, &settings, plan)?;
-        overlay.warn(&planned.blueprint, false);
-        planned.blueprint.sampling =
-            self.sampling.over(&overlay.modelfile, &planned.blueprint.sampling);
+        overlay.warn(&planned.spec, false);
+        planned.spec.sampling = self.sampling.over(&overlay.modelfile, &planned.spec.sampling);
         serve::serve(listener, &path, planned, settings, |address, body| {
             if !address.ip().is_loopback() && !has_key {
                 warn("anyone who can reach this address can use the model: see --api-key");

@@ -1,25 +1,35 @@
-//! What the forward pass calls: operations coarse enough for a device to fuse.
+//! The devices that run a [`Program`](crate::program::Program): the CPU, and an NVIDIA GPU.
+//!
+//! Each has a plain form of every operation, and fuses neighbours where that pays. Fusing never
+//! changes a bit, which `tests` checks on random programs.
 
-mod cpu;
+pub mod cpu;
 #[cfg(feature = "cuda")]
-mod cuda;
-mod parts;
+pub mod cuda;
 mod pool;
-mod rotary;
-mod sizes;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
-pub use cpu::Cpu;
-#[cfg(feature = "cuda")]
-pub use cuda::{Cuda, Needs};
-pub use parts::{Experts, Gating, Glu, Heads, Mixture, Recurrence, Router};
 pub use pool::Pool;
-pub use rotary::{RopeTables, Rotary, Yarn};
-pub use sizes::{Capacity, Demands, Memory};
 
 use crate::error::Result;
-use crate::weights::{Dense, Table, Traffic, Vector};
+use crate::weights::Traffic;
+
+/// What a device sets memory aside for, besides the model.
+#[derive(Clone, Copy, Debug)]
+pub struct ContextParams {
+    /// The positions in each sequence.
+    pub context: usize,
+    /// The most tokens in one pass.
+    pub batch: usize,
+    /// The most outputs whose logits are computed at once.
+    pub logit_rows: usize,
+    pub sequences: usize,
+    /// The recurrent states besides those of the sequences.
+    pub snapshots: usize,
+}
 
 /// The tokens of one pass: those of each span in turn. No two spans share a sequence.
 #[derive(Clone, Copy)]
@@ -33,74 +43,52 @@ pub struct Batch<'a> {
 pub struct Span {
     /// The number of its KV cache and of its recurrent state.
     pub sequence: usize,
-    /// Of its first token.
+    /// The position of its first token.
     pub position: usize,
     pub tokens: usize,
-    /// How many of its last tokens will be asked for their logits.
+    /// How many of its last tokens are *outputs*, which may be asked for their logits.
     pub outputs: usize,
 }
 
-/// Which tokens of the batch an operation is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tokens {
-    All,
-    Outputs,
+impl Batch<'_> {
+    /// The position of each token.
+    fn positions(&self) -> impl Iterator<Item = usize> + Clone {
+        self.spans.iter().flat_map(|span| span.position..span.position + span.tokens)
+    }
+
+    /// Each span, and the rows that its tokens have in the batch.
+    fn span_rows(&self) -> impl Iterator<Item = (Span, Range<usize>)> {
+        self.spans.iter().scan(0, |end, span| {
+            *end += span.tokens;
+            Some((*span, *end - span.tokens..*end))
+        })
+    }
+
+    /// For each span, the rows of its outputs, and those that they move to when the rest are dropped.
+    fn output_moves(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        self.span_rows().scan(0, |kept, (span, rows)| {
+            *kept += span.outputs;
+            Some((rows.end - span.outputs..rows.end, *kept - span.outputs..*kept))
+        })
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.spans.iter().map(|span| span.outputs).sum()
+    }
 }
 
-/// A device holds the weights, what each sequence remembers, and the batch's activations:
-/// the residual `stream`, and `normed`, `projected` and `mixed`, which lead away from it and back.
+/// A device holds a program, its weights, and each sequence's KV cache and recurrent state.
 pub trait Device: Send + Sync {
-    /// Starts a batch: `stream = scale * table[token]`.
-    fn embed(&mut self, table: &Table, scale: f32, batch: Batch<'_>) -> Result<()>;
+    /// Runs a batch up to the head.
+    fn forward(&mut self, batch: Batch<'_>) -> Result<()>;
 
-    /// `normed = rms_norm(stream) * weights`.
-    fn norm(&mut self, weights: Vector) -> Result<()>;
+    /// Runs the head on at most [`ContextParams::logit_rows`] of the last batch's outputs, and
+    /// returns their logits, one token after another.
+    fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]>;
 
-    /// `projected[i] = matrices[i] * normed`, for up to four.
-    fn project(&mut self, matrices: &[&Dense]) -> Result<()>;
-
-    /// Remembers the `projected` keys and values, and attends to them into `mixed`.
-    fn attend(&mut self, layer: usize, heads: &Heads) -> Result<()>;
-
-    /// Advances the state by the `projected` channels, gates, steps and rates, into `mixed`.
-    fn recur(&mut self, layer: usize, net: &Recurrence) -> Result<()>;
-
-    /// `mixed = activation(gate * normed) * (up * normed)`.
-    fn gate(&mut self, glu: &Glu) -> Result<()>;
-
-    /// `stream += scale * matrix * mixed`.
-    fn add_projection(&mut self, matrix: &Dense, scale: f32) -> Result<()>;
-
-    /// Drops from `stream` every token that is not an output.
-    fn keep_outputs(&mut self) -> Result<()>;
-
-    /// Chooses the experts from `normed` or, if the router is early, from `stream`.
-    fn route(&mut self, experts: &Experts, tokens: Tokens) -> Result<()>;
-
-    /// May read ahead for the next layer's `experts`, whose input is normed by `norm`.
-    fn guess_route(&mut self, experts: &Experts, norm: Vector, tokens: Tokens) -> Result<()>;
-
-    /// `stream += scale *` the weighted sum of the shared and the chosen experts of `normed`.
-    fn add_experts(&mut self, experts: &Experts, scale: f32) -> Result<()>;
-
-    /// `head * rms_norm(stream) / divisor`, for at most [`Capacity::logit_rows`] of the outputs.
-    fn logits(
-        &mut self,
-        norm: Vector,
-        head: &Dense,
-        divisor: f32,
-        outputs: Range<usize>,
-    ) -> Result<&mut [f32]>;
-
-    /// From a device whose logits are costly to fetch, the first largest of each row instead, or
-    /// `u32::MAX` for a row that is not finite.
-    fn likeliest(
-        &mut self,
-        _norm: Vector,
-        _head: &Dense,
-        _divisor: f32,
-        _outputs: Range<usize>,
-    ) -> Result<Option<&[u32]>> {
+    /// A device whose logits are costly to fetch can return only the first largest of each row
+    /// instead, or `u32::MAX` for a row that is not finite.
+    fn argmax(&mut self, _outputs: Range<usize>) -> Result<Option<&[u32]>> {
         Ok(None)
     }
 
@@ -110,7 +98,7 @@ pub trait Device: Send + Sync {
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
 
     /// Drops what a pass left unfinished, so that its error cannot also fail a later pass.
-    fn settle(&mut self);
+    fn cancel(&mut self);
 
     fn traffic(&self) -> Traffic;
 

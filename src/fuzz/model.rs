@@ -13,7 +13,8 @@ use super::{encode, save, tokenizer};
 use crate::gguf::{Metadata, TensorInfo};
 use crate::{Error, Options, Result, Session};
 
-const ARCHITECTURES: [&str; 5] = ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker"];
+const ARCHITECTURES: [&str; 7] =
+    ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker", "qwen2", "gemma3"];
 const RECIPE_BYTES: usize = 21;
 /// The header and the first weights.
 const DAMAGED_BYTES: usize = 4096;
@@ -119,7 +120,7 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
     ];
     for layer in 0..layers {
         let mut add = |name: &str, shape: &[usize]| {
-            let ending = if matches!(name, "ssm_a" | "ssm_dt.bias") { "" } else { ".weight" };
+            let ending = if name == "ssm_a" || name.ends_with(".bias") { "" } else { ".weight" };
             shapes.push((format!("blk.{layer}.{name}{ending}"), shape.to_vec()));
             if scaled && shape.len() > 1 && name != "ssm_conv1d" {
                 let matrices = shape.get(2).copied().unwrap_or(1);
@@ -154,7 +155,16 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
                 add("attn_v", &[width, kv_heads * head]);
             }
             add("attn_output", &[heads * head, width]);
-            if architecture.starts_with("qwen") {
+            if architecture == "gemma3" {
+                add("post_attention_norm", &[width]);
+                add("post_ffw_norm", &[width]);
+            }
+            if architecture == "qwen2" && merged {
+                add("attn_qkv.bias", &[query_rows + 2 * kv_heads * head]);
+            } else if architecture == "qwen2" {
+                add("attn_k.bias", &[kv_heads * head]);
+            }
+            if architecture.starts_with("qwen3") || architecture == "gemma3" {
                 add("attn_q_norm", &[head]);
                 add("attn_k_norm", &[head]);
             }
@@ -181,7 +191,8 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
     let (first, step) = (recipe.below(256), recipe.below(256));
     let tensor = |(index, (name, shape)): (usize, (String, Vec<usize>))| {
         let format = Format::ALL[(first + index * step) % Format::ALL.len()];
-        let format = if shape[0].is_multiple_of(format.block_len()) { format } else { Format::F32 };
+        let suits = shape[0].is_multiple_of(format.block_len()) && !name.ends_with(".bias");
+        let format = if suits { format } else { Format::F32 };
         TensorInfo::new(name, shape.iter().map(|&size| size as u64).collect(), format.into())
             .unwrap()
     };
@@ -191,7 +202,9 @@ fn file(recipe: &mut Recipe<'_>) -> Vec<u8> {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let recipe = |architecture: u8, spare: u8| {
-        let (experts, window) = (if architecture == 0 { 0 } else { 3 }, 2 * (architecture / 4));
+        let name = ARCHITECTURES[usize::from(architecture)];
+        let experts = if matches!(name, "llama" | "qwen2" | "gemma3") { 0 } else { 3 };
+        let window = if matches!(name, "smallthinker" | "gemma3") { 2 } else { 0 };
         let sizes = [2, if spare == 0 { 32 } else { 65 }, 4, 2, 1, 2, 8, experts, 2, window, 1, 2];
         [&[architecture][..], &sizes, &[7 * spare, architecture, 1, 0x11], &[4, 2, 1, spare]]
             .concat()

@@ -1,17 +1,17 @@
-//! Guessing the next tokens from the last place where the latest ones appeared.
+//! Speculative decoding by n-gram lookup: it drafts what followed the latest tokens the last time.
 //!
-//! A batch gives the same bits as single steps, so a guess changes the speed and nothing else.
+//! A batch gives the same bits as single steps, so a draft changes the speed and nothing else.
 
-/// The sampled token and the guesses after it.
+/// The sampled token and the drafts after it.
 pub const MAX_BATCH: usize = 16;
 /// A shorter match is too often chance.
 const SHORTEST_MATCH: usize = 3;
 const LONGEST_MATCH: usize = 12;
 
-/// Guesses more after a success and less after a failure.
+/// Drafts more after a success and less after a failure.
 pub struct Drafter {
     len: usize,
-    /// The match that a guess needs. It grows while guesses keep failing.
+    /// The match that a draft needs. It grows while drafts keep failing.
     needed: usize,
 }
 
@@ -20,7 +20,7 @@ impl Drafter {
         Self { len: 3, needed: SHORTEST_MATCH }
     }
 
-    /// Extends `tokens` with up to `most` guesses.
+    /// Extends `tokens` with up to `most` drafts.
     pub fn propose(&self, tokens: &mut Vec<u32>, most: usize) {
         let Some((&last, history)) = tokens.split_last() else { return };
         let matched = |at: usize| {
@@ -30,7 +30,7 @@ impl Drafter {
         let places = (0..history.len()).filter(|&at| history[at] == last);
         let best = places.map(|at| (matched(at), at + 1)).max();
         if let Some((_, start)) = best.filter(|&(len, _)| len >= self.needed) {
-            // A short cycle runs past the end of the history, and goes on in the guesses.
+            // A short cycle runs past the end of the history, and goes on in the drafts.
             for at in start..start + self.len.min(most) {
                 tokens.push(tokens[at]);
             }
@@ -53,7 +53,7 @@ impl Drafter {
 mod tests {
     use super::*;
 
-    fn guesses(drafter: &Drafter, history: &[u32], next: u32, most: usize) -> Vec<u32> {
+    fn drafts(drafter: &Drafter, history: &[u32], next: u32, most: usize) -> Vec<u32> {
         let mut tokens = [history, &[next]].concat();
         drafter.propose(&mut tokens, most);
         tokens.split_off(history.len() + 1)
@@ -62,13 +62,13 @@ mod tests {
     #[test]
     fn it_follows_the_longest_match_and_backs_off() {
         let (mut drafter, history) = (Drafter::new(), [1, 2, 3, 4, 5, 6, 7, 9, 3, 8, 8, 1, 2]);
-        assert_eq!(guesses(&drafter, &history, 3, 15), [4, 5, 6]);
-        assert_eq!(guesses(&drafter, &history, 3, 2), [4, 5]);
-        assert_eq!(guesses(&drafter, &[1, 2, 1, 2, 1], 2, 15), [1, 2, 1]);
-        assert!(guesses(&drafter, &history, 8, 15).is_empty());
+        assert_eq!(drafts(&drafter, &history, 3, 15), [4, 5, 6]);
+        assert_eq!(drafts(&drafter, &history, 3, 2), [4, 5]);
+        assert_eq!(drafts(&drafter, &[1, 2, 1, 2, 1], 2, 15), [1, 2, 1]);
+        assert!(drafts(&drafter, &history, 8, 15).is_empty());
         drafter.learn(3, 3);
-        assert_eq!(guesses(&drafter, &history, 3, 15).len(), 7);
+        assert_eq!(drafts(&drafter, &history, 3, 15).len(), 7);
         drafter.learn(7, 0);
-        assert!(guesses(&drafter, &history, 3, 15).is_empty());
+        assert!(drafts(&drafter, &history, 3, 15).is_empty());
     }
 }

@@ -3,64 +3,89 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::rows::Rows;
+use super::load::load_device;
+use super::rows::{self, Rows};
 use super::sequence::Sequence;
 use super::task::Task;
-use super::{Answer, Job, Piece, Runner, Vocabulary};
-use crate::device::{Batch, Span};
+use super::{Answer, Job, ModelSpec, Piece, Plan, Vocabulary};
+use crate::device::{Batch, Device, Span};
 use crate::error::Result;
-use crate::weights::CacheStats;
+use crate::program::Program;
+use crate::weights::{CacheStats, Catalog};
 
 /// The most prompt tokens in a pass that others wait on for their next token.
 const INTERLEAVED_TOKENS: usize = 128;
 /// A sequence is worth overwriting if it holds one in this many of a prompt's tokens.
 const WORTH_REUSING: usize = 8;
 
-struct Slot {
-    sequence: Sequence,
+pub(super) struct Slot {
+    pub sequence: Sequence,
     task: Option<Task>,
     /// The number of the last request that it took.
     last_used: u64,
 }
 
+/// A loaded model. Every pass goes through here, whether its tokens are sampled or only scored.
 pub struct Engine {
-    pub runner: Runner,
+    pub plan: Plan,
+    pub device: Box<dyn Device>,
     pub vocabulary: Arc<Vocabulary>,
-    slots: Vec<Slot>,
+    has_experts: bool,
+    pub(super) slots: Vec<Slot>,
     requests: u64,
     /// The slots in the next batch, and that batch.
     order: Vec<usize>,
-    spans: Vec<Span>,
-    tokens: Vec<u32>,
+    pub(super) spans: Vec<Span>,
+    pub(super) tokens: Vec<u32>,
 }
 
 impl Engine {
-    pub fn new(runner: Runner, vocabulary: Arc<Vocabulary>) -> Self {
-        let (model, plan) = (&runner.model, &runner.plan);
-        let slot =
-            |index| Slot { sequence: Sequence::new(index, model, plan), task: None, last_used: 0 };
-        Self {
-            slots: (0..plan.sequences).map(slot).collect(),
-            requests: 0,
-            order: Vec::with_capacity(plan.sequences),
-            spans: Vec::with_capacity(plan.sequences),
-            tokens: Vec::with_capacity(plan.batch),
-            runner,
+    pub fn load(
+        ModelSpec { model, catalog, mut vocabulary, .. }: ModelSpec,
+        plan: Plan,
+    ) -> Result<Self> {
+        vocabulary.room = plan.room();
+        Self::load_shared(&model.program, &catalog, vocabulary.into(), plan)
+    }
+
+    /// The same, for a caller that keeps what it needs to load the model again.
+    pub fn load_shared(
+        program: &Program,
+        catalog: &Catalog,
+        vocabulary: Arc<Vocabulary>,
+        plan: Plan,
+    ) -> Result<Self> {
+        let workload = plan.workload;
+        let slot = |index| Slot {
+            sequence: Sequence::new(index, program, &workload),
+            task: None,
+            last_used: 0,
+        };
+        Ok(Self {
+            device: load_device(program, catalog, &plan)?,
+            plan,
             vocabulary,
-        }
+            has_experts: !catalog.experts.is_empty(),
+            slots: (0..workload.sequences).map(slot).collect(),
+            requests: 0,
+            order: Vec::with_capacity(workload.sequences),
+            spans: Vec::with_capacity(workload.sequences),
+            tokens: Vec::with_capacity(workload.batch),
+        })
     }
 
     /// The expert cache's counters since loading, or `None` for a dense model.
     pub fn cache_stats(&self) -> Option<CacheStats> {
-        self.runner.model.mixtures().next().map(|_| self.runner.device.traffic().experts)
+        self.has_experts.then(|| self.device.traffic().experts)
     }
 
     /// Gives `job` a slot, of which one must be free, and returns its number.
     pub fn start(&mut self, prompt: &[u32], job: Job) -> Result<usize> {
-        let (plan, tokenizer) = (&self.runner.plan, &self.vocabulary.tokenizer);
+        let (plan, tokenizer) = (&self.plan, &self.vocabulary.tokenizer);
         job.request.check()?;
         plan.check_prompt(prompt, tokenizer.vocabulary_len())?;
-        let (fresh, room) = (job.fresh, job.context.unwrap_or(plan.context) - prompt.len() + 1);
+        let (fresh, room) =
+            (job.fresh, job.context.unwrap_or(plan.workload.context) - prompt.len() + 1);
         let mut task = Task::new(job, room, tokenizer.vocabulary_len());
 
         let worth = |slot: &Slot| {
@@ -73,9 +98,9 @@ impl Engine {
         if fresh {
             slot.sequence.forget();
         }
-        let marks = if fresh { 0 } else { plan.snapshots };
+        let marks = if fresh { 0 } else { plan.workload.snapshots };
         let ends_turn = |token| tokenizer.is_end(token);
-        let begun = slot.sequence.begin(&mut *self.runner.device, prompt, marks, ends_turn);
+        let begun = slot.sequence.begin(&mut *self.device, prompt, marks, ends_turn);
         begun.inspect_err(|_| slot.sequence.forget())?;
         task.reused_tokens = slot.sequence.position();
         self.requests += 1;
@@ -104,19 +129,30 @@ impl Engine {
         mut listener: impl FnMut(usize, Piece<'_>) -> ControlFlow<()>,
     ) -> Result<bool> {
         let outcome = self.fill_batch().and_then(|()| self.run_batch(&mut listener));
-        if outcome.is_err() {
-            self.runner.device.settle();
-            for slot in &mut self.slots {
-                slot.task = None;
-                slot.sequence.forget();
-            }
+        outcome.inspect_err(|_| self.abandon()).map(|()| !self.spans.is_empty())
+    }
+
+    /// After a failed pass, nothing that the device holds of any sequence can be trusted.
+    pub(super) fn abandon(&mut self) {
+        self.device.cancel();
+        for slot in &mut self.slots {
+            slot.task = None;
+            slot.sequence.forget();
         }
-        outcome.map(|()| !self.spans.is_empty())
+    }
+
+    /// Runs the batch up to the head.
+    pub(super) fn forward(&mut self) -> Result<()> {
+        let Self { device, slots, spans, tokens, .. } = self;
+        device.forward(Batch { tokens, spans })?;
+        spans
+            .iter()
+            .try_for_each(|span| slots[span.sequence].sequence.advance(&mut **device, span.tokens))
     }
 
     /// Slots that decode come first, and then the prompts that are nearest to their end.
     fn fill_batch(&mut self) -> Result<()> {
-        let Self { runner, slots, order, spans, tokens, .. } = self;
+        let Self { plan: Plan { workload, .. }, device, slots, order, spans, tokens, .. } = self;
         let is_ready = |task: &Task| !task.paused && !task.is_over();
         order.clear();
         order.extend((0..slots.len()).filter(|&at| slots[at].task.as_ref().is_some_and(is_ready)));
@@ -124,18 +160,18 @@ impl Engine {
         spans.clear();
         tokens.clear();
 
-        let mut room = runner.plan.batch;
+        let mut room = workload.batch;
         if order.iter().any(|&at| slots[at].task.as_ref().is_some_and(Task::is_decoding)) {
             room = room.min(order.len() + INTERLEAVED_TOKENS);
         }
-        let most_guesses = (runner.plan.logit_rows() / order.len().max(1)).saturating_sub(1);
+        let most_drafts = (workload.logit_rows() / order.len().max(1)).saturating_sub(1);
         for &index in order.iter() {
             let Slot { sequence, task: Some(task), .. } = &mut slots[index] else { continue };
             let known = sequence.tokens.len();
-            if runner.plan.draft && task.is_decoding() && sequence.pending() == 1 {
-                task.guess(&mut sequence.tokens, most_guesses.min(room - 1));
+            if workload.draft && task.is_decoding() && sequence.pending() == 1 {
+                task.draft(&mut sequence.tokens, most_drafts.min(room - 1));
                 if sequence.tokens.len() > known {
-                    sequence.save_for_guesses(&mut *runner.device)?;
+                    sequence.save_for_drafts(&mut **device)?;
                 }
             }
             let (position, runnable) = (sequence.position(), sequence.runnable());
@@ -155,26 +191,23 @@ impl Engine {
         &mut self,
         listener: &mut dyn FnMut(usize, Piece<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let Self { runner, vocabulary, slots, spans, tokens, .. } = self;
-        if spans.is_empty() {
+        if self.spans.is_empty() {
             return Ok(());
         }
-        runner.model.forward(&mut *runner.device, Batch { tokens, spans })?;
-        for span in spans.iter() {
-            slots[span.sequence].sequence.advance(&mut *runner.device, span.tokens)?;
-        }
+        self.forward()?;
 
+        let Self { device, vocabulary, slots, spans, .. } = self;
         let outputs = spans.iter().map(|span| span.outputs).sum();
         let is_greedy =
             |span: &Span| slots[span.sequence].task.as_ref().is_none_or(Task::is_greedy);
         let mut rows = if outputs == 0 {
             Rows::default()
         } else if spans.iter().all(is_greedy)
-            && let Some(likeliest) = runner.likeliest(0..outputs)?
+            && let Some(argmax) = rows::argmax(&mut **device, 0..outputs)?
         {
-            Rows { likeliest, ..Rows::default() }
+            Rows { argmax, ..Rows::default() }
         } else {
-            Rows { logits: runner.logits(0..outputs)?, ..Rows::default() }
+            Rows { logits: rows::logits(&mut **device, 0..outputs)?, ..Rows::default() }
         };
         let tokenizer = &vocabulary.tokenizer;
         for &Span { sequence: index, outputs, .. } in spans.iter().filter(|span| span.outputs > 0) {
@@ -184,7 +217,7 @@ impl Engine {
                 task.choose(tokenizer, &sequence.tokens, (&mut rows, outputs), listener);
             sequence.branch(standing, next);
         }
-        // The logits lie in the device, so only now can it take back the guesses that failed.
-        spans.iter().try_for_each(|span| slots[span.sequence].sequence.rewind(&mut *runner.device))
+        // The logits lie in the device, so only now can it take back the drafts that failed.
+        spans.iter().try_for_each(|span| slots[span.sequence].sequence.rewind(&mut **device))
     }
 }

@@ -27,7 +27,7 @@ pub struct Options {
     pub batch: Option<usize>,
     /// A kernel set by name, such as `scalar` or `avx2`. By default the fastest.
     pub kernels: Option<String>,
-    /// Whether to guess tokens from the context, and check several in one pass.
+    /// Whether to use speculative decoding: to draft tokens from the context, and check several in one pass.
     pub draft: bool,
     /// `cpu`, which is the default; `cuda` or `cuda:N`; or `auto`, which takes a GPU if one suits.
     pub device: Option<String>,
@@ -50,28 +50,29 @@ pub enum Choice {
 pub struct Sharing {
     pub sequences: usize,
     /// The fewest and the most snapshots of each sequence, for reusing prompts.
-    pub snapshots: (usize, usize),
+    pub min_snapshots: usize,
+    pub max_snapshots: usize,
     /// A budget does not lower the batch below this.
-    pub least_batch: usize,
+    pub min_batch: usize,
     pub server_bytes: u64,
 }
 
 /// For one prompt.
 impl Default for Sharing {
     fn default() -> Self {
-        Self { sequences: 1, snapshots: (0, 0), least_batch: 1, server_bytes: 0 }
+        Self { sequences: 1, min_snapshots: 0, max_snapshots: 0, min_batch: 1, server_bytes: 0 }
     }
 }
 
 impl Sharing {
     /// For one prompt after another, with at least so many snapshots.
     pub fn in_turn(snapshots: usize) -> Self {
-        Self { snapshots: (snapshots, MARKS), ..Self::default() }
+        Self { min_snapshots: snapshots, max_snapshots: MARKS, ..Self::default() }
     }
 
     pub fn server(sequences: usize, server_bytes: u64) -> Self {
         // With smaller batches, one long prompt would hold its slot for minutes.
-        Self { sequences, least_batch: 32, server_bytes, ..Self::in_turn(1) }
+        Self { sequences, min_batch: 32, server_bytes, ..Self::in_turn(1) }
     }
 }
 
@@ -102,7 +103,11 @@ impl Options {
             (_, Some(index)) => Ok(Choice::Cuda(index)),
             (name, None) if ["cpu", "auto"].contains(&name) => Ok(Choice::Cpu),
             #[cfg(not(feature = "cuda"))]
-            (_, Some(_)) => fail!(Unsupported, "nibmul was built without CUDA: use --device cpu"),
+            (_, Some(_)) => fail!(
+                Unsupported,
+                "nibmul was built without CUDA: use {}",
+                crate::setting::Setting::Cpu
+            ),
             _ => fail!(InvalidInput, "the device must be auto, cpu, cuda or cuda:N, not {name:?}"),
         }
     }

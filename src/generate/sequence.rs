@@ -3,10 +3,10 @@
 //! Keys and values can be cut anywhere, unless a sliding window has overwritten them. A recurrent
 //! state can only return to a snapshot, so snapshots are taken where the next prompt may branch off.
 
-use super::Plan;
+use super::plan::Workload;
 use crate::device::Device;
 use crate::error::Result;
-use crate::model::Model;
+use crate::program::Program;
 
 /// The snapshots that a prompt can use. A plan with fewer leaves out the last ones.
 pub const MARKS: usize = 3;
@@ -27,7 +27,9 @@ pub struct Sequence {
     /// The smallest ring of positions, and how many of them are beyond its window.
     ring: Option<(usize, usize)>,
     recurrent: bool,
-    /// One for each mark, and then one for guesses.
+    /// Whether its recurrent state is known to be zeros.
+    is_clear: bool,
+    /// One for each mark, and then one for drafts.
     snapshots: Vec<Snapshot>,
 }
 
@@ -39,18 +41,19 @@ struct Snapshot {
 }
 
 impl Sequence {
-    pub fn new(index: usize, model: &Model, plan: &Plan) -> Self {
-        let recurrent = model.is_recurrent();
-        let count = if recurrent { plan.snapshots_per_sequence() } else { 0 };
-        let states = (plan.sequences + index * count..).take(count);
+    pub fn new(index: usize, program: &Program, workload: &Workload) -> Self {
+        let recurrent = program.delta_nets().next().is_some();
+        let count = if recurrent { workload.snapshots_per_sequence() } else { 0 };
+        let states = (workload.sequences + index * count..).take(count);
         Self {
             index,
-            tokens: Vec::with_capacity(plan.context),
+            tokens: Vec::with_capacity(workload.context),
             position: 0,
             valid: 0,
             furthest: 0,
-            ring: model.smallest_window().map(|window| (window + plan.batch, plan.batch)),
+            ring: program.smallest_window().map(|window| (window + workload.batch, workload.batch)),
             recurrent,
+            is_clear: true,
             snapshots: states.map(|state| Snapshot { state, holds: 0, wanted_at: 0 }).collect(),
         }
     }
@@ -126,6 +129,7 @@ impl Sequence {
     /// Notes that the device has taken in `count` more tokens.
     pub fn advance(&mut self, device: &mut dyn Device, count: usize) -> Result<()> {
         self.position += count;
+        self.is_clear &= count == 0;
         self.valid = self.position;
         self.furthest = self.furthest.max(self.position);
         for snapshot in &mut self.snapshots {
@@ -138,7 +142,7 @@ impl Sequence {
     }
 
     /// Prepares to take back some of the next pass.
-    pub fn save_for_guesses(&mut self, device: &mut dyn Device) -> Result<()> {
+    pub fn save_for_drafts(&mut self, device: &mut dyn Device) -> Result<()> {
         if let Some(snapshot) = self.snapshots.last_mut() {
             snapshot.wanted_at = self.position;
         }
@@ -156,8 +160,10 @@ impl Sequence {
     pub fn rewind(&mut self, device: &mut dyn Device) -> Result<()> {
         let position = self.reachable(self.valid);
         if position == 0 {
-            device.clear_state(self.index)?;
-            self.furthest = 0;
+            if !self.is_clear {
+                device.clear_state(self.index)?;
+            }
+            (self.furthest, self.is_clear) = (0, true);
         } else if position < self.position
             && let Some(snapshot) = self.snapshots.iter().find(|saved| saved.holds == position)
         {
@@ -173,5 +179,7 @@ impl Sequence {
     /// Makes the next prompt start from nothing.
     pub fn forget(&mut self) {
         self.branch(0, []);
+        // A pass that failed has changed the state without advancing.
+        self.is_clear = false;
     }
 }

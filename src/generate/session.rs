@@ -4,10 +4,12 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Blueprint, Engine, Job, Options, Plan, Runner, Sampling, Sharing};
+use super::{Engine, Job, ModelSpec, Options, Plan, Sampling, Sharing};
 use crate::error::{Result, fail};
 use crate::text::Message;
 use crate::weights::CacheStats;
+
+const ONLY_SLOT: usize = 0;
 
 /// What to generate. Start from [`Session::request`], which has the model's own defaults.
 #[derive(Clone, Debug, Default)]
@@ -98,18 +100,16 @@ impl std::fmt::Debug for Session {
 impl Session {
     /// Loads the GGUF file at `path`. A budget that cannot work is refused before any weight is read.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        let blueprint = Blueprint::open(path.as_ref())?;
+        let spec = ModelSpec::open(path.as_ref())?;
         let options = Options { sharing: Sharing::in_turn(0), ..options.clone() };
-        let plan = Plan::new(&blueprint, &options, None)?;
-        Self::load(blueprint, plan)
+        let plan = Plan::new(&spec, &options, None)?;
+        Self::load(spec, plan)
     }
 
-    pub(crate) fn load(blueprint: Blueprint, plan: Plan) -> Result<Self> {
-        let warnings = blueprint.warnings(plan.context);
-        let Blueprint { model, catalog, mut vocabulary, sampling, .. } = blueprint;
-        vocabulary.room = plan.room();
-        let runner = Runner::load(model, &catalog, plan)?;
-        Ok(Self { engine: Engine::new(runner, vocabulary.into()), sampling, warnings })
+    pub(crate) fn load(spec: ModelSpec, plan: Plan) -> Result<Self> {
+        let warnings = spec.warnings(plan.workload.context);
+        let sampling = spec.sampling.clone();
+        Ok(Self { engine: Engine::load(spec, plan)?, sampling, warnings })
     }
 
     /// What could make the answers wrong, such as a metadata key that nibmul does not know. Each
@@ -148,7 +148,30 @@ impl Session {
         self.answer(prompt, Job { request: request.clone(), ..Job::default() }, on_text, || true)
     }
 
-    /// The same, for as long as the answer `is_wanted`, which is asked before each batch.
+    /// Gives `on_logits` the logits after each of `tokens`, from number `first` on: one number for
+    /// each token of the vocabulary, before any sampling. With a `first` of `tokens.len() - 1`, that
+    /// is only the prediction of what comes next.
+    ///
+    /// The tokens before `first` are not run again if the last call began with them too, so a
+    /// decoding loop of your own costs one token for each call.
+    pub fn logits(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        mut on_logits: impl FnMut(&[f32]),
+    ) -> Result<()> {
+        if first >= tokens.len() && !tokens.is_empty() {
+            fail!(InvalidInput, "there is no token number {first} among {}", tokens.len());
+        }
+        // It is still taken if the last `on_text` panicked.
+        let _ = self.engine.finish(ONLY_SLOT);
+        self.engine.score(tokens, first, |logits| {
+            on_logits(logits);
+            Ok(())
+        })
+    }
+
+    /// Does what [`Self::generate`] does, for as long as the answer `is_wanted`, which is asked before each batch.
     pub(crate) fn answer(
         &mut self,
         prompt: &[u32],
@@ -156,7 +179,6 @@ impl Session {
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
         is_wanted: impl Fn() -> bool,
     ) -> Result<Answer> {
-        const ONLY_SLOT: usize = 0;
         // It is still taken if the last `on_text` panicked.
         let _ = self.engine.finish(ONLY_SLOT);
         self.engine.start(prompt, job)?;

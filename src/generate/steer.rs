@@ -1,4 +1,4 @@
-//! All that stands between the model's logits and the sampler, and the odds of what it chose.
+//! All that stands between the model's logits and the sampler, and the logprobs of what it chose.
 
 use nibmul_kernels::exp;
 
@@ -56,13 +56,13 @@ pub struct Steering {
     /// What to add to the logits of some tokens.
     pub bias: Vec<(u32, f32)>,
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Asks for [`Odds`], with this many of the best tokens.
-    pub odds: Option<usize>,
+    /// Asks for [`Logprobs`], with this many of the best tokens.
+    pub logprobs: Option<usize>,
 }
 
 /// Log-probabilities under the model itself, before any steering or sampling.
 #[derive(Clone, Debug)]
-pub struct Odds {
+pub struct Logprobs {
     pub chosen: (u32, f32),
     pub best: Vec<(u32, f32)>,
 }
@@ -77,9 +77,9 @@ pub struct Chooser {
 impl Chooser {
     pub fn new(request: &Request, steering: Steering, vocabulary_len: usize) -> Self {
         let sampler = Sampler::new(&request.sampling, vocabulary_len);
-        let Steering { penalties, bias, constraint, odds } = &steering;
+        let Steering { penalties, bias, constraint, logprobs } = &steering;
         let unsteered =
-            penalties.are_off() && bias.is_empty() && constraint.is_none() && odds.is_none();
+            penalties.are_off() && bias.is_empty() && constraint.is_none() && logprobs.is_none();
         let is_greedy = unsteered && !request.ignore_eos && request.sampling.temperature == 0.0;
         Self { sampler, steering, ignore_eos: request.ignore_eos, is_greedy }
     }
@@ -90,9 +90,9 @@ impl Chooser {
         tokenizer: &Tokenizer,
         history: &[u32],
         logits: &mut [f32],
-    ) -> Result<(u32, Option<Odds>)> {
-        let Steering { penalties, bias, constraint, odds } = &mut self.steering;
-        let unsteered = odds.map(|count| (count, logits.to_vec()));
+    ) -> Result<(u32, Option<Logprobs>)> {
+        let Steering { penalties, bias, constraint, logprobs } = &mut self.steering;
+        let unsteered = logprobs.map(|count| (count, logits.to_vec()));
         bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
         penalties.apply(history, logits);
         if self.ignore_eos {
@@ -108,18 +108,18 @@ impl Chooser {
         if let Some(constraint) = constraint.as_mut().filter(|_| !tokenizer.is_end(token)) {
             constraint.accept(token)?;
         }
-        Ok((token, unsteered.map(|(count, logits)| self.odds(&logits, token, count))))
+        Ok((token, unsteered.map(|(count, logits)| self.logprobs(&logits, token, count))))
     }
 
-    fn odds(&mut self, logits: &[f32], token: u32, count: usize) -> Odds {
+    fn logprobs(&mut self, logits: &[f32], token: u32, count: usize) -> Logprobs {
         let best = self.sampler.keep_best(logits, count.max(1));
         let total: f64 = logits.iter().map(|logit| f64::from(exp(logit - best[0].0))).sum();
-        let odds = |token: u32| {
+        let logprobs = |token: u32| {
             (token, (f64::from(logits[token as usize] - best[0].0) - libm::log(total)) as f32)
         };
-        Odds {
-            chosen: odds(token),
-            best: best.iter().take(count).map(|best| odds(best.1)).collect(),
+        Logprobs {
+            chosen: logprobs(token),
+            best: best.iter().take(count).map(|best| logprobs(best.1)).collect(),
         }
     }
 }

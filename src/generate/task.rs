@@ -53,7 +53,7 @@ impl Task {
         self.ending.is_some()
     }
 
-    /// Whether the likeliest token is all that it needs of a row.
+    /// Whether the argmax is all that it needs of a row.
     pub fn is_greedy(&self) -> bool {
         self.chooser.is_greedy
     }
@@ -62,12 +62,12 @@ impl Task {
         self.prefill_time.is_some()
     }
 
-    /// Appends up to `most` guesses to `tokens`.
-    pub fn guess(&self, tokens: &mut Vec<u32>, most: usize) {
+    /// Appends up to `most` drafts to `tokens`.
+    pub fn draft(&self, tokens: &mut Vec<u32>, most: usize) {
         self.drafter.propose(tokens, most.min(self.transcript.room() - 1));
     }
 
-    /// Chooses a token from each of `count` rows. Every row but the first follows a guess at the
+    /// Chooses a token from each of `count` rows. Every row but the first follows a draft at the
     /// end of `tokens`. Returns how many of `tokens` stand, and the next one unless the answer is over.
     pub fn choose(
         &mut self,
@@ -77,23 +77,23 @@ impl Task {
         listener: &mut Listener<'_>,
     ) -> (usize, Option<u32>) {
         self.prefill_time.get_or_insert_with(|| self.started.elapsed());
-        let guesses = count - 1;
-        let (mut len, mut next) = (tokens.len() - guesses, None);
+        let drafts = count - 1;
+        let (mut len, mut next) = (tokens.len() - drafts, None);
         for row in rows.take(count, tokenizer.vocabulary_len()) {
             let choice = match row {
                 Row::Logits(logits) => self.chooser.choose(tokenizer, &tokens[..len], logits),
-                Row::Likeliest(token) => Ok((token, None)),
+                Row::Argmax(token) => Ok((token, None)),
             };
             next = choice.as_ref().ok().map(|choice| choice.0);
             self.ending =
                 choice.map(|choice| self.transcript.push(tokenizer, choice, listener)).transpose();
-            // A guess stands if it is the very token that sampling chooses.
+            // A draft stands if it is the very token that sampling chooses.
             if self.is_over() || tokens.get(len) != next.as_ref() {
                 break;
             }
             len += 1;
         }
-        self.drafter.learn(guesses, guesses - (tokens.len() - len));
+        self.drafter.learn(drafts, drafts - (tokens.len() - len));
         (len, next.filter(|_| !self.is_over()))
     }
 

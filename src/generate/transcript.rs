@@ -2,14 +2,14 @@
 
 use std::ops::ControlFlow;
 
-use super::{Odds, Request, StopReason};
+use super::{Logprobs, Request, StopReason};
 use crate::text::{TextStream, Tokenizer};
 
 /// A token, and the text that it made certain. What was held back at the end comes with no token.
 pub struct Piece<'a> {
     pub token: Option<u32>,
     pub text: &'a str,
-    pub odds: Option<Odds>,
+    pub logprobs: Option<Logprobs>,
 }
 
 /// Takes each piece of an answer, and may break it off.
@@ -50,7 +50,7 @@ impl Transcript {
     pub fn push(
         &mut self,
         tokenizer: &Tokenizer,
-        (token, odds): (u32, Option<Odds>),
+        (token, logprobs): (u32, Option<Logprobs>),
         listener: &mut Listener<'_>,
     ) -> Option<StopReason> {
         if self.room() > 0 {
@@ -61,7 +61,7 @@ impl Transcript {
             let hidden = tokenizer.is_control(token) && !self.spelled.contains(&token);
             let text = self.stream.push(if hidden { &[] } else { tokenizer.piece(token) });
             self.text.push_str(text);
-            if listener(Piece { token: Some(token), text, odds }).is_break()
+            if listener(Piece { token: Some(token), text, logprobs }).is_break()
                 || self.stop_string().is_some()
             {
                 return Some(StopReason::Stop);
@@ -75,7 +75,7 @@ impl Transcript {
         let text = self.stream.finish();
         if !text.is_empty() {
             self.text.push_str(text);
-            let _ = listener(Piece { token: None, text, odds: None });
+            let _ = listener(Piece { token: None, text, logprobs: None });
         }
         reason
     }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Result, fail};
 use crate::gguf::Metadata;
+use crate::setting::Setting;
 use crate::text::{ChatTemplate, Message, Tokenizer};
 
 /// The memory that a byte of text takes: as tokens, in a template, and while its word is merged.
@@ -92,8 +93,9 @@ impl Vocabulary {
         let Some(template) = &self.template else {
             fail!(
                 Template,
-                "the model has no chat template: give it one with --chat-template-file, or a raw \
-                 prompt with `run --raw`"
+                "the model has no chat template: give it one with {}, or a raw prompt with {}",
+                Setting::ChatTemplate,
+                Setting::RawPrompt
             );
         };
         Ok(template)

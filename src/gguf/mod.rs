@@ -1,5 +1,6 @@
 //! The GGUF container: metadata, and where each tensor's bytes are.
 
+mod file;
 mod identify;
 mod metadata;
 mod read;
@@ -12,9 +13,10 @@ mod write;
 
 use std::path::PathBuf;
 
+pub use file::{GgufFile, Tensor};
 #[cfg(feature = "convert")]
 pub use identify::failed_download;
-pub use metadata::{Metadata, Number, NumberKind, Numbers, Strings, Value};
+pub use metadata::{FromValue, Metadata, Number, NumberKind, Numbers, Strings, Value};
 pub use read::Header;
 pub use tensor::{TensorInfo, TensorType};
 #[cfg(any(test, feature = "convert"))]

@@ -11,7 +11,7 @@ use super::{Job, Located, Purpose, Revision, download, folder, header, survey};
 use crate::convert::folder::{DESCRIPTION_FILES, SINGLE};
 use crate::convert::{self, Target};
 use crate::error::{Error, Result, fail};
-use crate::generate::Blueprint;
+use crate::generate::ModelSpec;
 use crate::sys;
 use crate::transfer::PROCESS_BYTES;
 
@@ -124,8 +124,8 @@ impl Repository<'_> {
                 return survey::describe(client, candidates, read).map(Located::Remote);
             }
             Purpose::Run(check) => {
-                let (shards, blueprint) = survey::first_that_runs(client, candidates, read)?;
-                check(&blueprint)?;
+                let (shards, spec) = survey::first_that_runs(client, candidates, read)?;
+                check(&spec)?;
                 shards
             }
         };
@@ -167,10 +167,10 @@ impl Repository<'_> {
                 Purpose::Describe => return Ok(Located::Remote(gguf)),
                 Purpose::Fetch => drop(gguf),
                 Purpose::Run(check) => {
-                    let blueprint = Blueprint::new(gguf)?;
+                    let spec = ModelSpec::new(gguf)?;
                     // The budget of `pull` is for the conversion, which can take less than a run.
                     if revision == Revision::Cached {
-                        check(&blueprint)?;
+                        check(&spec)?;
                     }
                 }
             }

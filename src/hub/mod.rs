@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use crate::convert::Target;
 use crate::convert::folder::model_name;
 use crate::error::{Error, Result, fail};
-use crate::generate::Blueprint;
+use crate::generate::ModelSpec;
 use crate::gguf::Gguf;
 use crate::transfer::{Limits, Progress, ReleaseOnDrop};
 pub use modelfile::Modelfile;
@@ -33,7 +33,7 @@ use settings::Settings;
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
     /// To run. It must be a model that runs, and pass the caller's own check.
-    Run(&'a dyn Fn(&Blueprint) -> Result<()>),
+    Run(&'a dyn Fn(&ModelSpec) -> Result<()>),
     /// To have, whether or not it runs.
     Fetch,
     /// To describe, for which the header is enough.

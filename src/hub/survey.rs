@@ -6,7 +6,7 @@ use super::client::Client;
 use super::listing::RemoteFile;
 use super::select::Shards;
 use crate::error::{Error, Result};
-use crate::generate::Blueprint;
+use crate::generate::ModelSpec;
 use crate::gguf::Gguf;
 
 /// The first of `candidates` that runs. Of those passed over, the user is told why.
@@ -16,21 +16,21 @@ pub fn first_that_runs<'a>(
     client: &Client,
     candidates: &'a [Shards<'a>],
     read: impl Fn(&[&RemoteFile]) -> Result<Gguf>,
-) -> Result<(&'a Shards<'a>, Blueprint)> {
+) -> Result<(&'a Shards<'a>, ModelSpec)> {
     let mut refusals: Vec<(&str, String)> = Vec::new();
     for shards in candidates {
         let (name, mut knows_types) = (&*shards[0].path, false);
-        let blueprint = read(shards).and_then(|gguf| {
+        let spec = read(shards).and_then(|gguf| {
             knows_types = gguf.tensors.iter().all(|tensor| tensor.kind.format().is_some());
-            Blueprint::new(gguf)
+            ModelSpec::new(gguf)
         });
-        let cause = match blueprint {
-            Ok(blueprint) => {
+        let cause = match spec {
+            Ok(spec) => {
                 for (skipped, cause) in refusals {
                     let note = format!("{skipped} cannot run, so {name} is used instead: {cause}");
                     client.job.progress.note(&note);
                 }
-                return Ok((shards, blueprint));
+                return Ok((shards, spec));
             }
             Err(Error::Unsupported(cause) | Error::InvalidModel(cause)) => cause,
             Err(error) => return Err(error),

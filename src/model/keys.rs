@@ -1,7 +1,10 @@
 //! An architecture's metadata, checked as it is read.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use crate::error::{Result, fail};
-use crate::gguf::{Metadata, Number, Value};
+use crate::gguf::{FromValue, Metadata, Number, Value};
 
 /// No real size comes near this, and products of two such sizes cannot overflow.
 const MAX_SIZE: i128 = 1 << 24;
@@ -9,21 +12,49 @@ const MAX_SIZE: i128 = 1 << 24;
 /// The deepest real models have about 130.
 pub const MAX_LAYERS: usize = 1024;
 
-/// Keys are given without the architecture's prefix.
-#[derive(Clone, Copy)]
+/// Keys are given without the architecture's prefix. One that is read here counts as understood.
 pub struct Keys<'a> {
     pub metadata: &'a Metadata,
-    pub architecture: &'a str,
+    architecture: &'a str,
+    read: RefCell<BTreeSet<String>>,
 }
 
-impl Keys<'_> {
-    pub fn name(self, key: &str) -> String {
+impl<'a> Keys<'a> {
+    pub fn new(metadata: &'a Metadata, architecture: &'a str) -> Self {
+        Self { metadata, architecture, read: RefCell::default() }
+    }
+
+    /// The key as the file spells it.
+    pub fn name(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
 
+    /// The same, for a key that is about to be read.
+    fn name_to_read(&self, key: &str) -> String {
+        self.read.borrow_mut().insert(key.into());
+        self.name(key)
+    }
+
+    pub fn was_read(&self, key: &str) -> bool {
+        self.read.borrow().contains(key)
+    }
+
+    /// A number, a flag or a string that is the same for all layers.
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        self.metadata.get(&self.name_to_read(key))
+    }
+
+    /// The numbers of a key that is given for each layer, or `None` if it is not an array.
+    pub fn per_layer(&self, key: &str) -> Option<impl Iterator<Item = Number> + use<'a>> {
+        match self.metadata.value(&self.name_to_read(key))? {
+            Value::Numbers(numbers) => Some(numbers.iter().take(MAX_LAYERS)),
+            _ => None,
+        }
+    }
+
     /// An integer, which may be given for each layer. Zero and absence are both `None`.
-    pub fn optional_size(self, key: &str, layer: usize) -> Result<Option<usize>> {
-        let name = self.name(key);
+    pub fn optional_size(&self, key: &str, layer: usize) -> Result<Option<usize>> {
+        let name = self.name_to_read(key);
         let Some(value) = self.metadata.value(&name) else { return Ok(None) };
         match for_layer(value, layer).and_then(Number::integer) {
             Some(0) => Ok(None),
@@ -35,7 +66,7 @@ impl Keys<'_> {
         }
     }
 
-    pub fn size(self, key: &str, layer: usize) -> Result<usize> {
+    pub fn size(&self, key: &str, layer: usize) -> Result<usize> {
         let Some(size) = self.optional_size(key, layer)? else {
             fail!(InvalidModel, "the model's {} is missing or zero", self.name(key));
         };
@@ -43,8 +74,8 @@ impl Keys<'_> {
     }
 
     /// A positive number. Zero, like absence, means the default.
-    pub fn factor(self, key: &str, default: f32) -> Result<f32> {
-        match self.metadata.get::<f32>(&self.name(key))? {
+    pub fn factor(&self, key: &str, default: f32) -> Result<f32> {
+        match self.get::<f32>(key)? {
             Some(value) if value < 0.0 => {
                 fail!(InvalidModel, "the model's {} is negative", self.name(key))
             }
@@ -52,13 +83,14 @@ impl Keys<'_> {
         }
     }
 
-    pub fn epsilon(self) -> Result<f32> {
-        const KEY: &str = "attention.layer_norm_rms_epsilon";
-        self.metadata.require::<f32>(&self.name(KEY))?;
-        self.factor(KEY, 0.0)
+    /// The same, for a key that the file must have. Only a zero then means the default.
+    pub fn required_factor(&self, key: &str, default: f32) -> Result<f32> {
+        self.metadata.require::<f32>(&self.name(key))?;
+        self.factor(key, default)
     }
 
-    pub fn unsupported<T>(self, key: &str, value: impl std::fmt::Debug) -> Result<T> {
+    /// The error for a key whose `value` asks for something that we lack.
+    pub fn unsupported<T>(&self, key: &str, value: impl std::fmt::Debug) -> Result<T> {
         fail!(
             Unsupported,
             "the model sets {} to {value:?}, which nibmul does not implement",
@@ -67,8 +99,8 @@ impl Keys<'_> {
     }
 
     /// A flag, which may be given for each layer.
-    pub fn optional_flag(self, key: &str, layer: usize) -> Result<Option<bool>> {
-        let name = self.name(key);
+    pub fn optional_flag(&self, key: &str, layer: usize) -> Result<Option<bool>> {
+        let name = self.name_to_read(key);
         let Some(value) = self.metadata.value(&name) else { return Ok(None) };
         match for_layer(value, layer).map(float) {
             Some(flag @ (0.0 | 1.0)) => Ok(Some(flag == 1.0)),
@@ -77,9 +109,9 @@ impl Keys<'_> {
     }
 
     /// Refuses a number or flag that is present and none of `harmless`, in any layer.
-    pub fn expect(self, key: &str, harmless: &[f32]) -> Result<()> {
+    pub fn expect(&self, key: &str, harmless: &[f32]) -> Result<()> {
         let is_harmful = |value: &f32| !harmless.contains(value);
-        let harmful = match self.metadata.value(&self.name(key)) {
+        let harmful = match self.metadata.value(&self.name_to_read(key)) {
             None => None,
             Some(Value::Number(number)) => Some(float(*number)).filter(is_harmful),
             Some(Value::Numbers(numbers)) => numbers.iter().map(float).find(is_harmful),

@@ -1,23 +1,18 @@
-//! Every metadata key that we understand. Any other could change the answer, so it gets a warning.
+//! What becomes of the metadata keys that an architecture did not read. One that is not listed here
+//! could change the answer, so it gets a warning.
 
 use super::keys::Keys;
 use crate::error::{Result, fail};
 
-/// The architecture's keys that are applied, or checked where they would be used.
-const READ: &[&str] = &[
+/// The architecture's keys that are read by each model that they matter to, and are idle in the rest.
+const CONDITIONAL: &[&str] = &[
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",
-    "attention.layer_norm_rms_epsilon",
     "attention.recurrent_layers",
     "attention.scale",
-    "attention.sliding_window",
     "attention.sliding_window_pattern",
     "attention.value_length",
-    "block_count",
-    "context_length",
-    "embedding_length",
-    "embedding_scale",
     "expert_count",
     "expert_feed_forward_length",
     "expert_gating_func",
@@ -25,18 +20,9 @@ const READ: &[&str] = &[
     "expert_used_count",
     "feed_forward_length",
     "full_attention_interval",
-    "logit_scale",
-    "nextn_predict_layers",
-    "residual_scale",
-    "rope.dimension_count",
-    "rope.freq_base",
     "rope.freq_base_swa",
-    "rope.scale_linear",
-    "rope.scaling.attn_factor",
-    "rope.scaling.factor",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
-    "rope.scaling.type",
     "rope.scaling.yarn_attn_factor",
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
@@ -130,8 +116,8 @@ const UNIMPLEMENTED_SAMPLERS: &[(&str, f32)] = &[
 /// A file can have thousands of keys, so only this many are named.
 const MOST_NAMED: usize = 8;
 
-/// Refuses the keys that are known to change the arithmetic, and returns warnings of the unknown.
-pub fn check(keys: Keys<'_>) -> Result<Vec<String>> {
+/// Refuses the keys that other vendors add for arithmetic of their own.
+pub fn refuse_foreign(keys: &Keys<'_>) -> Result<()> {
     let names = || keys.metadata.iter().map(|(name, _)| name);
     for (prefix, meaning) in REFUSED_PREFIXES {
         if let Some(name) = names().find(|name| name.starts_with(prefix)) {
@@ -141,10 +127,17 @@ pub fn check(keys: Keys<'_>) -> Result<Vec<String>> {
             );
         }
     }
-    UNIMPLEMENTED.iter().try_for_each(|(key, harmless)| keys.expect(key, harmless))?;
+    Ok(())
+}
 
-    let prefix = keys.name("");
-    let mut unknown = names().filter(|name| !is_known(name, &prefix));
+/// Of the keys that nothing has read, refuses those that are known to change the arithmetic, and
+/// returns warnings of the unknown.
+pub fn check_unread(keys: &Keys<'_>) -> Result<Vec<String>> {
+    for (key, harmless) in UNIMPLEMENTED.iter().filter(|(key, _)| !keys.was_read(key)) {
+        keys.expect(key, harmless)?;
+    }
+    let names = keys.metadata.iter().map(|(name, _)| name);
+    let mut unknown = names.filter(|name| !is_known(name, keys));
     let warning = |name| {
         format!("the model sets {name:?}, which nibmul does not know, so its answers may be wrong")
     };
@@ -162,12 +155,12 @@ pub fn check(keys: Keys<'_>) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
-fn is_known(name: &str, architecture_prefix: &str) -> bool {
-    let Some(key) = name.strip_prefix(architecture_prefix) else {
+fn is_known(name: &str, keys: &Keys<'_>) -> bool {
+    let Some(key) = name.strip_prefix(&keys.name("")) else {
         return OTHER_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
     };
     let covers = |known: &&str| key == *known || (known.ends_with('.') && key.starts_with(known));
-    READ.iter().chain(IRRELEVANT).chain(UNIMPLEMENTED.iter().map(|(key, _)| key)).any(covers)
+    keys.was_read(key) || CONDITIONAL.iter().chain(IRRELEVANT).any(covers)
 }
 
 #[cfg(test)]
@@ -179,7 +172,7 @@ mod tests {
     fn warnings(names: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
         let mut metadata = Metadata::default();
         names.into_iter().for_each(|name| _ = metadata.set(name, 1));
-        check(Keys { metadata: &metadata, architecture: "qwen35" }).unwrap()
+        check_unread(&Keys::new(&metadata, "qwen35")).unwrap()
     }
 
     #[test]
@@ -210,6 +203,20 @@ mod tests {
             let warnings = warnings([name]);
             assert!(warnings.len() == 1 && warnings[0].contains(name), "{warnings:?}");
         }
+    }
+
+    #[test]
+    fn a_key_that_the_architecture_reads_is_neither_refused_nor_unknown() {
+        let mut metadata = Metadata::default();
+        metadata.set("new.final_logit_softcapping", 30.0);
+        metadata.set("new.novelty", 2.0);
+        let keys = || Keys::new(&metadata, "new");
+        assert!(check_unread(&keys()).is_err());
+        let keys = keys();
+        keys.factor("final_logit_softcapping", 0.0).unwrap();
+        assert!(check_unread(&keys).unwrap()[0].contains("novelty"));
+        keys.factor("novelty", 1.0).unwrap();
+        assert_eq!(check_unread(&keys).unwrap(), [""; 0]);
     }
 
     #[test]

@@ -1,112 +1,97 @@
-//! A model as plain data, and the one forward pass over it.
+//! From a GGUF's header to a [`Program`]: each architecture records its forward pass.
 
 mod architectures;
-mod builder;
-mod demands;
-mod forward;
+mod attention;
+mod feed_forward;
 mod keys;
 mod known_keys;
-mod rope_scaling;
+mod recorder;
+mod rope;
 
+use std::ops::Range;
+
+use self::keys::Keys;
 #[cfg(feature = "convert")]
 pub use self::keys::MAX_LAYERS;
-use crate::device::{Experts, Glu, Heads, Mixture, Recurrence, Rotary};
-use crate::weights::{Dense, Table, Vector};
+use self::recorder::Recorder;
+use crate::error::{Result, fail};
+use crate::gguf::Metadata;
+use crate::program::Program;
+use crate::weights::Catalog;
+
+/// The tensors of vision towers and of multi-token prediction, which text generation never reads.
+const SKIPPED_PREFIXES: [&str; 3] = ["v.", "mm.", "mtp."];
 
 pub struct Model {
     pub architecture: String,
+    pub program: Program,
     /// The context that it was trained for.
     pub context: usize,
     /// A sliding window that the file sets and no layer applies. A context within it is still right.
     pub ignored_window: Option<usize>,
-    warnings: Vec<String>,
-    epsilon: f32,
-    rotary: Rotary,
-    scales: Scales,
-    embeddings: Table,
-    layers: Vec<Layer>,
-    output_norm: Vector,
-    head: Dense,
-}
-
-/// Granite's multipliers. They are 1 elsewhere.
-#[derive(Clone, Copy)]
-struct Scales {
-    embedding: f32,
-    residual: f32,
-    logit: f32,
-}
-
-struct Layer {
-    mixer_norm: Vector,
-    mixer: Mixer,
-    feed_forward_norm: Vector,
-    feed_forward: FeedForward,
-}
-
-enum Mixer {
-    Attention(Attention),
-    DeltaNet(DeltaNet),
-}
-
-struct Attention {
-    query: Dense,
-    key: Dense,
-    value: Dense,
-    output: Dense,
-    heads: Heads,
-}
-
-struct DeltaNet {
-    channels: Dense,
-    gate: Dense,
-    step: Dense,
-    rate: Dense,
-    output: Dense,
-    recurrence: Recurrence,
-}
-
-#[allow(clippy::large_enum_variant, reason = "a model has a few dozen")]
-enum FeedForward {
-    Dense(Glu),
-    Experts(Experts),
-}
-
-impl Layer {
-    fn experts(&self) -> Option<&Experts> {
-        match &self.feed_forward {
-            FeedForward::Experts(experts) => Some(experts),
-            FeedForward::Dense(_) => None,
-        }
-    }
+    /// One line for each thing in the file that we do not apply and that could change the answer.
+    pub warnings: Vec<String>,
 }
 
 impl Model {
-    /// One line for each thing in the file that we do not apply and that could change the answer.
-    pub(crate) fn warnings(&self) -> &[String] {
-        &self.warnings
+    /// Records the model in a header, and enters the tensors that it uses in the `catalog`.
+    pub fn new(metadata: &Metadata, catalog: &mut Catalog) -> Result<Self> {
+        let (architecture, forward) = architectures::find(metadata)?;
+        let keys = Keys::new(metadata, architecture);
+        known_keys::refuse_foreign(&keys)?;
+        let context = keys.get::<u32>("context_length")?.filter(|&tokens| tokens > 0);
+        let context = context.unwrap_or(u32::MAX) as usize;
+        let (blocks, skipped_blocks) = count_blocks(&keys)?;
+
+        let mut rope_warnings = Vec::new();
+        let rope = rope::read_rope(&keys, catalog, blocks, context, &mut rope_warnings)?;
+        let program = Recorder::record(&keys, catalog, blocks, rope, forward)?;
+        catalog.routers = program.routers().map(|router| router.matrix.id).collect();
+
+        let window = keys.optional_size("attention.sliding_window", 0)?;
+        if window.is_some() && !keys.was_read("rope.freq_base_swa") {
+            keys.expect("rope.freq_base_swa", &[rope.freq_base])?;
+        }
+        let warnings = [known_keys::check_unread(&keys)?, rope_warnings].concat();
+        refuse_unused(catalog, skipped_blocks, architecture)?;
+        let ignored_window = window.filter(|_| program.smallest_window().is_none());
+        Ok(Self { architecture: architecture.into(), program, context, ignored_window, warnings })
     }
 
     pub fn vocabulary_len(&self) -> usize {
-        self.head.extent.rows
+        self.program.logits.width
     }
+}
 
-    /// Each layer's experts, if it has them.
-    pub fn mixtures(&self) -> impl Iterator<Item = &Mixture> {
-        self.layers.iter().filter_map(Layer::experts).map(|experts| &experts.mixture)
+/// The number of the model's own layers, and the blocks after them, which predict further tokens.
+fn count_blocks(keys: &Keys<'_>) -> Result<(usize, Range<usize>)> {
+    let (blocks, most) = (keys.size("block_count", 0)?, keys::MAX_LAYERS);
+    if blocks > most {
+        fail!(InvalidModel, "the model claims {blocks} layers; at most {most} are supported");
     }
-
-    /// Whether going back to an earlier position takes a snapshot.
-    pub fn is_recurrent(&self) -> bool {
-        self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
+    let main = blocks.saturating_sub(keys.optional_size("nextn_predict_layers", 0)?.unwrap_or(0));
+    if main == 0 {
+        fail!(InvalidModel, "the model has only multi-token-prediction layers: use its main file");
     }
+    Ok((main, main..blocks))
+}
 
-    /// The fewest positions that a layer with a sliding window sees.
-    pub fn smallest_window(&self) -> Option<usize> {
-        let window = |layer: &Layer| match &layer.mixer {
-            Mixer::Attention(attention) => attention.heads.window,
-            Mixer::DeltaNet(_) => None,
-        };
-        self.layers.iter().filter_map(window).min()
+/// Refuses a tensor that no operation reads, because leaving it out would change the answer.
+fn refuse_unused(
+    catalog: &Catalog,
+    skipped_blocks: Range<usize>,
+    architecture: &str,
+) -> Result<()> {
+    let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+    let skipped = |name: &str| {
+        SKIPPED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+            || block(name).is_some_and(|block| skipped_blocks.contains(&block))
+    };
+    match catalog.unused().find(|name| !skipped(name)) {
+        Some(name) => fail!(
+            Unsupported,
+            "the model has a tensor {name:?}, which nibmul does not implement for {architecture}"
+        ),
+        None => Ok(()),
     }
 }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::failure::{Failure, Result, refuse};
 use super::fields::Fields;
-use super::routes::Handled;
+use super::reply::Handled;
 use super::{Server, chat, llama};
 use crate::error::Error;
 use crate::generate::Request;
@@ -129,9 +129,9 @@ pub fn props(server: &Server) -> Value {
     json!({
         "default_generation_settings": {
             "params": llama::settings(&request, &parameters.penalties()),
-            "n_ctx": server.plan.context,
+            "n_ctx": server.plan.workload.context,
         },
-        "total_slots": server.plan.sequences,
+        "total_slots": server.plan.workload.sequences,
         "model_alias": server.about.name,
         "model_path": server.about.path,
         "modalities": {"vision": false, "audio": false},
@@ -166,12 +166,12 @@ pub fn running(server: &Server) -> Value {
     let (status, never) = (server.status().clone(), SystemTime::now() + CENTURY);
     let mut model = server.about.listing(status.called.as_ref().unwrap_or(&server.about.name));
     // Clients take the share of `size` that is not on the GPU for layers that run on the CPU.
-    let on_gpu = server.plan.gpu.as_ref().map(|gpu| gpu.bytes());
-    model["size"] = on_gpu.unwrap_or(server.planned_bytes).into();
+    let on_gpu = server.plan.gpu.as_ref().map(|gpu| gpu.account.total());
+    model["size"] = on_gpu.unwrap_or(server.plan.host.total()).into();
     model["size_vram"] = on_gpu.unwrap_or(0).into();
     model["expires_at"] =
         timestamp(status.expires.map_or(never, |expires| expires.min(never))).into();
-    model["context_length"] = server.plan.context.into();
+    model["context_length"] = server.plan.workload.context.into();
     json!({"models": Vec::from_iter(status.loaded.then_some(model))})
 }
 
@@ -189,7 +189,7 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
         "modelfile": format!("FROM {}\n", about.path),
         "parameters": format!(
             "num_ctx {}\ntemperature {}\ntop_k {}\ntop_p {}\nmin_p {}",
-            server.plan.context, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
+            server.plan.workload.context, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
         ),
         "template": source,
         "license": about.metadata.get("general.license").and_then(Value::as_str).unwrap_or_default(),

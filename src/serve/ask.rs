@@ -8,15 +8,15 @@ use super::Server;
 use super::chat::Chat;
 use super::failure::{Failure, Result, refuse};
 use super::fields::{Fields, read};
+use super::reply::Handled;
 use super::reply::{Dialect, Pending};
-use super::routes::Handled;
 use super::scheduler::{self, Order, Work};
 use super::shape::Shape;
 use crate::error::Error;
 use crate::generate::{Job, Penalties, Request, Sampling, Steering};
 use crate::text::{MARKUP, ReplyParser};
 
-const MOST_ODDS: usize = 20;
+const MOST_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
 /// Large enough to force a token, and small enough that no sum overflows.
@@ -82,23 +82,23 @@ impl Ask {
             streams: fields.or_default("stream")?,
             keep_alive: None,
         };
-        ask.want_odds("n_probs", fields.count("n_probs")?.filter(|&count| count > 0))?;
+        ask.want_logprobs("n_probs", fields.count("n_probs")?.filter(|&count| count > 0))?;
         Ok(ask)
     }
 
     /// Asks for log-probabilities with `count` alternatives, which the field `name` gave.
-    fn want_odds(&mut self, name: &str, count: Option<usize>) -> Result<()> {
-        if let Some(count) = count.filter(|&count| count > MOST_ODDS) {
-            refuse!("{name} must be from 0 to {MOST_ODDS}, not {count}");
+    fn want_logprobs(&mut self, name: &str, count: Option<usize>) -> Result<()> {
+        if let Some(count) = count.filter(|&count| count > MOST_LOGPROBS) {
+            refuse!("{name} must be from 0 to {MOST_LOGPROBS}, not {count}");
         }
-        self.job.steering.odds = count.max(self.job.steering.odds);
+        self.job.steering.logprobs = count.max(self.job.steering.logprobs);
         Ok(())
     }
 
     /// Takes `logprobs` where it is a number, as on the routes that continue a text.
     pub fn take_logprobs_count(&mut self, fields: &mut Fields) -> Result<()> {
         fields.unsupported(&["top_logprobs"])?;
-        self.want_odds("logprobs", fields.count("logprobs")?)
+        self.want_logprobs("logprobs", fields.count("logprobs")?)
     }
 
     /// Takes `logprobs` and `top_logprobs`.
@@ -108,7 +108,7 @@ impl Ask {
         if count > 0 && !wanted {
             refuse!("top_logprobs needs logprobs to be true");
         }
-        self.want_odds("top_logprobs", wanted.then_some(count))
+        self.want_logprobs("top_logprobs", wanted.then_some(count))
     }
 
     /// Turns the prompt into tokens, and queues it. Without one, the model is only (un)loaded.
@@ -122,7 +122,7 @@ impl Ask {
         let prepared = prompt.map(|prompt| self.prepare(server, prompt)).transpose()?;
         let (work, parser) = prepared.unzip();
         let parser = parser.unwrap_or_else(ReplyParser::plain);
-        let answer_bytes = size_of::<u32>() * server.plan.context + parser.heap_bytes();
+        let answer_bytes = size_of::<u32>() * server.plan.workload.context + parser.heap_bytes();
         let lease = server.memory.lease(work.as_ref().map_or(0, held_bytes) + answer_bytes)?;
         let (sender, events) = tokio::sync::mpsc::channel(scheduler::EVENTS);
         let order = Order { work, keep_alive, events: sender, place: server.places.lease(1)? };
@@ -171,7 +171,7 @@ impl Ask {
 /// What a request holds from now until its last event is sent. That event may repeat the prompt.
 fn held_bytes(Work { prompt, job, grammar }: &Work) -> usize {
     let stops: usize = job.request.stop.iter().map(|stop| 4 * stop.len() + 128).sum();
-    let events = scheduler::EVENTS * (256 + 8 * job.steering.odds.unwrap_or(0));
+    let events = scheduler::EVENTS * (256 + 8 * job.steering.logprobs.unwrap_or(0));
     let grammar = grammar.as_ref().map_or(0, String::capacity);
     24 * prompt.len() + size_of_val(&job.steering.bias[..]) + stops + events + grammar
 }

@@ -30,7 +30,7 @@ pub async fn accept(listener: TcpListener, server: Arc<Server>) {
         let server = server.clone();
         tokio::spawn(async move {
             let _ = stream.set_nodelay(true);
-            let stream = Impatient { stream, patience: server.timeout, deadline: None };
+            let stream = WriteTimeout { stream, timeout: server.timeout, deadline: None };
             let service = service_fn(|request| async {
                 Ok::<_, Infallible>(routes::respond(&server, request).await)
             });
@@ -48,24 +48,24 @@ pub async fn accept(listener: TcpListener, server: Arc<Server>) {
 }
 
 /// A stream whose writes fail when the client has read nothing for too long.
-struct Impatient {
+struct WriteTimeout {
     stream: TcpStream,
-    patience: Duration,
+    timeout: Duration,
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, patience, deadline } = &mut *self;
+        let Self { stream, timeout, deadline } = &mut *self;
         if let Poll::Ready(written) = Pin::new(stream).poll_write(context, bytes) {
             *deadline = None;
             return Poll::Ready(written);
         }
-        ready!(deadline.get_or_insert_with(|| Box::pin(sleep(*patience))).as_mut().poll(context));
+        ready!(deadline.get_or_insert_with(|| Box::pin(sleep(*timeout))).as_mut().poll(context));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
@@ -78,7 +78,7 @@ impl AsyncWrite for Impatient {
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -9,8 +9,8 @@ use super::ask::{self, Ask, Prompt, RANDOM_SEED};
 use super::chat::Chat;
 use super::failure::{Failure, Result};
 use super::fields::Fields;
+use super::reply::Handled;
 use super::reply::{Delta, Dialect};
-use super::routes::Handled;
 use super::scheduler::Outcome;
 use crate::generate::{Penalties, Request, StopReason, Vocabulary};
 
@@ -41,7 +41,7 @@ struct Completion {
 }
 
 impl Completion {
-    fn event(&mut self, Delta { parts, tokens, odds }: Delta, is_last: bool) -> Value {
+    fn event(&mut self, Delta { parts, tokens, logprobs }: Delta, is_last: bool) -> Value {
         self.predicted += tokens.len();
         self.has_new_line |= parts.content.contains('\n');
         let mut event = json!({
@@ -53,8 +53,8 @@ impl Completion {
             "tokens_predicted": self.predicted,
             "tokens_evaluated": self.prompt_len,
         });
-        if !odds.is_empty() {
-            event["completion_probabilities"] = odds.into();
+        if !logprobs.is_empty() {
+            event["completion_probabilities"] = logprobs.into();
         }
         event
     }

@@ -36,7 +36,7 @@ use self::memory::{Limits, Pool};
 use self::metrics::Status;
 use self::scheduler::{Order, Scheduler};
 use crate::error::{Error, Result, fail};
-use crate::generate::{Blueprint, Engine, Options, Plan, Runner, Sampling, Sharing, Vocabulary};
+use crate::generate::{Engine, ModelSpec, Options, Plan, Sampling, Sharing, Vocabulary};
 use crate::gguf::Gguf;
 use crate::hub::Modelfile;
 use crate::sys;
@@ -61,16 +61,16 @@ pub struct Settings {
 
 impl Settings {
     /// `options`, with the server's own share of the memory.
-    pub fn add_share(&self, blueprint: &Blueprint, options: Options) -> Options {
-        let limits = Limits::new(self, options.context_for(&blueprint.model), true);
-        let bytes = limits.plan_bytes(self.parallel, &blueprint.vocabulary.tokenizer);
+    pub fn add_share(&self, spec: &ModelSpec, options: Options) -> Options {
+        let limits = Limits::new(self, options.context_for(&spec.model), true);
+        let bytes = limits.plan_bytes(self.parallel, &spec.vocabulary.tokenizer);
         Options { sharing: Sharing::server(self.parallel, bytes), ..options }
     }
 }
 
 /// A model that is planned for serving, and not yet loaded.
 pub struct Planned {
-    pub blueprint: Blueprint,
+    pub spec: ModelSpec,
     pub plan: Plan,
     about: About,
 }
@@ -82,12 +82,12 @@ impl Planned {
         gguf: Gguf,
         options: Options,
         settings: &Settings,
-        plan: impl FnOnce(&Blueprint, &Options) -> Result<Plan>,
+        plan: impl FnOnce(&ModelSpec, &Options) -> Result<Plan>,
     ) -> Result<Self> {
         let about = About::new(settings.name.clone(), path, &gguf)?;
-        let blueprint = Blueprint::new(gguf)?;
-        let options = settings.add_share(&blueprint, options);
-        Ok(Self { plan: plan(&blueprint, &options)?, blueprint, about })
+        let spec = ModelSpec::new(gguf)?;
+        let options = settings.add_share(&spec, options);
+        Ok(Self { plan: plan(&spec, &options)?, spec, about })
     }
 }
 
@@ -95,7 +95,6 @@ impl Planned {
 struct Server {
     about: About,
     plan: Plan,
-    planned_bytes: u64,
     vocabulary: Arc<Vocabulary>,
     defaults: Sampling,
     /// Its sampling is already in `defaults`.
@@ -132,25 +131,22 @@ fn random_id() -> String {
 pub fn serve(
     listener: TcpListener,
     path: &Path,
-    Planned { blueprint, plan, about }: Planned,
+    Planned { spec, plan, about }: Planned,
     settings: Settings,
     on_ready: impl FnOnce(SocketAddr, usize) + Send,
 ) -> Result<()> {
     let network = |cause| Error::Io { action: "listen".into(), cause };
     let address = listener.local_addr().map_err(network)?;
-    let planned_bytes = plan.parts(&blueprint).iter().map(|part| part.1).sum();
-    let limits = Limits::new(&settings, plan.context, plan.budget.is_some());
-    let Blueprint { model, catalog, mut vocabulary, sampling, .. } = blueprint;
+    let limits = Limits::new(&settings, plan.workload.context, plan.budget.is_some());
+    let ModelSpec { model, catalog, mut vocabulary, sampling, .. } = spec;
     vocabulary.room = plan.room();
     vocabulary.room.iter_mut().for_each(|room| room.bytes += limits.text_bytes() as u64);
-    let (model, vocabulary, (orders, inbox)) =
-        (Arc::new(model), Arc::new(vocabulary), mpsc::channel());
+    let (vocabulary, (orders, inbox)) = (Arc::new(vocabulary), mpsc::channel());
     let Settings { api_key, origins, hosts, modelfile, .. } = settings;
     let checks_host = address.ip().is_loopback() || !hosts.is_empty();
     let server = Arc::new(Server {
         about,
         plan,
-        planned_bytes,
         grammars: Grammars::new(vocabulary.clone(), limits.frugal),
         vocabulary,
         defaults: sampling,
@@ -169,8 +165,12 @@ pub fn serve(
         if about::modified(path)? != server.about.modified {
             fail!(InvalidModel, "the model's file has changed: restart the server");
         }
-        let runner = Runner::load(model.clone(), &catalog, server.plan.clone())?;
-        Ok(Engine::new(runner, server.vocabulary.clone()))
+        Engine::load_shared(
+            &model.program,
+            &catalog,
+            server.vocabulary.clone(),
+            server.plan.clone(),
+        )
     };
     let work = || {
         let scheduler = Scheduler::new(server.clone(), load)?;

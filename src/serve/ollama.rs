@@ -9,8 +9,8 @@ use super::ask::{Ask, Prompt, either_schema};
 use super::chat::Chat;
 use super::failure::{Failure, Result, refuse};
 use super::fields::Fields;
+use super::reply::Handled;
 use super::reply::{Delta, Dialect};
-use super::routes::Handled;
 use super::scheduler::Outcome;
 use super::{Server, random_id};
 
@@ -54,10 +54,11 @@ fn take(server: &Server, fields: &mut Fields, kind: Kind) -> Result<(Ask, Lines)
     let mut options: Fields = fields.or_default("options")?;
     let mut ask = Ask::take(server, &mut options)?;
     ask.job.context = options.count("num_ctx")?.filter(|&context| context > 0);
-    if let Some(context) = ask.job.context.filter(|&context| context > server.plan.context) {
+    if let Some(context) = ask.job.context.filter(|&context| context > server.plan.workload.context)
+    {
         refuse!(
             "num_ctx is {context}, but the server was started with --ctx {}",
-            server.plan.context
+            server.plan.workload.context
         );
     }
     if options.count("num_gpu")? == Some(0) && server.plan.gpu.is_some() {
@@ -135,7 +136,7 @@ struct Lines {
 }
 
 impl Lines {
-    fn line(&mut self, Delta { parts, odds, .. }: Delta, done: bool) -> Value {
+    fn line(&mut self, Delta { parts, logprobs, .. }: Delta, done: bool) -> Value {
         let mut line = json!({"model": self.model, "created_at": timestamp(SystemTime::now())});
         let text = if self.kind == Kind::Chat {
             line["message"] = json!({"role": "assistant", "content": parts.content});
@@ -157,8 +158,8 @@ impl Lines {
             text["tool_calls"] = calls.collect();
             self.calls += parts.calls.len();
         }
-        if !odds.is_empty() {
-            line["logprobs"] = odds.into();
+        if !logprobs.is_empty() {
+            line["logprobs"] = logprobs.into();
         }
         line["done"] = done.into();
         line

@@ -6,8 +6,8 @@ use super::ask::{self, Ask, Prompt};
 use super::chat::Chat;
 use super::failure::Result;
 use super::fields::Fields;
+use super::reply::Handled;
 use super::reply::{Delta, Dialect};
-use super::routes::Handled;
 use super::scheduler::Outcome;
 use super::{Server, llama, random_id};
 use crate::text::Parts;
@@ -93,7 +93,7 @@ const CHUNK: &str = "chat.completion.chunk";
 
 impl ChatCompletion {
     /// A choice that has the parts under `key`, and has not finished.
-    fn choice(&mut self, key: &str, Delta { parts, odds, .. }: Delta) -> Value {
+    fn choice(&mut self, key: &str, Delta { parts, logprobs, .. }: Delta) -> Value {
         let Parts { reasoning, content, calls } = parts;
         let mut choice = json!({"index": 0, key: {}, "logprobs": null, "finish_reason": null});
         for (name, text) in [("content", content), ("reasoning_content", reasoning)] {
@@ -111,8 +111,8 @@ impl ChatCompletion {
             });
             choice[key]["tool_calls"] = calls.collect();
         }
-        if !odds.is_empty() {
-            choice["logprobs"]["content"] = odds.into();
+        if !logprobs.is_empty() {
+            choice["logprobs"]["content"] = logprobs.into();
         }
         choice
     }
@@ -157,17 +157,18 @@ struct Completion {
 const COMPLETION: &str = "text_completion";
 
 impl Completion {
-    fn choice(&mut self, Delta { parts, odds, .. }: Delta, outcome: Option<&Outcome>) -> Value {
+    fn choice(&mut self, Delta { parts, logprobs, .. }: Delta, outcome: Option<&Outcome>) -> Value {
         let reason = outcome.map(|outcome| finish_reason(outcome, false));
         let mut choice = json!({"index": 0, "text": parts.content, "finish_reason": reason});
-        choice["logprobs"] = if odds.is_empty() { Value::Null } else { self.logprobs(odds) };
+        choice["logprobs"] =
+            if logprobs.is_empty() { Value::Null } else { self.logprobs(logprobs) };
         choice
     }
 
-    fn logprobs(&mut self, odds: Vec<Value>) -> Value {
+    fn logprobs(&mut self, logprobs: Vec<Value>) -> Value {
         let token = |entry: &Value| entry["token"].as_str().unwrap_or_default().to_owned();
         let mut columns: [Vec<Value>; 4] = Default::default();
-        for entry in odds {
+        for entry in logprobs {
             let mut best = Map::new();
             for other in entry["top_logprobs"].as_array().into_iter().flatten() {
                 best.entry(token(other)).or_insert(other["logprob"].clone());

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::Receiver;
 use super::failure::{Failure, Protocol, Result};
 use super::memory::{Lease, Pool};
 use super::scheduler::{Event, Outcome};
-use crate::generate::{Odds, Vocabulary};
+use crate::generate::{Logprobs, Vocabulary};
 use crate::text::{Parts, ReplyParser};
 
 pub type Response = hyper::Response<Either<Full<Bytes>, Stream>>;
@@ -26,13 +26,13 @@ pub struct Delta {
     pub parts: Parts,
     pub tokens: Vec<u32>,
     /// For each token, `{id, token, bytes, logprob, top_logprobs}`, if that was asked for.
-    pub odds: Vec<Value>,
+    pub logprobs: Vec<Value>,
 }
 
 impl Delta {
     /// Whether it has nothing but token ids.
     pub fn is_silent(&self) -> bool {
-        self.parts == Parts::default() && self.odds.is_empty()
+        self.parts == Parts::default() && self.logprobs.is_empty()
     }
 }
 
@@ -48,6 +48,12 @@ pub trait Dialect: Send {
 
     /// The answer that is not streamed.
     fn whole(&mut self, answer: Delta, outcome: &Outcome) -> Value;
+}
+
+/// What a route's handler makes of a body.
+pub enum Handled {
+    Json(Value),
+    Pending(Box<Pending>),
 }
 
 /// A request that the scheduler has. Dropping this stops its work.
@@ -92,10 +98,10 @@ impl Pending {
     /// Adds an event to `delta`. The last one gives the outcome.
     fn add(&mut self, event: Option<Event>, delta: &mut Delta) -> Result<Option<Outcome>> {
         match event.ok_or_else(|| Failure::internal("the engine has stopped"))? {
-            Event::Piece { token, text, odds } => {
+            Event::Piece { token, text, logprobs } => {
                 self.parser.push(&text, &mut delta.parts);
                 delta.tokens.extend(token);
-                delta.odds.extend(odds.map(|odds| self.odds_json(odds)));
+                delta.logprobs.extend(logprobs.map(|logprobs| self.logprobs_json(logprobs)));
                 Ok(None)
             }
             Event::End(outcome) => {
@@ -105,7 +111,7 @@ impl Pending {
         }
     }
 
-    fn odds_json(&self, Odds { chosen, best }: Odds) -> Value {
+    fn logprobs_json(&self, Logprobs { chosen, best }: Logprobs) -> Value {
         let entry = |(id, logprob): (u32, f32)| {
             let bytes = self.vocabulary.tokenizer.piece(id);
             json!({"id": id, "token": String::from_utf8_lossy(bytes), "bytes": bytes, "logprob": logprob})
@@ -117,8 +123,9 @@ impl Pending {
 
     /// The most that an event adds to an answer that is kept whole: as values, and then as text.
     fn kept_bytes(&self, event: &Event) -> usize {
-        let Event::Piece { text, odds, .. } = event else { return 0 };
-        let entries = odds.iter().flat_map(|odds| odds.best.iter().chain([&odds.chosen]));
+        let Event::Piece { text, logprobs, .. } = event else { return 0 };
+        let entries =
+            logprobs.iter().flat_map(|logprobs| logprobs.best.iter().chain([&logprobs.chosen]));
         let entry_bytes = |id| 1280 + 96 * self.vocabulary.tokenizer.piece(id).len();
         96 + 16 * text.len() + entries.map(|&(id, _)| entry_bytes(id)).sum::<usize>()
     }

@@ -11,14 +11,8 @@ use serde_json::{Value, json};
 use super::failure::{Failure, Protocol, Result};
 use super::fields::Fields;
 use super::memory::Lease;
-use super::reply::{self, Pending, Response};
+use super::reply::{self, Handled, Pending, Response};
 use super::{Server, about, llama, metrics, ollama, openai};
-
-/// What an adapter makes of a body.
-pub enum Handled {
-    Json(Value),
-    Pending(Box<Pending>),
-}
 
 type Adapter = fn(&Server, Fields) -> Result<Handled>;
 

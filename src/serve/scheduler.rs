@@ -11,12 +11,12 @@ use tokio::sync::mpsc::Sender;
 use super::Server;
 use super::failure::{Failure, Result};
 use super::memory::Lease;
-use crate::generate::{Answer, Engine, Job, MAX_GUESSED, Odds, StopReason};
+use crate::generate::{Answer, Engine, Job, Logprobs, MAX_DRAFT_BATCH, StopReason};
 
 /// The events that a request's channel holds.
 pub const EVENTS: usize = 2 * EVENTS_PER_STEP;
 /// The tokens, the text that was held back, and the end.
-const EVENTS_PER_STEP: usize = MAX_GUESSED + 2;
+const EVENTS_PER_STEP: usize = MAX_DRAFT_BATCH + 2;
 /// How often to look at clients that have stopped reading, when nothing else runs.
 const STALLED_POLL: Duration = Duration::from_millis(2);
 
@@ -37,7 +37,7 @@ pub struct Work {
 }
 
 pub enum Event {
-    Piece { token: Option<u32>, text: String, odds: Option<Odds> },
+    Piece { token: Option<u32>, text: String, logprobs: Option<Logprobs> },
     End(Result<Box<Outcome>>),
 }
 
@@ -82,7 +82,7 @@ pub struct Scheduler<L> {
 
 impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
     pub fn new(server: Arc<Server>, mut load: L) -> crate::Result<Self> {
-        let slots = (0..server.plan.sequences).map(|_| None).collect();
+        let slots = (0..server.plan.workload.sequences).map(|_| None).collect();
         let (engine, queue) = (Some(load()?), VecDeque::new());
         let scheduler = Self { server, load, engine, queue, slots, ended: vec![], expires: None };
         scheduler.publish();
@@ -155,8 +155,11 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
             }
         }
         let ran = engine.step(|slot, piece| {
-            let event =
-                Event::Piece { token: piece.token, text: piece.text.into(), odds: piece.odds };
+            let event = Event::Piece {
+                token: piece.token,
+                text: piece.text.into(),
+                logprobs: piece.logprobs,
+            };
             match slots[slot].as_ref().map(|running| running.order.events.try_send(event)) {
                 Some(Ok(())) => ControlFlow::Continue(()),
                 _ => ControlFlow::Break(()),

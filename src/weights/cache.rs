@@ -10,7 +10,7 @@ use super::disk::Disk;
 use super::policy::Policy;
 use super::readers::{Read, Readers};
 use super::slots::{SizeClass, Slot, Slots};
-use super::{Bank, Wave};
+use super::{ExpertPart, ExpertWeights, Wave};
 use crate::error::Result;
 
 pub const THREADS: usize = 8;
@@ -40,7 +40,7 @@ impl CacheStats {
 }
 
 struct Layer {
-    bank: Bank,
+    weights: ExpertWeights,
     /// The index of its experts' size.
     class: usize,
     slot_of: Vec<Option<usize>>,
@@ -64,9 +64,9 @@ pub struct Cache {
     /// Slots that the last wave used for the last time.
     spent: Vec<usize>,
     /// A later layer, the experts that are still to be read for it, and the slots of those started.
-    guess_layer: usize,
-    guesses: VecDeque<usize>,
-    guess_slots: Vec<usize>,
+    prefetch_layer: usize,
+    to_prefetch: VecDeque<usize>,
+    prefetch_slots: Vec<usize>,
     stats: CacheStats,
     pub missed_bytes: u64,
 }
@@ -74,28 +74,29 @@ pub struct Cache {
 impl Cache {
     pub fn new(
         disks: &Arc<[Disk]>,
-        banks: &[Bank],
+        layers: &[ExpertWeights],
         classes: &[SizeClass],
         slots: Vec<Slot>,
     ) -> Result<Self> {
-        let layer = |bank: &Bank| {
-            let class =
-                classes.iter().position(|class| class.buffer_bytes == SizeClass::buffers_for(bank));
+        let layer = |weights: &ExpertWeights| {
+            let class = classes
+                .iter()
+                .position(|class| class.buffer_bytes == SizeClass::buffers_for(weights));
             let class = class.expect("every layer has a size class");
-            Layer { bank: *bank, class, slot_of: vec![None; bank.count] }
+            Layer { weights: *weights, class, slot_of: vec![None; weights.count] }
         };
-        let experts = banks.iter().map(|bank| bank.count).max().unwrap_or(0);
+        let experts = layers.iter().map(|weights| weights.count).max().unwrap_or(0);
         Ok(Self {
-            layers: banks.iter().map(layer).collect(),
+            layers: layers.iter().map(layer).collect(),
             slots: Slots::new(slots, classes),
-            policy: Policy::new(banks.len(), experts),
+            policy: Policy::new(layers.len(), experts),
             readers: Readers::new(disks, THREADS, 3 * 3 * WINDOW)?,
             current: 0,
             wanted: Vec::with_capacity(experts),
             spent: Vec::with_capacity(experts),
-            guess_layer: 0,
-            guesses: VecDeque::with_capacity(WINDOW),
-            guess_slots: Vec::with_capacity(WINDOW),
+            prefetch_layer: 0,
+            to_prefetch: VecDeque::with_capacity(WINDOW),
+            prefetch_slots: Vec::with_capacity(WINDOW),
             stats: CacheStats::default(),
             missed_bytes: 0,
         })
@@ -113,7 +114,7 @@ impl Cache {
     pub fn repay(&mut self, bytes: u64) {
         let overdue = self.slots.overdue(bytes);
         if !overdue.is_empty() {
-            self.settle();
+            self.cancel();
             for slot in overdue.clone() {
                 self.stats.evictions += u64::from(self.slots.list[slot].owner.is_some());
                 self.vacate(slot);
@@ -129,19 +130,19 @@ impl Cache {
 
     /// Pins those of the distinct `experts` that are here, and queues reads of the others.
     pub fn request(&mut self, layer: usize, experts: &[usize]) {
-        assert!(self.wanted.is_empty(), "the last request was neither finished nor settled");
+        assert!(self.wanted.is_empty(), "the last request was neither finished nor cancelled");
         self.release_spent();
-        self.drop_guesses();
+        self.drop_prefetches();
         self.current = layer;
         for &expert in experts {
             let slot = self.layers[layer].slot_of[expert].map(|slot| &mut self.slots.list[slot]);
             let missed = slot.is_none_or(|slot| {
                 slot.pinned = true;
-                std::mem::take(&mut slot.guessed)
+                std::mem::take(&mut slot.prefetched)
             });
             if missed {
                 self.stats.misses += 1;
-                self.missed_bytes += self.layers[layer].bank.expert_bytes() as u64;
+                self.missed_bytes += self.layers[layer].weights.expert_bytes() as u64;
             } else {
                 self.stats.hits += 1;
             }
@@ -150,17 +151,17 @@ impl Cache {
         self.start_reads();
     }
 
-    /// Reads the likeliest of `experts` that are absent, once the current request's reads are out.
-    pub fn guess(&mut self, layer: usize, experts: &[usize]) {
-        self.drop_guesses();
-        self.guess_layer = layer;
+    /// Reads ahead the first of `experts` that are absent, once the current request's reads are out.
+    pub fn prefetch(&mut self, layer: usize, experts: &[usize]) {
+        self.drop_prefetches();
+        self.prefetch_layer = layer;
         let absent = experts.iter().filter(|&&expert| self.layers[layer].slot_of[expert].is_none());
-        self.guesses.extend(absent.take(WINDOW));
+        self.to_prefetch.extend(absent.take(WINDOW));
     }
 
-    fn drop_guesses(&mut self) {
-        self.guesses.clear();
-        self.guess_slots.drain(..).for_each(|slot| self.slots.list[slot].pinned = false);
+    fn drop_prefetches(&mut self) {
+        self.to_prefetch.clear();
+        self.prefetch_slots.drain(..).for_each(|slot| self.slots.list[slot].pinned = false);
     }
 
     /// Waits until there is something to compute. The wave is empty when the request is done.
@@ -190,9 +191,11 @@ impl Cache {
     }
 
     /// The buffer of one of the three matrices of an expert in the current wave.
-    pub fn buffer(&self, expert: usize, part: usize) -> &[u8] {
+    pub fn buffer(&self, expert: usize, part: ExpertPart) -> &[u8] {
         let slot = self.layers[self.current].slot_of[expert].expect("the expert is in the wave");
-        self.slots.list[slot].buffers[part].as_ref().expect("the wave waited for this matrix")
+        self.slots.list[slot].buffers[part as usize]
+            .as_ref()
+            .expect("the wave waited for this matrix")
     }
 
     fn release_spent(&mut self) {
@@ -212,14 +215,14 @@ impl Cache {
                 loading += 1;
             }
         }
-        while loading + self.guess_slots.len() < self.window(self.guess_layer)
-            && let Some(&expert) = self.guesses.front()
-            && let Some(slot) = self.victim(self.guess_layer)
+        while loading + self.prefetch_slots.len() < self.window(self.prefetch_layer)
+            && let Some(&expert) = self.to_prefetch.front()
+            && let Some(slot) = self.victim(self.prefetch_layer)
         {
-            self.guesses.pop_front();
-            self.load(self.guess_layer, expert, slot);
-            self.slots.list[slot].guessed = true;
-            self.guess_slots.push(slot);
+            self.to_prefetch.pop_front();
+            self.load(self.prefetch_layer, expert, slot);
+            self.slots.list[slot].prefetched = true;
+            self.prefetch_slots.push(slot);
         }
     }
 
@@ -243,20 +246,20 @@ impl Cache {
         (self.slots.list[slot].owner, self.slots.list[slot].pinned) = (Some((layer, expert)), true);
         let layer = &mut self.layers[layer];
         layer.slot_of[expert] = Some(slot);
-        for (part, extent) in layer.bank.expert(expert).into_iter().enumerate() {
+        for (part, extent) in layer.weights.expert(expert).into_iter().enumerate() {
             let buffer = self.slots.list[slot].buffers[part].take().expect("a victim is idle");
             self.readers.queue(Read { tag: 3 * slot + part, extent, buffer });
         }
     }
 
     fn vacate(&mut self, slot: usize) {
-        (self.slots.list[slot].pinned, self.slots.list[slot].guessed) = (false, false);
+        (self.slots.list[slot].pinned, self.slots.list[slot].prefetched) = (false, false);
         if let Some((layer, expert)) = self.slots.list[slot].owner.take() {
             self.layers[layer].slot_of[expert] = None;
         }
     }
 
-    /// Takes back every finished read, after waiting for one if `wait`. A failed guess is only
+    /// Takes back every finished read, after waiting for one if `wait`. A failed prefetch is only
     /// dropped.
     fn collect(&mut self, mut wait: bool) -> Result<()> {
         while let Some((read, outcome)) = self.readers.collect(wait) {
@@ -264,8 +267,8 @@ impl Cache {
             let slot = &mut self.slots.list[index];
             slot.buffers[read.tag % 3] = Some(read.buffer);
             if outcome.is_err() {
-                let needed = slot.owner.is_some() && !slot.guessed;
-                self.guess_slots.retain(|&guessed| guessed != index);
+                let needed = slot.owner.is_some() && !slot.prefetched;
+                self.prefetch_slots.retain(|&prefetched| prefetched != index);
                 self.vacate(index);
                 if needed {
                     return outcome;
@@ -277,13 +280,13 @@ impl Cache {
     }
 
     /// Gives up the current request, and waits for every read.
-    pub fn settle(&mut self) {
+    pub fn cancel(&mut self) {
         while !self.readers.is_idle() {
             let _ = self.collect(true);
         }
         self.wanted.clear();
         self.release_spent();
-        self.drop_guesses();
+        self.drop_prefetches();
         self.slots.list.iter_mut().for_each(|slot| slot.pinned = false);
     }
 }

@@ -3,144 +3,72 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use nibmul_kernels::Format;
-
 use super::disk::Disk;
+use super::tensors::{Dense, ExpertMatrices, ExpertWeights, Extent, Vector};
 use crate::error::{Result, fail};
 use crate::gguf::TensorInfo;
-
-/// Rows of weights, and where they are in the files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    pub format: Format,
-    pub columns: usize,
-    pub rows: usize,
-    pub shard: usize,
-    pub offset: u64,
-}
-
-impl Extent {
-    pub fn row_bytes(&self) -> usize {
-        self.format.bytes(self.columns)
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.rows * self.row_bytes()
-    }
-
-    pub fn slice(&self, first_row: usize, rows: usize) -> Self {
-        Self { rows, offset: self.offset + (first_row * self.row_bytes()) as u64, ..*self }
-    }
-}
-
-/// A matrix that every token is multiplied by.
-#[derive(Clone, Copy, Debug)]
-pub struct Dense {
-    pub(crate) id: usize,
-    pub extent: Extent,
-    /// One factor for all of its weights.
-    pub scale: Option<Vector>,
-}
 
 /// A matrix that was found in the file, and has no place in the order of use yet.
 #[derive(Clone, Copy)]
 pub struct Found {
     extent: Extent,
     scale: Option<Vector>,
+    bias: Option<Vector>,
 }
 
-/// A few floats that always stay in memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Vector(pub(crate) usize);
-
-/// The embeddings, of which a token reads one row.
-#[derive(Clone, Copy, Debug)]
-pub struct Table {
-    pub extent: Extent,
-    /// The output head, if it is the same tensor.
-    pub(super) head: Option<Dense>,
-}
-
-/// One layer's experts.
-#[derive(Clone, Copy, Debug)]
-pub struct Bank {
-    /// Among the layers that have experts.
-    pub layer: usize,
-    pub count: usize,
-    /// The first expert's gate, up and down matrices.
-    pub first: [Extent; 3],
-    /// For the gate, up and down matrices, a factor for each expert's weights.
-    pub scales: [Option<Vector>; 3],
-    /// Whether one tensor holds each expert's gate and then its up matrix.
-    fused: bool,
-}
-
-impl Bank {
-    pub fn expert(&self, index: usize) -> [Extent; 3] {
-        let [gate, up, down] = self.first;
-        let step = if self.fused { 2 * gate.rows } else { gate.rows };
-        [(gate, step), (up, step), (down, down.rows)]
-            .map(|(first, step)| first.slice(index * step, first.rows))
-    }
-
-    /// The whole tensors. If gate and up are fused, the second is empty.
-    pub(super) fn tensors(&self) -> [Extent; 3] {
-        let copies = if self.fused { [2, 0, 1] } else { [1; 3] };
-        [0, 1, 2].map(|part| {
-            self.first[part].slice(0, copies[part] * self.count * self.first[part].rows)
-        })
-    }
-
-    /// Which of them holds the gate (0), up (1) or down (2) matrices.
-    pub(super) fn tensor_of(&self, part: usize) -> usize {
-        if self.fused && part == 1 { 0 } else { part }
-    }
-
-    pub fn expert_bytes(&self) -> usize {
-        self.first.iter().map(Extent::bytes).sum()
+impl From<Extent> for Found {
+    fn from(extent: Extent) -> Self {
+        Self { extent, scale: None, bias: None }
     }
 }
 
-/// Matrices must be asked for in the order in which a token uses them, so that they can be read
-/// ahead. A tensor that is never asked for costs no memory.
+/// Recording a program fills it in, so the dense matrices are in the order in which a token uses
+/// them, and can be read ahead. A tensor that is never asked for costs no memory.
 pub struct Catalog {
     unused: BTreeMap<String, TensorInfo>,
     pub shards: Vec<PathBuf>,
     /// Where the last tensor of each shard ends.
     pub(super) ends: Vec<u64>,
     pub dense: Vec<Extent>,
-    /// Which of those choose experts, in ascending order.
-    pub(super) routers: Vec<usize>,
+    /// The ids of those that choose experts, in ascending order.
+    pub routers: Vec<usize>,
     pub vectors: Vec<Extent>,
-    pub banks: Vec<Bank>,
-    /// Whether any matrix or bank has a scale.
+    pub experts: Vec<ExpertWeights>,
+    /// Whether any dense matrix or expert has a scale.
     pub has_scales: bool,
-    /// The longest row that is read singly.
+    /// The bytes of one token's embedding.
     pub(super) table_row_bytes: usize,
 }
 
 impl Catalog {
     pub fn new(tensors: Vec<TensorInfo>, shards: Vec<PathBuf>) -> Self {
-        let mut ends = vec![0; shards.len()];
-        for tensor in &tensors {
-            ends[tensor.shard] = ends[tensor.shard].max(tensor.offset + tensor.bytes);
-        }
-        let unused = tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
-        Self {
-            unused,
+        let mut catalog = Self {
+            unused: BTreeMap::new(),
+            ends: vec![0; shards.len()],
             shards,
-            ends,
             dense: vec![],
             routers: vec![],
             vectors: vec![],
-            banks: vec![],
+            experts: vec![],
             has_scales: false,
             table_row_bytes: 0,
-        }
+        };
+        tensors.into_iter().for_each(|tensor| catalog.insert(tensor));
+        catalog
+    }
+
+    pub fn insert(&mut self, tensor: TensorInfo) {
+        self.ends[tensor.shard] = self.ends[tensor.shard].max(tensor.offset + tensor.bytes);
+        self.unused.insert(tensor.name.clone(), tensor);
     }
 
     pub fn contains(&self, name: &str) -> bool {
         self.unused.contains_key(name)
+    }
+
+    /// Every dense matrix, and the matrices of each layer's first expert.
+    pub fn matrices(&self) -> impl Iterator<Item = Extent> {
+        self.dense.iter().copied().chain(self.experts.iter().flat_map(|layer| layer.expert(0)))
     }
 
     /// Drops the header from the page cache. `disk` is the first shard.
@@ -175,11 +103,10 @@ impl Catalog {
         Ok(Extent { format, columns, rows, shard: tensor.shard, offset: tensor.offset })
     }
 
-    /// Takes a tensor of `count` matrices, and any `.scale` tensor, which has a factor for each.
-    /// NVFP4 needs those, because the scales in its blocks have only eight bits.
-    fn take_scaled(&mut self, name: &str, shape: &[usize], count: usize) -> Result<Found> {
-        let extent = self.take(name, shape)?;
-        let stem = name.strip_suffix(".weight").unwrap_or(name);
+    /// Takes the tensor `STEM.weight` of `count` matrices, and any `STEM.scale`, which has a factor
+    /// for each. NVFP4 needs those, because the scales in its blocks have only eight bits.
+    fn take_scaled(&mut self, stem: &str, shape: &[usize], count: usize) -> Result<Found> {
+        let extent = self.take(&format!("{stem}.weight"), shape)?;
         // These tell other engines how to round activations and the KV cache to 4 or 8 bits.
         for hint in ["input_scale", "k_scale", "v_scale"] {
             self.unused.remove(&format!("{stem}.{hint}"));
@@ -187,78 +114,74 @@ impl Catalog {
         let scale = format!("{stem}.scale");
         let scale = self.contains(&scale).then(|| self.vector(&scale, &[count])).transpose()?;
         self.has_scales |= scale.is_some();
-        Ok(Found { extent, scale })
+        Ok(Found { extent, scale, bias: None })
     }
 
-    /// Finds the matrices whose `rows` lie one after another in a tensor. Each is read in place.
+    /// Takes any tensor `STEM.bias`, and views it as rows of one number, so that it can be cut.
+    fn take_bias(&mut self, stem: &str, len: usize) -> Result<Option<Extent>> {
+        let name = format!("{stem}.bias");
+        if !self.contains(&name) {
+            return Ok(None);
+        }
+        let bias = self.take(&name, &[len])?;
+        if bias.format.block_len() > 1 {
+            fail!(Unsupported, "tensor {name} is {}, but a bias must be floats", bias.format);
+        }
+        Ok(Some(Extent { columns: 1, rows: len, ..bias }))
+    }
+
+    /// Finds the matrices whose `rows` lie one after another in the tensor `STEM.weight`, each
+    /// with its part of any `STEM.bias`. They are read in place.
     pub fn find<const N: usize>(
         &mut self,
-        name: &str,
+        stem: &str,
         columns: usize,
         rows: [usize; N],
     ) -> Result<[Found; N]> {
-        let whole = self.take_scaled(name, &[columns, rows.iter().sum()], 1)?;
-        let mut end = 0;
+        let all_rows = rows.iter().sum();
+        let whole = self.take_scaled(stem, &[columns, all_rows], 1)?;
+        let (bias, mut end) = (self.take_bias(stem, all_rows)?, 0);
         Ok(rows.map(|rows| {
             end += rows;
-            Found { extent: whole.extent.slice(end - rows, rows), ..whole }
+            let bias = bias.map(|bias| self.add_vector(bias.slice(end - rows, rows)));
+            Found { extent: whole.extent.slice(end - rows, rows), bias, ..whole }
         }))
     }
 
     /// Makes a matrix the next that a token uses.
-    pub fn add_dense(&mut self, Found { extent, scale }: Found) -> Dense {
+    pub fn add_dense(&mut self, Found { extent, scale, bias }: Found) -> Dense {
         self.dense.push(extent);
-        Dense { id: self.dense.len() - 1, extent, scale }
+        Dense { id: self.dense.len() - 1, extent, scale, bias }
     }
 
-    pub fn dense(&mut self, name: &str, columns: usize, rows: usize) -> Result<Dense> {
-        let [matrix] = self.find(name, columns, [rows])?;
-        Ok(self.add_dense(matrix))
-    }
-
-    /// A dense matrix that chooses experts.
-    pub fn router(&mut self, name: &str, columns: usize, experts: usize) -> Result<Dense> {
-        let router = self.dense(name, columns, experts)?;
-        self.routers.push(router.id);
-        Ok(router)
+    fn add_vector(&mut self, extent: Extent) -> Vector {
+        self.vectors.push(extent);
+        Vector(self.vectors.len() - 1)
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
-        let extent = self.take(name, shape)?;
-        self.vectors.push(extent);
-        Ok(Vector(self.vectors.len() - 1))
+        self.take(name, shape).map(|extent| self.add_vector(extent))
     }
 
-    /// The embeddings and the output head, which is the same tensor if `head` is absent.
-    pub fn table_and_head(
-        &mut self,
-        table: &str,
-        head: &str,
-        width: usize,
-    ) -> Result<(Table, Dense)> {
-        let rows = self.unused.get(table).and_then(|tensor| tensor.shape.get(1).copied());
-        let extent = self.take(table, &[width, rows.unwrap_or(1) as usize])?;
-        self.table_row_bytes = extent.row_bytes();
-        let tied = !self.contains(head);
-        let head = if tied {
-            self.add_dense(Found { extent, scale: None })
-        } else {
-            self.dense(head, width, extent.rows)?
-        };
-        Ok((Table { extent, head: tied.then_some(head) }, head))
+    /// The embeddings, which have a row for each token of the vocabulary.
+    pub fn table(&mut self, name: &str, width: usize) -> Result<Extent> {
+        let rows = self.unused.get(name).and_then(|tensor| tensor.shape.get(1).copied());
+        let table = self.take(name, &[width, rows.unwrap_or(1) as usize])?;
+        self.table_row_bytes = table.row_bytes();
+        Ok(table)
     }
 
-    /// `name` gives the tensor's name for `gate`, `up`, `gate_up` or `down`.
-    pub fn bank(
+    /// `stem` gives the name of the tensor for `gate`, `up`, `gate_up` or `down`, without `.weight`.
+    pub fn expert_weights(
         &mut self,
-        name: impl Fn(&str) -> String,
+        stem: impl Fn(&str) -> String,
         width: usize,
         hidden: usize,
         count: usize,
-    ) -> Result<Bank> {
-        let fused = self.contains(&name("gate_up"));
+    ) -> Result<ExpertWeights> {
+        let fused = self.contains(&(stem("gate_up") + ".weight"));
         let mut take = |part: &str, columns, rows| {
-            self.take_scaled(&name(part), &[columns, rows, count], count)
+            self.take_scaled(&stem(part), &[columns, rows, count], count)
         };
         let (gate, up) = if fused {
             let both = take("gate_up", width, 2 * hidden)?;
@@ -266,15 +189,15 @@ impl Catalog {
         } else {
             (take("gate", width, hidden)?, take("up", width, hidden)?)
         };
-        let parts = [(gate, hidden), (up, hidden), (take("down", hidden, width)?, width)];
-        let bank = Bank {
-            layer: self.banks.len(),
-            count,
-            first: parts.map(|(part, rows)| part.extent.slice(0, rows)),
-            scales: parts.map(|(part, _)| part.scale),
-            fused,
-        };
-        self.banks.push(bank);
-        Ok(bank)
+        let [gate, up, down] =
+            [(gate, hidden), (up, hidden), (take("down", hidden, width)?, width)].map(
+                |(all, rows)| ExpertMatrices {
+                    first: all.extent.slice(0, rows),
+                    scales: all.scale,
+                },
+            );
+        let weights = ExpertWeights { layer: self.experts.len(), count, gate, up, down, fused };
+        self.experts.push(weights);
+        Ok(weights)
     }
 }

@@ -9,6 +9,7 @@ pub mod readers;
 mod resident;
 mod slots;
 mod stream;
+mod tensors;
 #[cfg(test)]
 mod tests;
 
@@ -18,7 +19,7 @@ use nibmul_kernels::Matrix;
 
 use cache::Cache;
 pub use cache::CacheStats;
-pub use catalog::{Bank, Catalog, Dense, Extent, Found, Table, Vector};
+pub use catalog::{Catalog, Found};
 use disk::Disk;
 pub use placement::Placement;
 use resident::Kept;
@@ -26,6 +27,7 @@ pub use resident::Resident;
 pub use slots::SizeClass;
 use slots::Slot;
 use stream::Stream;
+pub use tensors::{Dense, ExpertPart, ExpertWeights, Extent, Vector};
 
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
@@ -81,7 +83,7 @@ impl Weights {
         const PER_EXPERT: usize = 32;
         let vectors: usize =
             catalog.vectors.iter().map(|vector| 4 * vector.rows * vector.columns).sum();
-        let experts: usize = catalog.banks.iter().map(|bank| bank.count).sum();
+        let experts: usize = catalog.experts.iter().map(|layer| layer.count).sum();
         (vectors + PER_EXPERT * experts + row_buffer_bytes(catalog)) as u64
     }
 
@@ -96,7 +98,7 @@ impl Weights {
         catalog: &Catalog,
         placement: Option<&Placement>,
     ) -> Result<Self> {
-        let most_experts = catalog.banks.iter().map(|bank| bank.count).max().unwrap_or(0);
+        let most_experts = catalog.experts.iter().map(|layer| layer.count).max().unwrap_or(0);
         let mut weights = Self {
             resident: if placement.is_none() {
                 Resident::map(catalog)?
@@ -143,7 +145,8 @@ impl Weights {
             self.stream = Some(Stream::new(&self.disks, placement.streamed.clone(), ring)?);
         }
         if !placement.classes.is_empty() {
-            self.cache = Some(Cache::new(&self.disks, &catalog.banks, &placement.classes, slots)?);
+            self.cache =
+                Some(Cache::new(&self.disks, &catalog.experts, &placement.classes, slots)?);
         }
         Ok(())
     }
@@ -165,12 +168,15 @@ impl Weights {
         scales.map_or(1.0, |scales| self.vector(scales)[index])
     }
 
-    pub fn embedding(&mut self, table: &Table, token: usize, values: &mut [f32]) -> Result<()> {
-        match table.head.map(|head| self.resident_rows(&head)) {
-            Some(head) if token < head.rows() => head.format().dequantize(head.row(token), values),
-            _ => self.read_singly(&table.extent.slice(token, 1), values)?,
+    /// Writes one row of the embeddings. A tied head is the same tensor, and may have it in memory.
+    pub fn embedding(&mut self, table: &Extent, token: usize, values: &mut [f32]) -> Result<()> {
+        let (row, head) = (table.slice(token, 1), self.dense.len() - 1);
+        let resident = self.dense[head].0;
+        if token < resident.rows && resident.slice(token, 1) == row {
+            row.format.dequantize(self.resident.bytes(head, &row), values);
+            return Ok(());
         }
-        Ok(())
+        self.read_singly(&row, values)
     }
 
     /// The leading rows of a matrix that are in memory: usually all.
@@ -183,22 +189,32 @@ impl Weights {
         self.dense[matrix.id].0.rows == matrix.extent.rows
     }
 
-    /// Waits for the `chunk`th run of the rows after the resident ones. Returns those and it.
-    pub fn streamed_rows(&mut self, matrix: &Dense, chunk: usize) -> Result<[Matrix<'_>; 2]> {
+    /// Waits for the `chunk`th run of the rows after the resident ones.
+    pub fn wait_for_chunk(&mut self, matrix: &Dense, chunk: usize) -> Result<()> {
         let stream = self.stream.as_mut().expect("rows that are not resident are streamed");
-        let (extent, bytes) = stream.chunk(self.dense[matrix.id].1 + chunk)?;
-        let resident = self.resident.bytes(matrix.id, &self.dense[matrix.id].0);
-        Ok([resident, bytes].map(|bytes| Matrix::new(extent.format, extent.columns, bytes)))
+        stream.wait_for(self.dense[matrix.id].1 + chunk)
+    }
+
+    /// The rows that were last waited for.
+    pub fn streamed_rows(&self) -> Matrix<'_> {
+        let (extent, bytes) = self.stream.as_ref().expect("a chunk was waited for").current();
+        Matrix::new(extent.format, extent.columns, bytes)
     }
 
     /// Announces a layer's `distinct` experts, and the `used` that each token has `chosen`.
-    pub fn request(&mut self, bank: &Bank, distinct: &[usize], chosen: &[u32], used: usize) {
-        if let Some(trace) = self.trace.get_mut(bank.layer) {
+    pub fn request(
+        &mut self,
+        layer: &ExpertWeights,
+        distinct: &[usize],
+        chosen: &[u32],
+        used: usize,
+    ) {
+        if let Some(trace) = self.trace.get_mut(layer.layer) {
             trace.extend_from_slice(chosen);
         }
         if let Some(cache) = &mut self.cache {
-            chosen.chunks(used).for_each(|chosen| cache.observe(bank.layer, chosen));
-            cache.request(bank.layer, distinct);
+            chosen.chunks(used).for_each(|chosen| cache.observe(layer.layer, chosen));
+            cache.request(layer.layer, distinct);
         } else {
             self.resident_hits += distinct.len() as u64;
             distinct.clone_into(&mut self.requested);
@@ -220,15 +236,15 @@ impl Weights {
         self.cache.iter_mut().for_each(|cache| cache.repay(bytes));
     }
 
-    /// A router that streams cannot be run out of its turn.
-    pub fn wants_guesses(&self, router: &Dense) -> bool {
+    /// Whether it is worth running `router` early. One that streams cannot be run out of its turn.
+    pub fn wants_prefetch(&self, router: &Dense) -> bool {
         self.cache.is_some() && self.is_resident(router)
     }
 
-    /// Names the experts that will probably be requested next, likeliest first.
-    pub fn guess(&mut self, bank: &Bank, experts: &[usize]) {
+    /// Names the experts that will probably be requested next, the most probable first.
+    pub fn prefetch(&mut self, layer: &ExpertWeights, experts: &[usize]) {
         if let Some(cache) = &mut self.cache {
-            cache.guess(bank.layer, experts);
+            cache.prefetch(layer.layer, experts);
         }
     }
 
@@ -243,23 +259,22 @@ impl Weights {
         Ok(!wave.is_empty())
     }
 
-    /// The gate (0), up (1) or down (2) matrix of an expert in the current wave.
-    pub fn expert(&self, bank: &Bank, expert: usize, part: usize) -> Matrix<'_> {
-        let extent = &bank.expert(expert)[part];
+    /// One matrix of an expert in the current wave.
+    pub fn expert(&self, layer: &ExpertWeights, expert: usize, part: ExpertPart) -> Matrix<'_> {
+        let extent = &layer.expert(expert)[part as usize];
+        let kept = self.dense.len() + 3 * layer.layer + layer.tensor_of(part);
         let bytes = match &self.cache {
             Some(cache) => disk::contents(cache.buffer(expert, part), extent),
-            None => self
-                .resident
-                .bytes(self.dense.len() + 3 * bank.layer + bank.tensor_of(part), extent),
+            None => self.resident.bytes(kept, extent),
         };
         Matrix::new(extent.format, extent.columns, bytes)
     }
 
     /// Drops what a pass left unfinished, so that a failed read cannot also fail a later pass.
-    pub fn settle(&mut self) {
+    pub fn cancel(&mut self) {
         self.requested.clear();
         self.stream.iter_mut().for_each(Stream::restart);
-        self.cache.iter_mut().for_each(Cache::settle);
+        self.cache.iter_mut().for_each(Cache::cancel);
     }
 
     pub fn traffic(&self) -> Traffic {

@@ -5,7 +5,7 @@
 
 use super::disk::buffer_bytes;
 use super::slots::SizeClass;
-use super::{Bank, Catalog, Extent, cache, readers, stream};
+use super::{Catalog, ExpertWeights, Extent, cache, readers, stream};
 
 /// Streamed rows are read in chunks of about this size.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -22,17 +22,26 @@ pub struct Placement {
     pub(super) ring_chunks: usize,
     /// Empty if every expert is resident, or if there are none.
     pub classes: Vec<SizeClass>,
-    pub(super) resident_banks: Vec<Bank>,
+    pub(super) resident_experts: Vec<ExpertWeights>,
 }
 
 impl Placement {
     /// The placement that takes the least memory.
     pub fn smallest(catalog: &Catalog) -> Self {
-        Self::streaming(catalog, 1.0, RING.0, SizeClass::all(&catalog.banks, 0))
+        Self::streaming(catalog, 1.0, RING.0, SizeClass::all(&catalog.experts, 0))
     }
 
     pub fn all_resident(catalog: &Catalog) -> Self {
-        Self { resident_banks: catalog.banks.clone(), ..Self::streaming(catalog, 0.0, 0, vec![]) }
+        Self {
+            resident_experts: catalog.experts.clone(),
+            ..Self::streaming(catalog, 0.0, 0, vec![])
+        }
+    }
+
+    /// Every dense matrix is resident, and the experts have the fewest slots.
+    #[cfg(test)]
+    pub fn paging_experts(catalog: &Catalog) -> Self {
+        Self::streaming(catalog, 0.0, 0, SizeClass::all(&catalog.experts, 0))
     }
 
     /// The placement that reads least within `bytes`, or else the smallest.
@@ -47,8 +56,9 @@ impl Placement {
         let landing = (spare / 16).min((RING.1 * CHUNK_BYTES) as u64);
         let ring =
             (RING.0 + (landing / buffer_bytes(largest_chunk(catalog)) as u64) as usize).min(RING.1);
-        let with_share =
-            |share| Self::streaming(catalog, share, ring, SizeClass::all(&catalog.banks, landing));
+        let with_share = |share| {
+            Self::streaming(catalog, share, ring, SizeClass::all(&catalog.experts, landing))
+        };
         let (mut too_little, mut enough) = (0.0, if fits(&with_share(0.0)) { 0.0 } else { 1.0 });
         while enough - too_little > 1e-5 {
             let middle = (too_little + enough) / 2.0;
@@ -57,11 +67,11 @@ impl Placement {
         let placement = with_share(enough);
         let left = bytes.saturating_sub(placement.bytes());
         let extra = placement.cache_bytes() - Self::smallest(catalog).cache_bytes() + left;
-        Self { classes: SizeClass::all(&catalog.banks, extra), ..placement }
+        Self { classes: SizeClass::all(&catalog.experts, extra), ..placement }
     }
 
     /// Streams `share` of the dense bytes, spread evenly so that the disk works all through a pass.
-    /// Routers are the last to stream, because a guess runs them out of their turn.
+    /// Routers are the last to stream, because prefetching runs them out of their turn.
     fn streaming(
         catalog: &Catalog,
         share: f64,
@@ -89,13 +99,16 @@ impl Placement {
             resident,
             streamed,
             classes,
-            resident_banks: vec![],
+            resident_experts: vec![],
         }
     }
 
-    /// Every extent that is read once and kept: the dense ones, then three for each bank.
+    /// Every extent that is read once and kept: the dense ones, then three for each layer of experts.
     pub(super) fn kept(&self) -> impl Iterator<Item = Extent> {
-        self.resident.iter().copied().chain(self.resident_banks.iter().flat_map(Bank::tensors))
+        self.resident
+            .iter()
+            .copied()
+            .chain(self.resident_experts.iter().flat_map(ExpertWeights::tensors))
     }
 
     pub(super) fn ring_buffer_bytes(&self) -> usize {

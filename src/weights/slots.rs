@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Bank, disk};
+use super::{ExpertWeights, disk};
 use crate::error::Result;
 use crate::size::MIB;
 use crate::sys::{Arena, Buffer, Pages};
@@ -21,20 +21,24 @@ pub struct SizeClass {
 }
 
 impl SizeClass {
-    pub fn buffers_for(bank: &Bank) -> [usize; 3] {
-        bank.first.map(|extent| disk::buffer_bytes(extent.bytes()))
+    pub fn buffers_for(weights: &ExpertWeights) -> [usize; 3] {
+        weights.expert(0).map(|extent| disk::buffer_bytes(extent.bytes()))
     }
 
     /// The fewest slots, and as many more as `extra` bytes hold.
-    pub fn all(banks: &[Bank], extra: u64) -> Vec<Self> {
-        Self::sized_by(Self::buffers_for, banks, extra)
+    pub fn all(layers: &[ExpertWeights], extra: u64) -> Vec<Self> {
+        Self::sized_by(Self::buffers_for, layers, extra)
     }
 
     /// The same, where an expert's matrices take other sizes.
-    pub fn sized_by(sizes: fn(&Bank) -> [usize; 3], banks: &[Bank], extra: u64) -> Vec<Self> {
+    pub fn sized_by(
+        sizes: fn(&ExpertWeights) -> [usize; 3],
+        layers: &[ExpertWeights],
+        extra: u64,
+    ) -> Vec<Self> {
         let mut classes: Vec<Self> = Vec::new();
-        for bank in banks {
-            let (buffer_bytes, experts) = (sizes(bank), bank.count);
+        for weights in layers {
+            let (buffer_bytes, experts) = (sizes(weights), weights.count);
             match classes.iter_mut().find(|class| class.buffer_bytes == buffer_bytes) {
                 Some(class) => class.experts += experts,
                 None => classes.push(Self { buffer_bytes, slots: FEWEST_SLOTS, experts }),
@@ -74,8 +78,8 @@ pub struct Slot {
     pub owner: Option<(usize, usize)>,
     /// Whether the current layer still needs it, or the next is expected to.
     pub pinned: bool,
-    /// Whether it was read on a guess and not yet requested. Its first use counts as a miss.
-    pub guessed: bool,
+    /// Whether it was prefetched and not yet requested. Its first use counts as a miss.
+    pub prefetched: bool,
 }
 
 impl Slot {
@@ -86,7 +90,7 @@ impl Slot {
             buffers: classes[class].buffer_bytes.map(|bytes| Some(arena.take(bytes))),
             owner: None,
             pinned: false,
-            guessed: false,
+            prefetched: false,
         };
         indices.map(slot).collect()
     }

@@ -16,6 +16,7 @@ use crate::gguf::TensorInfo;
 const LAYERS: usize = 4;
 const EXPERTS: usize = 20;
 const WIDTH: usize = 64;
+const PARTS: [ExpertPart; 3] = [ExpertPart::Gate, ExpertPart::Up, ExpertPart::Down];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -110,8 +111,10 @@ impl Model {
         let (mut tensors, mut end) = (Vec::new(), 5000);
         let mut add = |name: String, shape: &[usize], format: Format| {
             let shape = shape.iter().map(|&size| size as u64).collect();
-            let tensor =
-                TensorInfo { offset: end, ..TensorInfo::new(name, shape, format.into()).unwrap() };
+            let tensor = TensorInfo {
+                offset: end,
+                ..TensorInfo::new(name + ".weight", shape, format.into()).unwrap()
+            };
             end += tensor.bytes;
             tensors.push(tensor);
         };
@@ -126,14 +129,12 @@ impl Model {
         }
         let (mut catalog, mut dense) = (Catalog::new(tensors, vec!["model".into()]), Vec::new());
         for layer in 0..LAYERS {
-            let name = format!("dense{layer}");
-            let matrix = match layer % 2 {
-                0 => catalog.router(&name, WIDTH, 70),
-                _ => catalog.dense(&name, WIDTH, 9000),
-            };
-            dense.push(matrix.unwrap());
-            catalog.bank(|part| format!("{part}{layer}"), WIDTH, WIDTH, EXPERTS).unwrap();
+            let [matrix] =
+                catalog.find(&format!("dense{layer}"), WIDTH, [[70, 9000][layer % 2]]).unwrap();
+            dense.push(catalog.add_dense(matrix));
+            catalog.expert_weights(|part| format!("{part}{layer}"), WIDTH, WIDTH, EXPERTS).unwrap();
         }
+        catalog.routers = (0..LAYERS).step_by(2).collect();
         let mut bytes = vec![0; end as usize];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
         Self { bytes: bytes.into(), catalog, dense }
@@ -173,21 +174,21 @@ impl Model {
         weights: &mut Weights,
         layer: usize,
         experts: &[usize],
-        guesses: &[usize],
+        to_prefetch: &[usize],
     ) -> Result<()> {
-        let (dense, bank) = (&self.dense[layer], &self.catalog.banks[layer]);
+        let (dense, moe) = (&self.dense[layer], &self.catalog.experts[layer]);
         self.assert_holds(weights.resident_rows(dense), dense.extent);
         let (mut done, mut chunk) = (weights.resident_rows(dense).rows(), 0);
         while done < dense.extent.rows {
-            let [resident, rows] = weights.streamed_rows(dense, chunk)?;
-            self.assert_holds(resident, dense.extent);
+            weights.wait_for_chunk(dense, chunk)?;
+            let rows = weights.streamed_rows();
             self.assert_holds(rows, dense.extent.slice(done, 0));
             (done, chunk) = (done + rows.rows(), chunk + 1);
         }
 
         let chosen: Vec<_> = experts.iter().map(|&expert| expert as u32).collect();
-        weights.request(bank, experts, &chosen, chosen.len());
-        weights.guess(&self.catalog.banks[(layer + 1) % LAYERS], guesses);
+        weights.request(moe, experts, &chosen, chosen.len());
+        weights.prefetch(&self.catalog.experts[(layer + 1) % LAYERS], to_prefetch);
         let (mut wave, mut handed) = (Wave::new(EXPERTS), [Vec::new(), Vec::new()]);
         while weights.next_wave(&mut wave)? {
             for (stage, experts, parts) in [(0, &wave.starting, 0..2), (1, &wave.finishing, 2..3)] {
@@ -196,8 +197,8 @@ impl Model {
                     handed[stage].push(expert);
                     parts.clone().for_each(|part| {
                         self.assert_holds(
-                            weights.expert(bank, expert, part),
-                            bank.expert(expert)[part],
+                            weights.expert(moe, expert, PARTS[part]),
+                            moe.expert(expert)[part],
                         )
                     });
                 }
@@ -234,9 +235,9 @@ proptest! {
         prop_assert!(Arena::measure(|arena| buffers(arena, &placement)) <= placement.bytes());
         let (mut weights, counters) = model.load(&placement, fault);
         weights.lend(lent).unwrap();
-        for (index, (layer, experts, guesses)) in requests.iter().enumerate() {
+        for (index, (layer, experts, to_prefetch)) in requests.iter().enumerate() {
             weights.reclaim(if index < repaid_at { lent } else { 0 });
-            model.visit(&mut weights, *layer, experts, guesses).unwrap();
+            model.visit(&mut weights, *layer, experts, to_prefetch).unwrap();
         }
         let stats = weights.traffic().experts;
         prop_assert_eq!(stats.hits + stats.misses, requests.iter().map(|request| request.1.len() as u64).sum::<u64>());
@@ -265,7 +266,7 @@ fn routers_are_the_last_to_stream() {
 fn with_slots(model: &Model, slots_of_each_size: usize) -> Placement {
     let mut classes = Placement::smallest(&model.catalog).classes;
     classes.iter_mut().for_each(|class| class.slots = slots_of_each_size);
-    Placement { classes, resident_banks: vec![], ..Placement::all_resident(&model.catalog) }
+    Placement { classes, resident_experts: vec![], ..Placement::all_resident(&model.catalog) }
 }
 
 #[test]
@@ -290,7 +291,7 @@ fn a_failing_disk_gives_an_error_and_never_a_hang() {
         for placement in [Placement::smallest(&model.catalog), with_slots(&model, 9)] {
             let (mut weights, _) = model.load(&placement, fault);
             let outcomes = (0..3 * LAYERS).map(|step| {
-                weights.settle();
+                weights.cancel();
                 model.visit(&mut weights, step % LAYERS, &[step, 18, 19], &[0])
             });
             let errors: Vec<_> = outcomes.filter_map(Result::err).collect();
@@ -309,21 +310,21 @@ fn a_fault_that_passes_leaves_no_trace() {
     let all: Vec<_> = (0..EXPERTS).collect();
     assert!(model.visit(&mut weights, 0, &all, &[1, 2]).is_err());
     counters.mended.store(1, SeqCst);
-    weights.settle();
+    weights.cancel();
     (0..LAYERS).for_each(|layer| model.visit(&mut weights, layer, &all, &[]).unwrap());
 }
 
 #[test]
-fn a_failed_guess_is_only_dropped() {
+fn a_failed_prefetch_is_only_dropped() {
     let model = Model::new();
-    let bad = Fault::BadByte(model.catalog.banks[1].expert(10)[2].offset as usize + 100);
+    let bad = Fault::BadByte(model.catalog.experts[1].expert(10)[2].offset as usize + 100);
     let (mut weights, counters) = model.load(&with_slots(&model, 12), bad);
     model.visit(&mut weights, 0, &[0], &[10]).unwrap();
     model.visit(&mut weights, 1, &[0, 19], &[]).unwrap();
-    weights.settle();
+    weights.cancel();
     let error = model.visit(&mut weights, 1, &[10], &[]).unwrap_err();
     assert!(error.to_string().contains("bad sector"));
-    weights.settle();
+    weights.cancel();
     counters.mended.store(1, SeqCst);
     model.visit(&mut weights, 1, &[10], &[]).unwrap();
 }

@@ -182,12 +182,12 @@ fn tensors_that_are_wrong() {
     refused(&|file| file.tensors.get_mut(query).unwrap().kind = 34, "unsupported type TQ1_0");
     refused(&|file| file.tensors.get_mut(query).unwrap().kind = 777, "type number 777");
     refused(&|file| _ = file.tensors.remove(query), query);
-    refused(
-        &|file| _ = file.tensors.insert("blk.1.attn_q.bias".into(), file.tensors[query].clone()),
-        "attn_q.bias",
-    );
-    // A scale must belong to a matrix that is multiplied, and have one value for each expert.
+    // A scale must belong to a matrix that is multiplied, and have one value for each expert. A
+    // bias must belong to a dense matrix, and have one value for each row.
     for (name, cause) in [
+        ("blk.1.attn_norm.bias", "attn_norm.bias"),
+        ("blk.1.ffn_up_exps.bias", "ffn_up_exps.bias"),
+        ("blk.1.attn_q.bias", "implies [128]"),
         ("token_embd.scale", "token_embd.scale"),
         ("blk.1.attn_q.scale", "implies [1]"),
         ("blk.1.ffn_up_exps.scale", "implies [8]"),

@@ -106,7 +106,14 @@ fn every_architecture_matches_float64() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn no_batch_or_budget_changes_a_bit() {
-    for preset in ["smallthinker-window", "qwen35moe", "llama-quantized", "granitemoe-quantized"] {
+    for preset in [
+        "smallthinker-window",
+        "qwen2",
+        "gemma3",
+        "qwen35moe",
+        "llama-quantized",
+        "granitemoe-quantized",
+    ] {
         let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(11));
         let expected = fixture.logits(&tokens, CUDA);
         let (least, host) = (least_gpu_memory(&fixture, ""), fixture.minimum(CUDA));
@@ -263,9 +270,14 @@ mod emulated {
     #[ignore = "needs the emulator"]
     fn decode_is_one_graph_of_few_launches() {
         // The head and the argmax are two more.
-        for (preset, layers, each) in
-            [("llama", 3, 5), ("qwen35", 4, 5), ("smallthinker", 3, 7), ("qwen35moe", 4, 8)]
-        {
+        for (preset, layers, each) in [
+            ("llama", 3, 5),
+            ("qwen2", 3, 5),
+            ("gemma3", 7, 7),
+            ("qwen35", 4, 5),
+            ("smallthinker", 3, 7),
+            ("qwen35moe", 4, 8),
+        ] {
             let fixture = Fixture::new(&model(preset));
             let mut command =
                 fixture.command(&format!("run --raw 0123456789 -n 5 --temp 0 {CUDA}"));
@@ -287,7 +299,9 @@ mod emulated {
     #[ignore = "needs the emulator"]
     fn no_kernel_leaves_its_buffer_or_depends_on_the_order_of_blocks() {
         let list = tokens(11).iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        for preset in ["smallthinker-window", "qwen35moe", "granitemoe-quantized"] {
+        for preset in
+            ["smallthinker-window", "qwen2", "gemma3", "qwen35moe", "granitemoe-quantized"]
+        {
             let fixture = Fixture::new(&model(preset));
             let expected = fixture.logits(&tokens(11), CUDA);
             let least = least_gpu_memory(&fixture, "--ctx 11");

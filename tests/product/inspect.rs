@@ -1,4 +1,4 @@
-//! `inspect`, on files that do not run.
+//! `inspect`: files that do not run, and the minimum budget.
 
 use serde_json::{Value, json};
 
@@ -55,4 +55,16 @@ fn files_that_are_less_than_a_model_are_shown() {
     shown(&Fixture::new(&file), &["use --ctx 8 or less"]);
     file.tensors.clear();
     shown(&Fixture::new(&file), &["lacks the tensor"]);
+}
+
+#[test]
+fn every_command_names_the_minimum_that_inspect_does() {
+    let fixture = Fixture::new(&model("qwen35moe"));
+    let (page, least) = (fixture.stdout("inspect"), fixture.minimum(""));
+    let named = format!("minimum is --memory {}M", least.div_ceil(1 << 20));
+    assert!(page.contains(&named), "{page}");
+    for line in ["inspect", "run hi -n 1", "run --raw hi -n 1 -b 3", "logits out.npy --tokens 1"] {
+        fixture.refuses(&format!("{line} --memory {}", least - 1), &named);
+        fixture.stdout(&format!("{line} --memory {least}"));
+    }
 }

@@ -2,10 +2,12 @@
 
 use std::ops::ControlFlow;
 
-use nibmul::{Error, Message, Options, Session, StopReason};
+use nibmul::kernels::Format;
+use nibmul::{Error, GgufFile, Message, Options, Session, StopReason};
 
-use crate::models::model;
-use crate::program::Fixture;
+use crate::logits::{NPY_HEADER, split, tokens};
+use crate::models::{VOCABULARY, model};
+use crate::program::{Fixture, floats};
 
 #[test]
 fn a_session_streams_repeats_and_survives_errors() {
@@ -66,5 +68,76 @@ fn a_session_reuses_what_a_prompt_shares_with_the_last() {
             });
             assert_eq!((used.tokens, used.reused_tokens), (new.tokens, reused), "{preset}");
         }
+    }
+}
+
+#[test]
+fn a_session_s_logits_are_the_command_s_whatever_ran_before() {
+    for preset in ["qwen35moe", "gemma3"] {
+        let (fixture, tokens, mut options) =
+            (Fixture::new(&model(preset)), tokens(30), Options::default());
+        let expected = floats(&fixture.logits(&tokens, "")[NPY_HEADER..]);
+        options.batch = Some(4);
+        let mut session = Session::open(&fixture.model, &options).unwrap();
+        let mut request = session.request();
+        request.max_tokens = Some(3);
+        // These go on from the last call, go back a little, and go back beyond the window.
+        for (first, len) in [(0, 9), (9, 10), (10, 11), (17, 30), (28, 29), (3, 6), (5, 6)] {
+            let mut actual = Vec::<f32>::new();
+            session.logits(&tokens[..len], first, |row| actual.extend(row)).unwrap();
+            assert!(
+                actual == expected[first * VOCABULARY..len * VOCABULARY],
+                "{preset} from {first}"
+            );
+            if len % 2 == 0 {
+                session.generate(&tokens[..len], &request, |_| ControlFlow::Continue(())).unwrap();
+            }
+        }
+        for (tokens, first) in [(&[][..], 0), (&[1, 2], 2), (&[VOCABULARY as u32], 0)] {
+            assert!(matches!(session.logits(tokens, first, |_| ()), Err(Error::InvalidInput(_))));
+        }
+    }
+}
+
+#[test]
+fn tensors_are_read_as_the_shards_hold_them() {
+    let mut whole = model("granitemoe-quantized");
+    whole.tensors.get_mut("output_norm.weight").unwrap().kind = 26;
+    let fixture = Fixture::new(&whole);
+    split(&whole).iter().for_each(|(name, shard)| shard.write(&fixture.path(name)));
+    let file = GgufFile::open(fixture.path("m-00001-of-00003.gguf")).unwrap();
+    assert_eq!(file.tensors().len(), whole.tensors.len());
+    for tensor in file.tensors().iter().filter(|tensor| tensor.name != "output_norm.weight") {
+        let written = &whole.tensors[&tensor.name];
+        assert!(tensor.shape.iter().map(|&size| size as usize).eq(written.shape.iter().copied()));
+        assert_eq!(tensor.format.map(Format::gguf_type), Some(written.kind));
+        assert!(file.read(&tensor.name).unwrap() == written.data, "{}", tensor.name);
+    }
+    assert!(file.read("output_norm.weight").unwrap_err().to_string().contains("I32"));
+    assert!(file.read("absent").unwrap_err().to_string().contains("no tensor"));
+}
+
+#[test]
+fn messages_name_options_and_no_flags() {
+    let mut file = model("llama");
+    file.keys.remove("tokenizer.chat_template");
+    let fixture = Fixture::new(&file);
+    let open = |change: &dyn Fn(&mut Options)| {
+        let mut options = Options::default();
+        change(&mut options);
+        Session::open(&fixture.model, &options)
+    };
+    let mut session = open(&|options| options.context = Some(600)).unwrap();
+    let on_tiny_gpu = |options: &mut Options| {
+        (options.device, options.gpu_memory) = (Some("cuda".into()), Some(1));
+    };
+    for (message, name) in [
+        (open(&|options| options.memory = Some(1)).unwrap_err().to_string(), "Options::memory"),
+        (open(&on_tiny_gpu).unwrap_err().to_string(), "Options::"),
+        (session.logits(&[1; 601], 0, |_| ()).unwrap_err().to_string(), "Options::context"),
+        (session.chat_prompt(&[]).unwrap_err().to_string(), "Session::raw_prompt"),
+        (session.warnings()[0].clone(), "Options::context"),
+    ] {
+        assert!(message.contains(name) && !message.contains("--"), "{message}");
     }
 }

@@ -1,15 +1,13 @@
 //! The forward pass against float64, and against itself under every setting.
 //!
-//! `recorded/PRESET.f32` holds the logits at `POSITIONS`, as little-endian floats. They come from
-//! a separate NumPy program that evaluates each architecture's equations in float64 on the
-//! weights as the `gguf` Python package dequantizes them, with YaRN's frequencies from
-//! `transformers`. Its inputs are the files that
-//! `cargo test --test product -- --ignored write_presets` writes to `target/tmp/presets`.
+//! `recorded/PRESET.f32` holds the logits at `POSITIONS`, as little-endian floats.
+//! `checks/record-logits` writes them with the NumPy program in `checks/reference`, which evaluates
+//! each architecture's equations in float64, on the weights as the `gguf` package dequantizes them.
 
 use nibmul_kernels::{Format, Kernels};
 
 use crate::gguf::{File, Tensor, flag, flags, float, int, ints, text};
-use crate::models::{PRESETS, Random, VOCABULARY, all_in, model};
+use crate::models::{PRESETS, Random, VOCABULARY, all_in, model, with_hidden};
 use crate::program::{Fixture, floats, scratch_folder};
 
 /// They cross the edge of the sliding window, and that of attention's first piece.
@@ -26,7 +24,9 @@ pub fn tokens(len: usize) -> Vec<u32> {
 fn write_presets() {
     let folder = scratch_folder().join("presets");
     std::fs::create_dir_all(&folder).unwrap();
-    std::fs::write(folder.join("tokens.json"), format!("{:?}", tokens(280))).unwrap();
+    let inputs =
+        serde_json::json!({"presets": PRESETS[..], "tokens": tokens(280), "positions": POSITIONS});
+    std::fs::write(folder.join("inputs.json"), inputs.to_string()).unwrap();
     PRESETS.iter().for_each(|preset| model(preset).write(&folder.join(format!("{preset}.gguf"))));
 }
 
@@ -58,8 +58,9 @@ pub fn assert_matches_float64(preset: &'static str, flags: &str) {
 #[test]
 fn no_setting_changes_a_bit() {
     for preset in PRESETS {
-        // The long one wraps the sliding window's ring.
-        let tokens = tokens(if preset.ends_with("window") { 280 } else { 40 });
+        // The long ones wrap the sliding window's ring.
+        let tokens =
+            tokens(if matches!(preset, "smallthinker-window" | "gemma3") { 280 } else { 40 });
         let fixture = Fixture::new(&model(preset));
         let expected = fixture.logits(&tokens, "-t 1");
         let minimum = fixture.minimum("-t 2");
@@ -130,6 +131,9 @@ pub fn merged(mut file: File) -> File {
     let before = file.tensors.len();
     for (layer, (whole, parts)) in (0..4).flat_map(|layer| merges.map(|merge| (layer, merge))) {
         let name = |part: &str| format!("blk.{layer}.{part}.weight");
+        let bias_name = |part: &str| format!("blk.{layer}.{part}.bias");
+        let biases: Option<Vec<_>> =
+            parts.iter().map(|part| file.tensors.remove(&bias_name(part))).collect();
         let parts: Vec<_> =
             parts.iter().filter_map(|part| file.tensors.remove(&name(part))).collect();
         let Some(Tensor { mut shape, kind, .. }) = parts.first().cloned() else { continue };
@@ -140,6 +144,10 @@ pub fn merged(mut file: File) -> File {
             for part in &parts {
                 data.extend(part.data.chunks(part.data.len() / experts).nth(expert).unwrap());
             }
+        }
+        if let Some(biases) = biases {
+            let data = biases.into_iter().flat_map(|bias| bias.data).collect();
+            file.tensors.insert(bias_name(whole), Tensor { shape: vec![shape[1]], kind: 0, data });
         }
         file.tensors.insert(name(whole), Tensor { shape, kind, data });
     }
@@ -158,7 +166,9 @@ fn assert_same_bits(plain: &File, changed: &File) {
 
 #[test]
 fn merged_tensors_give_the_same_bits() {
-    for preset in ["llama", "granitemoe", "smallthinker", "qwen3moe", "qwen35", "qwen35moe"] {
+    for preset in
+        ["llama", "granitemoe", "smallthinker", "qwen2", "qwen3moe", "qwen35", "qwen35moe"]
+    {
         assert_same_bits(&model(preset), &merged(model(preset)));
     }
     let quantized = all_in("qwen35moe-quantized", Format::Q5_0);
@@ -215,6 +225,38 @@ fn a_list_of_recurrent_layers_overrides_the_interval() {
     listed.set("qwen35.full_attention_interval", int(2));
     listed.set("qwen35.attention.recurrent_layers", flags([true, true, true, false]));
     assert_same_bits(&model("qwen35"), &listed);
+}
+
+#[test]
+fn gemma_s_local_layers_follow_a_period_or_a_list_and_have_their_own_base() {
+    let with = |key: &str, value| {
+        let mut file = model("gemma3");
+        file.set(&format!("gemma3.{key}"), value);
+        Fixture::new(&file).logits(&tokens(20), "")
+    };
+    let (pattern, usual) =
+        ("attention.sliding_window_pattern", with("rope.freq_base_swa", float(1e4)));
+    let listed = |period| flags((1..=7).map(|layer| layer % period != 0));
+    assert!(Fixture::new(&model("gemma3")).logits(&tokens(20), "") == usual);
+    assert!(with(pattern, int(6)) == usual && with(pattern, listed(6)) == usual);
+    assert!(with(pattern, int(2)) == with(pattern, listed(2)) && with(pattern, int(2)) != usual);
+    assert!(with("rope.freq_base_swa", float(500.0)) != usual);
+}
+
+/// Only a matrix of several chunks is streamed in part, and only then do rows of its bias differ
+/// from rows of a chunk.
+#[test]
+fn a_bias_meets_its_rows_however_the_matrix_is_streamed() {
+    let mut file = with_hidden("llama", 12_000);
+    let mut random = Random::new("bias");
+    let data = (0..12_000).flat_map(|_| (random.bits() as f32 / 4e9).to_le_bytes()).collect();
+    file.tensors.insert("blk.1.ffn_up.bias".into(), Tensor { shape: vec![12_000], kind: 0, data });
+    let fixture = Fixture::new(&file);
+    let (expected, least) = (fixture.logits(&tokens(3), ""), fixture.minimum(""));
+    assert!(expected != Fixture::new(&with_hidden("llama", 12_000)).logits(&tokens(3), ""));
+    for extra in [0, 8 << 20, 18 << 20] {
+        assert!(fixture.logits(&tokens(3), &format!("--memory {}", least + extra)) == expected);
+    }
 }
 
 #[test]

@@ -12,11 +12,13 @@ pub const END: u32 = 257;
 pub const END_THINK: u32 = 255;
 
 /// A name that ends in `-quantized` gets each of `FORMATS`; the others are all F32.
-pub const PRESETS: [&str; 11] = [
+pub const PRESETS: [&str; 13] = [
     "llama",
     "granitemoe",
     "smallthinker",
     "smallthinker-window",
+    "qwen2",
+    "gemma3",
     "qwen3",
     "qwen3-yarn",
     "qwen3moe",
@@ -174,11 +176,15 @@ fn sized(
         experts,
         matrices: 0,
     };
-    let layers = if architecture.starts_with("qwen35") { 4 } else { 3 };
+    let layers = match architecture {
+        "gemma3" => 7,
+        "qwen35" | "qwen35moe" => 4,
+        _ => 3,
+    };
     model.metadata(layers, variant);
     model.tokenizer();
     model.matrix("token_embd", &[width, VOCABULARY], 2.0);
-    if architecture != "granitemoe" {
+    if !matches!(architecture, "granitemoe" | "gemma3") {
         model.matrix("output", &[width, VOCABULARY], 2.0);
     }
     model.vector("output_norm.weight", &[width], 0.6, 1.5);
@@ -220,6 +226,11 @@ impl Builder {
                 ("rope.scaling.type", text("yarn")),
                 ("rope.scaling.factor", float(4.0)),
                 ("rope.scaling.original_context_length", int(512)),
+            ]),
+            "gemma3" => keys.extend([
+                ("attention.sliding_window", int(8)),
+                ("rope.scaling.type", text("linear")),
+                ("rope.scaling.factor", float(8.0)),
             ]),
             "smallthinker" => keys.push(("expert_gating_func", int(2))),
             "qwen35" | "qwen35moe" => keys.extend([
@@ -285,7 +296,16 @@ impl Builder {
             self.matrix(&name("attn_k"), &[width, 64], 1.0);
             self.matrix(&name("attn_v"), &[width, 64], 1.0);
             self.matrix(&name("attn_output"), &[2 * width, width], 0.3);
-            if self.architecture.starts_with("qwen3") {
+            if self.architecture == "qwen2" {
+                for (part, len) in [("attn_q", 2 * width), ("attn_k", 64), ("attn_v", 64)] {
+                    self.vector(&name(&format!("{part}.bias")), &[len], -1.0, 1.0);
+                }
+            }
+            if self.architecture == "gemma3" {
+                self.vector(&name("post_attention_norm.weight"), &[width], 0.3, 0.9);
+                self.vector(&name("post_ffw_norm.weight"), &[width], 0.3, 0.9);
+            }
+            if self.architecture.starts_with("qwen3") || self.architecture == "gemma3" {
                 self.vector(&name("attn_q_norm.weight"), &[32], 0.6, 1.9);
                 self.vector(&name("attn_k_norm.weight"), &[32], 0.6, 1.9);
             }

@@ -63,5 +63,9 @@ fn the_library_has_the_commands_warnings() {
     options.context = Some(513);
     let session = nibmul::Session::open(&fixture.model, &options).unwrap();
     assert_eq!(session.warnings().len(), 2);
-    assert_eq!(fixture.json("inspect -c 513")["warnings"], serde_json::json!(session.warnings()));
+    let with_flags = session.warnings().iter().map(|it| it.replace("`Options::context`", "--ctx"));
+    assert_eq!(
+        fixture.json("inspect -c 513")["warnings"],
+        serde_json::Value::from_iter(with_flags)
+    );
 }

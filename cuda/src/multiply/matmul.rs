@@ -3,10 +3,11 @@
 use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Encoding;
 
-use super::{Effect, RawBank, RawSource, SOURCE_THREADS, Work};
+use super::{RawSlots, Work};
 use crate::grids::GridCopy;
 use crate::launch::Shape;
 use crate::matrix::CHUNK;
+use crate::operands::{Effect, RawSource, SOURCE_THREADS};
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix};
 
@@ -23,11 +24,12 @@ struct Encode {
 #[repr(C)]
 struct Matmul {
     weights: u64,
+    bias: u64,
     input: u64,
     out: u64,
     counts: u64,
     picks: u64,
-    bank: RawBank,
+    experts: RawSlots,
     grid: GridCopy,
     format: i32,
     effect: i32,
@@ -75,7 +77,7 @@ impl Gpu {
         work: &Work<'_>,
         inputs: &Encode,
         matrix: &Matrix,
-        effect: Effect,
+        effect: Effect<Matrix>,
         out: u64,
     ) {
         let (block_tokens, warp_rows) = if matrix.is_float() { (8, 4) } else { (64, 16) };
@@ -94,6 +96,7 @@ impl Gpu {
         let grid = self.grid(matrix.format).unwrap_or_default();
         let job = Matmul {
             weights: matrix.address,
+            bias: matrix.bias,
             input: match matrix.format.encoding() {
                 Encoding::Q8x32 => inputs.small,
                 Encoding::Q8x256 => inputs.large,
@@ -102,7 +105,7 @@ impl Gpu {
             out,
             counts: work.experts.map_or(0, |_| work.scratch.counts.address),
             picks: work.scratch.picks.address,
-            bank: work.raw_bank(),
+            experts: work.raw_slots(),
             grid: GridCopy::new(grid, 0),
             format: matrix.format_code(),
             effect,

@@ -5,17 +5,19 @@ use std::ffi::CStr;
 use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Encoding;
 
-use super::{Product, RawBank, RawSource, SOURCE_THREADS, Work};
-use crate::experts::{RawRoute, Routing};
+use super::{Product, RawSlots, Work};
+use crate::experts::{RawRoute, Route};
 use crate::grids::GridCopy;
 use crate::launch::Shape;
 use crate::matrix::CHUNK;
+use crate::operands::{RawSource, SOURCE_THREADS};
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix, Region};
 
 pub(crate) const MATVEC: &CStr = c"matvec";
 const MOST_TOKENS: usize = 4;
-const MOST_PRODUCTS: usize = 4;
+/// The most products in one call of [`Gpu::multiply`].
+pub const MOST_PRODUCTS: usize = 4;
 const MOST_GRIDS: usize = 2 * MOST_PRODUCTS;
 /// More than the kernel's own shared variables take.
 const STATIC_SHARED_BYTES: usize = 5 << 10;
@@ -27,6 +29,7 @@ const MOST_AHEAD_BYTES: usize = 8 << 20;
 #[repr(C)]
 struct Operand {
     weights: u64,
+    bias: u64,
     format: i32,
     unit_bytes: i32,
     grid_at: i32,
@@ -52,7 +55,7 @@ struct Matvec {
     source: RawSource,
     products: [RawProduct; MOST_PRODUCTS],
     chosen: u64,
-    bank: RawBank,
+    experts: RawSlots,
     route: RawRoute,
     arrivals: u64,
     tokens: i32,
@@ -95,6 +98,7 @@ fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Share
     for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
         *operand = Operand {
             weights: matrix.address,
+            bias: matrix.bias,
             format: matrix.format_code(),
             unit_bytes: matrix.bytes_of(unit_rows) as i32,
             grid_at: gpu.grid(matrix.format).map_or(0, |grid| shared.place(grid)),
@@ -121,7 +125,7 @@ impl Gpu {
     }
 
     /// Does the work in one launch, unless its tokens are too many or too long.
-    pub(super) fn try_matvec(&mut self, work: &Work<'_>, routing: Option<&Routing>) -> bool {
+    pub(super) fn try_matvec(&mut self, work: &Work<'_>, route: Option<&Route>) -> bool {
         // Each choice has blocks of its own, with one token.
         let (tokens, choices) = match work.experts {
             Some((_, routing)) => (1, routing.choices()),
@@ -151,9 +155,9 @@ impl Gpu {
         let job = Matvec {
             source: work.source.raw(),
             products,
-            chosen: work.experts.map_or(0, |(_, routing)| routing.raw().chosen),
-            bank: work.raw_bank(),
-            route: routing.map_or(RawRoute::zeroed(), Routing::raw),
+            chosen: work.experts.map_or(0, |(_, routing)| routing.chosen_address()),
+            experts: work.raw_slots(),
+            route: route.map_or(RawRoute::zeroed(), Route::raw),
             arrivals: work.scratch.arrivals.holding_words(1),
             tokens: tokens as i32,
             units: units as i32,

@@ -1,81 +1,23 @@
-//! Matrix products. A few tokens take `matvec.rs` and more take `matmul.rs`, with the same bits.
+//! Matrix products. A few tokens take the GEMV in `matvec.rs`, and more take the GEMM in
+//! `matmul.rs`. Both give the same bits.
 
 mod matmul;
 mod matvec;
 
 use bytemuck::{Pod, Zeroable};
-use nibmul_kernels::{Activation, Encoding};
+use nibmul_kernels::Encoding;
 
 pub(crate) use matvec::MATVEC;
+pub use matvec::MOST_PRODUCTS;
 
-use crate::experts::{Bank, Routing};
-use crate::launch::Shape;
-use crate::{Gpu, Matrix, Region, Scratch};
-
-/// The threads of the kernels that read a [`Source`].
-const SOURCE_THREADS: usize = 384;
-
-/// Rows of floats to multiply.
-#[derive(Clone, Copy, Debug)]
-pub struct Source {
-    pub values: Region,
-    pub rows: usize,
-    pub columns: usize,
-    /// The weights and the epsilon of an RMS norm that they pass through first.
-    pub norm: Option<(Region, f32)>,
-}
-
-/// What becomes of a product.
-#[derive(Clone, Copy, Debug)]
-pub enum Effect {
-    /// `out = scale * product`.
-    Store(f32),
-    /// `out += scale * product`.
-    Add(f32),
-    /// `out = activation(this matrix's product) * product`.
-    Gate(Matrix, Activation),
-}
+use crate::{Effect, ExpertSlots, Gpu, Matrix, Region, Route, Routing, Scratch, Source};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Product {
     pub matrix: Matrix,
-    pub effect: Effect,
+    pub effect: Effect<Matrix>,
     /// A row for each token or, for experts, for each choice.
     pub out: Region,
-}
-
-/// The kernels' `Source`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RawSource {
-    values: u64,
-    norm: u64,
-    epsilon: f32,
-    columns: i32,
-}
-
-impl Source {
-    fn raw(&self) -> RawSource {
-        let (norm, epsilon) = self
-            .norm
-            .map_or((0, 0.0), |(norm, epsilon)| (norm.holding_words(self.columns), epsilon));
-        let values = self.values.holding_words(self.rows * self.columns);
-        RawSource { values, norm, epsilon, columns: self.columns as i32 }
-    }
-}
-
-impl Effect {
-    /// The kernels' `Effect`, and its scale.
-    fn raw(&self) -> (i32, f32) {
-        match *self {
-            Self::Store(scale) => (0, scale),
-            Self::Add(scale) => (1, scale),
-            Self::Gate(_, Activation::Silu) => (2, 1.0),
-            Self::Gate(_, Activation::Relu) => (3, 1.0),
-            Self::Gate(_, Activation::Sigmoid) => (4, 1.0),
-            Self::Gate(_, other) => unreachable!("no architecture uses {other:?}"),
-        }
-    }
 }
 
 impl Product {
@@ -92,7 +34,7 @@ struct Work<'a> {
     source: &'a Source,
     products: &'a [Product],
     /// The matrices are then those of the expert in slot 0.
-    experts: Option<(&'a Bank, &'a Routing)>,
+    experts: Option<(&'a ExpertSlots, &'a Routing)>,
 }
 
 impl Work<'_> {
@@ -115,48 +57,39 @@ impl Work<'_> {
         product.out.holding_words(self.output_rows() * product.matrix.rows)
     }
 
-    fn raw_bank(&self) -> RawBank {
-        self.experts.map_or(RawBank::zeroed(), |(bank, routing)| RawBank {
-            slots: bank.slots.map_or(0, |slots| slots.holding_words(routing.experts)),
-            slot_bytes: bank.slot_bytes as u64,
+    fn raw_slots(&self) -> RawSlots {
+        self.experts.map_or(RawSlots::zeroed(), |(slots, routing)| RawSlots {
+            slots: slots.slot_of.map_or(0, |table| table.holding_words(routing.experts)),
+            slot_bytes: slots.slot_bytes as u64,
             sharing: (routing.choices() / self.source.rows) as i32,
             unused: 0,
         })
     }
 }
 
-/// The kernels' `Bank`.
+/// The kernels' `ExpertSlots`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct RawBank {
+struct RawSlots {
     slots: u64,
     slot_bytes: u64,
     sharing: i32,
     unused: i32,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Argmax {
-    values: u64,
-    out: u64,
-    len: i32,
-    unused: i32,
-}
-
 impl Gpu {
-    /// Multiplies `source` by up to four matrices, and then fills any `routing` from its logits.
+    /// Multiplies `source` by up to four matrices, and then runs any `route` on its logits.
     pub fn multiply(
         &mut self,
         scratch: &Scratch,
         source: &Source,
         products: &[Product],
-        routing: Option<&Routing>,
+        route: Option<&Route>,
     ) {
         let work = Work { scratch, source, products, experts: None };
-        if source.rows > 0 && !self.try_matvec(&work, routing) {
+        if source.rows > 0 && !self.try_matvec(&work, route) {
             self.matmul(&work);
-            routing.inspect(|routing| self.route(routing));
+            route.inspect(|route| self.route(route));
         }
     }
 
@@ -166,7 +99,7 @@ impl Gpu {
         scratch: &Scratch,
         source: &Source,
         product: Product,
-        experts: (&Bank, &Routing),
+        experts: (&ExpertSlots, &Routing),
     ) {
         assert!([experts.1.tokens, experts.1.choices()].contains(&source.rows));
         let work = Work { scratch, source, products: &[product], experts: Some(experts) };
@@ -174,12 +107,5 @@ impl Gpu {
             self.group(scratch, experts.1);
             self.matmul(&work);
         }
-    }
-
-    /// Writes the index of each row's first largest value, or `u32::MAX` if any is not finite.
-    pub fn argmax(&mut self, values: Region, rows: usize, len: usize, out: Region) {
-        let (values, out) = (values.holding_words(rows * len), out.holding_words(rows));
-        let job = Argmax { values, out, len: len as i32, unused: 0 };
-        self.pending.push(Shape::new(c"argmax", [rows, 1, 1], 1024), &job);
     }
 }

@@ -95,10 +95,10 @@ impl Problem {
     }
 
     fn on_gpu(&self, rig: &mut Rig, rng: &mut Rng) -> Vec<f32> {
-        let Case { heads: [query_heads, key_heads, size], len, window, rotated, pairing, .. } =
+        let Case { heads: [query_heads, kv_heads, size], len, window, rotated, pairing, .. } =
             self.case;
         let positions = window.map_or(len, |window| window + LONGEST_SPAN);
-        let shape = KvShape { query_heads, key_heads, size, positions };
+        let shape = KvShape { query_heads, kv_heads, size, positions };
         let attention = Attention {
             shape,
             cache: rig.put(&vec![0u8; 2 * shape.cache_bytes()]),

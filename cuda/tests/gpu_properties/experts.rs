@@ -1,23 +1,25 @@
 //! The experts chosen, their products and their sum are exact. Their weights are within 1e-6.
 
 use fastrand::Rng;
-use nibmul_cuda::{Bank, Effect, Product, Routing, ScratchSizes, Source};
+use nibmul_cuda::{
+    Effect, ExpertSlots, Product, Route, Routing, ScratchSizes, SharedExpert, Source,
+};
 use nibmul_kernels::{Encoding, Format, sigmoid};
 use proptest::prelude::*;
 
 use crate::problems::{seeded, uniform};
 use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_same_bits_for, assert_within};
 
-fn routing(rig: &mut Rig, tokens: usize, experts: usize, used: usize, sigmoid: bool) -> Routing {
-    let [logits, chosen, weights] = [experts, used, used].map(|len| rig.poison(tokens * len));
-    Routing { tokens, experts, used, sigmoid, logits, chosen, weights }
+fn routing(rig: &mut Rig, tokens: usize, experts: usize, used: usize) -> Routing {
+    let [chosen, weights] = [used, used].map(|len| rig.poison(tokens * len));
+    Routing { tokens, experts, used, chosen, weights }
 }
 
 /// Distinct experts for each token. Expert 0 is every token's first.
 fn random_routing(rig: &mut Rig, rng: &mut Rng, tokens: usize) -> (Routing, Vec<u32>) {
     let token = |_| [0, rng.u32(1..3), rng.u32(3..6)];
     let chosen: Vec<_> = (0..tokens).flat_map(token).collect();
-    (Routing { chosen: rig.put(&chosen), ..routing(rig, tokens, 7, 3, false) }, chosen)
+    (Routing { chosen: rig.put(&chosen), ..routing(rig, tokens, 7, 3) }, chosen)
 }
 
 proptest! {
@@ -34,11 +36,12 @@ proptest! {
             let mut integers = |len| (0..len).map(|_| rng.i8(-1..=1) as f32).collect::<Vec<_>>();
             let bytes = bytemuck::cast_slice(&integers(8 * experts)).to_vec();
             let (router, x) = (Weights { format: Format::F32, rows: experts, columns: 8, bytes }, integers(8 * tokens));
-            let routing = routing(rig, tokens, experts, used, gating);
+            let routing = routing(rig, tokens, experts, used);
+            let route = Route { logits: rig.poison(tokens * experts), sigmoid: gating, out: routing };
             let scratch = rig.scratch(ScratchSizes { tokens, columns: 8, ..Default::default() });
             let source = Source { values: rig.put(&x), rows: tokens, columns: 8, norm: None };
-            let product = Product { matrix: rig.matrix(&router), effect: Effect::Store(1.0), out: routing.logits };
-            rig.0.multiply(&scratch, &source, &[product], Some(&routing));
+            let product = Product { matrix: rig.matrix(&router), effect: Effect::Store(1.0), out: route.logits };
+            rig.0.multiply(&scratch, &source, &[product], Some(&route));
 
             let (chosen, weights) = (rig.get::<u32>(routing.chosen), rig.get::<f32>(routing.weights));
             for (token, logits) in router.times(&x).chunks(experts).enumerate() {
@@ -65,7 +68,8 @@ proptest! {
             [3 * width, 3, width, 1, width].map(|len| uniform(rng, tokens * len, 2.0));
         let routing = Routing { weights: rig.put(&weights), ..random_routing(rig, rng, tokens).0 };
         let [outputs_on_gpu, shared_on_gpu, gates_on_gpu, total] = [&outputs, &shared, &gates, &expected].map(|all| rig.put(all));
-        rig.0.combine(&routing, (outputs_on_gpu, width), has_shared.then_some([shared_on_gpu, gates_on_gpu]), (total, 0.3));
+        let shared_expert = SharedExpert { outputs: shared_on_gpu, gates: Some(gates_on_gpu) };
+        rig.0.combine(&routing, (outputs_on_gpu, width), has_shared.then_some(shared_expert), (Effect::Add(0.3), total));
 
         for (token, total) in expected.chunks_mut(width).enumerate() {
             let factor = if has_shared { sigmoid(gates[token]) } else { 0.0 };
@@ -90,11 +94,11 @@ fn each_choice_meets_its_expert_in_whichever_slot() {
             let slots: [i32; 7] =
                 if paged { [3, -1, 6, 0, -1, 1, 2] } else { [0, 1, 2, 3, 4, 5, 6] };
             let slot_bytes = experts[0].gpu_bytes() + 256;
-            let shelf = rig.poison(7 * slot_bytes / 4);
+            let region = rig.poison(7 * slot_bytes / 4);
             let mut in_slot_0 = None;
             for (expert, slot) in experts.iter().zip(slots).filter(|(_, slot)| *slot >= 0) {
                 let matrix =
-                    rig.matrix_in(shelf.slice(slot as usize * slot_bytes..shelf.bytes()), expert);
+                    rig.matrix_in(region.slice(slot as usize * slot_bytes..region.bytes()), expert);
                 in_slot_0 = in_slot_0.or((slot == 0).then_some(matrix));
             }
 
@@ -111,9 +115,9 @@ fn each_choice_meets_its_expert_in_whichever_slot() {
             };
             let (scratch, out) = (rig.scratch(sizes), rig.put(&vec![5f32; chosen.len() * rows]));
             let source = Source { values: rig.put(&x), rows: inputs, columns, norm: None };
-            let bank = Bank { slot_bytes, slots: paged.then(|| rig.put(&slots)) };
+            let in_slots = ExpertSlots { slot_bytes, slot_of: paged.then(|| rig.put(&slots)) };
             let product = Product { matrix: in_slot_0.unwrap(), effect: Effect::Store(1.0), out };
-            rig.0.multiply_experts(&scratch, &source, product, (&bank, &routing));
+            rig.0.multiply_experts(&scratch, &source, product, (&in_slots, &routing));
 
             for (choice, actual) in rig.get::<f32>(out).chunks(rows).enumerate() {
                 let (expert, input) = (chosen[choice] as usize, choice * inputs / chosen.len());

@@ -1,4 +1,4 @@
-//! Feeding two sequences to an operation that remembers, in batches of any size.
+//! Feeding two sequences to an operation that appends, in batches of any size.
 
 use fastrand::Rng;
 use nibmul_cuda::Span;

@@ -1,7 +1,7 @@
 //! Quantized products have the CPU's bits. Float products and norms are within 1e-5 of it.
 
 use fastrand::Rng;
-use nibmul_cuda::{Effect, Product, ScratchSizes, Source};
+use nibmul_cuda::{Effect, Matrix, Product, ScratchSizes, Source};
 use nibmul_kernels::{Activation, Encoding, Format};
 use proptest::prelude::*;
 
@@ -27,7 +27,7 @@ fn columns(rng: &mut Rng, format: Format) -> usize {
 fn multiply(
     rig: &mut Rig,
     (x, norm): (&[f32], Option<&[f32]>),
-    matrices: &[(&Weights, Effect)],
+    matrices: &[(&Weights, Effect<Matrix>)],
     before: f32,
 ) -> Vec<Vec<f32>> {
     let columns = matrices[0].0.columns;
@@ -35,7 +35,7 @@ fn multiply(
     let sizes = ScratchSizes { tokens, columns, normed_columns: columns, ..Default::default() };
     let (scratch, norm) = (rig.scratch(sizes), norm.map(|norm| (rig.put(norm), 1e-5)));
     let source = Source { values: rig.put(x), rows: tokens, columns, norm };
-    let product = |&(weights, effect): &(&Weights, Effect)| {
+    let product = |&(weights, effect): &(&Weights, Effect<Matrix>)| {
         let out = rig.put(&vec![before; tokens * weights.rows]);
         Product { matrix: rig.matrix(weights), effect, out }
     };
@@ -84,7 +84,7 @@ proptest! {
             let (x, rows) = (uniform(rng, tokens * 512, 0.01), rng.usize(1..70));
             let [gate, up, added, stored] =
                 [rows, rows, 9, 33].map(|rows| Weights::random(rng, formats.next().unwrap(), rows, 512));
-            let activation = rng.choice([Activation::Silu, Activation::Relu, Activation::Sigmoid]).unwrap();
+            let activation = rng.choice([Activation::Silu, Activation::Relu, Activation::Sigmoid, Activation::Gelu]).unwrap();
             let gating = Effect::Gate(rig.matrix(&gate), activation);
             let effects = [(&up, gating), (&added, Effect::Add(0.3)), (&stored, Effect::Store(0.7))];
             let actual = multiply(rig, (&x, None), &effects, 2.0);
@@ -94,6 +94,26 @@ proptest! {
             let total = updated(&vec![2.0; added.len()], |total| SCALAR.add_scaled(total, 0.3, &added));
             assert_same_bits(&actual[1], &total);
             assert_same_bits(&actual[2], &stored.iter().map(|value| value * 0.7).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn a_bias_is_added_before_the_effect(seed: u64) {
+        let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
+        for (format, tokens) in [(Format::Q4_K, 3), (Format::Q8_0, 9), (Format::F16, 2), (Format::F32, 9)] {
+            let (rows, x) = (rng.usize(1..70), uniform(rng, tokens * 256, 0.01));
+            let [(gate, gates), (up, ups)] = [(); 2].map(|()| {
+                let (weights, bias) = (Weights::random(rng, format, rows, 256), uniform(rng, rows, 1.0));
+                let mut expected = store(rig, &x, None, &weights);
+                expected.chunks_mut(rows).for_each(|token| SCALAR.add_scaled(token, 1.0, &bias));
+                (rig.matrix(&weights).with_bias(rig.put(&bias)), expected)
+            });
+            let scratch = rig.scratch(ScratchSizes { tokens, columns: 256, ..Default::default() });
+            let source = Source { values: rig.put(&x), rows: tokens, columns: 256, norm: None };
+            let product = Product { matrix: up, effect: Effect::Gate(gate, Activation::Gelu), out: rig.poison(ups.len()) };
+            rig.0.multiply(&scratch, &source, &[product], None);
+            assert_same_bits(&rig.get(product.out), &updated(&ups, |ups| SCALAR.gate(Activation::Gelu, &gates, ups)));
         }
     }
 

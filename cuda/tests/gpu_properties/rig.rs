@@ -24,7 +24,7 @@ impl Rig {
 
     /// An allocation of its own, so that the emulator sees any access beyond it.
     pub fn put<T: Pod>(&mut self, values: &[T]) -> Region {
-        let region = self.0.allocate(|carver| carver.take(size_of_val(values))).unwrap();
+        let region = self.0.allocate(|arena| arena.take(size_of_val(values))).unwrap();
         self.0.upload(region, bytemuck::cast_slice(values)).unwrap();
         region
     }
@@ -40,7 +40,7 @@ impl Rig {
     }
 
     pub fn scratch(&mut self, sizes: ScratchSizes<'_>) -> Scratch {
-        let scratch = self.0.allocate(|carver| Scratch::new(carver, &sizes)).unwrap();
+        let scratch = self.0.allocate(|arena| Scratch::new(arena, &sizes)).unwrap();
         self.0.prepare(&scratch).unwrap();
         scratch
     }

@@ -51,6 +51,15 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(0.0 - x))
 }
 
+/// `(1 + tanh(z)) / 2` is `sigmoid(2 * z)`, so GELU is `x` times the sigmoid of a cubic. These are
+/// that cubic's coefficients of `x^3` and of `x`.
+pub const GELU_CUBIC: [f32; 2] = [0.071_354_814, 1.595_769_2];
+
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    x / (1.0 + exp(0.0 - x * (x * x).mul_add(GELU_CUBIC[0], GELU_CUBIC[1])))
+}
+
 /// The weight of a score that is `-x` below the largest.
 #[inline(always)]
 pub fn softmax_weight(x: f32) -> f32 {

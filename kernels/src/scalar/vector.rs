@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::math::{SUM_LANES, fold_lanes, sigmoid, silu, softmax_weight};
+use super::math::{SUM_LANES, fold_lanes, gelu, sigmoid, silu, softmax_weight};
 use crate::attention::Partial;
 use crate::{Activation, Rope};
 
@@ -38,6 +38,7 @@ pub fn gate(activation: Activation, gates: &[f32], values: &mut [f32]) {
         *value = match activation {
             Activation::Silu => *value * silu(gate),
             Activation::Sigmoid => *value * sigmoid(gate),
+            Activation::Gelu => *value * gelu(gate),
             Activation::Relu if gate <= 0.0 => 0.0,
             Activation::Relu => *value * gate,
         };

@@ -1,7 +1,9 @@
 //! Functions of one register, and the sixteen-lane sum.
 
 use super::Simd;
-use crate::scalar::math::{EXP_LIMIT, EXP_SERIES, LN_2, ROUNDER, SOFTMAX_FLOOR, SUM_LANES};
+use crate::scalar::math::{
+    EXP_LIMIT, EXP_SERIES, GELU_CUBIC, LN_2, ROUNDER, SOFTMAX_FLOOR, SUM_LANES,
+};
 
 #[inline(always)]
 fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
@@ -25,6 +27,12 @@ fn exp_in_range<S: Simd>(s: S, x: S::Float) -> S::Float {
 #[inline(always)]
 pub fn logistic<S: Simd>(s: S, numerator: S::Float, x: S::Float) -> S::Float {
     s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+#[inline(always)]
+pub fn gelu<S: Simd>(s: S, x: S::Float) -> S::Float {
+    let slope = s.fma(s.mul(x, x), s.splat(GELU_CUBIC[0]), s.splat(GELU_CUBIC[1]));
+    logistic(s, x, s.mul(x, slope))
 }
 
 /// `x` is never positive, and what lies below the floor is discarded, so it needs no clamp.

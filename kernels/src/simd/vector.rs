@@ -1,7 +1,7 @@
 //! Operations on one vector.
 
 use super::Simd;
-use super::math::{Sum, logistic, softmax_weight};
+use super::math::{Sum, gelu, logistic, softmax_weight};
 use crate::attention::Partial;
 use crate::scalar::math::SUM_LANES;
 use crate::scalar::vector as scalar;
@@ -52,6 +52,7 @@ pub fn gate<S: Simd>(s: S, activation: Activation, gates: &[f32], values: &mut [
     let rest = match activation {
         Activation::Silu => update!(s, values, gates, |x, g| s.mul(x, logistic(s, g, g))),
         Activation::Sigmoid => update!(s, values, gates, |x, g| s.mul(x, logistic(s, one, g))),
+        Activation::Gelu => update!(s, values, gates, |x, g| s.mul(x, gelu(s, g))),
         Activation::Relu => {
             update!(s, values, gates, |x, g| s.zero_if_at_most(g, zero, s.mul(x, g)))
         }

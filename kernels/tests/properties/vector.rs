@@ -38,10 +38,14 @@ proptest! {
         let rng = &mut Rng::with_seed(seed);
         let (x, gates) = (uniform(rng, len, 3.0), uniform(rng, len, limit));
         type Function = fn(f64) -> f64;
-        let functions: [(_, Function); 3] = [
+        let functions: [(_, Function); 4] = [
             (Activation::Silu, |g| g / (1.0 + (-g).exp())),
             (Activation::Sigmoid, |g| 1.0 / (1.0 + (-g).exp())),
             (Activation::Relu, |g| g.max(0.0)),
+            (Activation::Gelu, |g| {
+                let inner = (2.0 / std::f64::consts::PI).sqrt() * (g + 0.044715 * g.powi(3));
+                g / 2.0 * (1.0 + inner.tanh())
+            }),
         ];
         for (activation, function) in functions {
             let actual = same_everywhere(|k| updated(&x, |x| k.gate(activation, &gates, x)));

@@ -2,16 +2,17 @@
 
 use nibmul_kernels::{Activation, Grid, Kernels, exp, sigmoid};
 
-use super::{Cores, View};
-use crate::device::Recurrence;
+use super::buffers::View;
+use super::cores::Cores;
+use crate::program::DeltaNet;
 
 impl Cores {
-    /// Turns one sequence's `channels` into its queries, keys and values.
-    pub fn convolve(&mut self, net: &Recurrence, state: &mut [f32], channels: Grid<'_>) {
-        let Self { kernels, weights, pool, epsilon, .. } = self;
+    /// Convolves one sequence's `channels` in place, which gives its queries, keys and values.
+    pub fn convolve(&mut self, net: &DeltaNet, state: &mut [f32], channels: Grid<'_>) {
+        let Self { kernels, weights, pool } = self;
         let (size, tokens, history) =
-            (net.size, channels.tokens(), &mut state[..net.history_len()]);
-        let taps = weights.vector(net.taps).chunks(Kernels::CONVOLUTION_TAPS * size);
+            (net.head_size, channels.tokens(), &mut state[..net.conv_state_len()]);
+        let taps = weights.vector(net.conv_taps).chunks(Kernels::CONVOLUTION_TAPS * size);
         let histories = history.chunks_mut((Kernels::CONVOLUTION_TAPS - 1) * size);
         let strips = channels.strips(size);
         pool.for_each(
@@ -23,7 +24,8 @@ impl Cores {
                     if head < 2 * net.key_heads {
                         let length =
                             if head < net.key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 };
-                        let scale = length / (kernels.sum_of_squares(values) + *epsilon).sqrt();
+                        let scale =
+                            length / (kernels.sum_of_squares(values) + net.norm.epsilon).sqrt();
                         values.iter_mut().for_each(|value| *value *= scale);
                     }
                 }
@@ -31,16 +33,17 @@ impl Cores {
         );
     }
 
-    /// Advances its `state` over them. `steps` and `rates` have one value for each head.
-    pub fn recur(
+    /// Advances its `state` over those by the delta rule. `alphas` and `betas` have one value for each head.
+    pub fn delta_rule(
         &mut self,
-        net: &Recurrence,
+        net: &DeltaNet,
         state: &mut [f32],
-        [channels, gates, steps, rates]: [View<'_>; 4],
+        [channels, gates, alphas, betas]: [View<'_>; 4],
         out: Grid<'_>,
     ) {
-        let Self { kernels, weights, pool, epsilon, .. } = self;
-        let (size, tokens, matrices) = (net.size, out.tokens(), &mut state[net.history_len()..]);
+        let Self { kernels, weights, pool } = self;
+        let (size, tokens, matrices) =
+            (net.head_size, out.tokens(), &mut state[net.conv_state_len()..]);
         let strips = out.strips(size);
         pool.for_each(
             strips.zip(matrices.chunks_mut(size * size)).enumerate(),
@@ -51,11 +54,11 @@ impl Cores {
                     head / (net.value_heads / net.key_heads)
                 };
                 let (decay_rate, bias) =
-                    (weights.vector(net.decay_rates)[head], weights.vector(net.step_biases)[head]);
+                    (weights.vector(net.decay_rates)[head], weights.vector(net.alpha_biases)[head]);
                 for token in 0..tokens {
                     let query_and_key = [key_head, net.key_heads + key_head]
                         .map(|at| channels.part(token, at, size));
-                    let decay = exp(decay_rate * softplus(steps.part(token, head, 1)[0] + bias));
+                    let decay = exp(decay_rate * softplus(alphas.part(token, head, 1)[0] + bias));
                     let value = strip.token(token);
                     value.copy_from_slice(channels.part(token, 2 * net.key_heads + head, size));
                     kernels.delta_step(
@@ -63,9 +66,9 @@ impl Cores {
                         query_and_key,
                         value,
                         decay,
-                        sigmoid(rates.part(token, head, 1)[0]),
+                        sigmoid(betas.part(token, head, 1)[0]),
                     );
-                    kernels.rms_norm(value, weights.vector(net.norm), *epsilon);
+                    kernels.rms_norm(value, weights.vector(net.norm.weight), net.norm.epsilon);
                     kernels.gate(Activation::Silu, gates.part(token, head, size), value);
                 }
             },

@@ -1,126 +1,54 @@
-//! Routing, and running each chosen expert once on all of its tokens.
+//! Running each chosen expert once on all of its tokens. A *row* is one token in one expert.
 //!
 //! Experts run in the order in which their weights arrive. Their outputs are kept apart and then
 //! added in the router's order, so the disk's timing changes no bit.
 
-use nibmul_kernels::{Grid, Input, Kernels, sigmoid};
+use nibmul_kernels::{Grid, Input, Kernels};
 
-use super::cores::run_tokens;
-use super::project::{Gated, Product, Rows, claims};
-use super::{Activations, Cores, View};
-use crate::device::{Demands, Gating, Mixture, Pool};
+use super::buffers::View;
+use super::cores::{Cores, run_tokens};
+use super::matmul::{Encoded, Gated, Product, Rows, claims};
+use super::routing::Groups;
+use crate::device::Pool;
 use crate::error::Result;
+use crate::program::{Moe, Program};
 use crate::sys::{Arena, Buffer};
-use crate::weights::{Wave, Weights};
+use crate::weights::{ExpertPart, Wave, Weights};
 
-/// Where one expert's tokens are.
-#[derive(Clone, Copy, Default)]
-struct Places {
-    count: usize,
-    /// The first of them in `picks`, `hidden` and `outputs`.
-    pick: usize,
-    hidden: usize,
-    output: usize,
-}
-
-/// A batch's choices, and the experts' intermediate values. A *row* is one token in one expert.
-pub(super) struct Routing {
-    tokens: usize,
-    /// By token, then rank: the expert, its weight, and the token's place among the expert's.
-    chosen: Buffer<u32>,
-    weights: Buffer<f32>,
-    places: Buffer<u32>,
-    /// The tokens of each expert in turn.
-    picks: Buffer<u32>,
-    rows: Vec<Places>,
-    distinct: Vec<usize>,
+/// The experts' intermediate values.
+pub(super) struct ExpertScratch {
     wave: Wave,
-    /// One token's choice, and the distinct experts of all, in a guess at the next layer.
-    guess: (Vec<u32>, Vec<f32>),
-    guessed: Vec<usize>,
-    /// For a few experts at a time, so that they stay in cache.
+    /// These hold only a few experts at a time, so that they stay in the CPU's cache.
     gates: Buffer<f32>,
     ups: Buffer<f32>,
-    /// Every row's encoded input to its down matrix, and its output.
+    /// Every row's quantized input to its down matrix, and for each expert, its first row there.
     hidden: Buffer<u32>,
+    first_hidden: Vec<usize>,
+    /// The same for the outputs.
     outputs: Buffer<f32>,
+    first_output: Vec<usize>,
 }
 
-impl Routing {
-    pub fn new(arena: &mut Arena, demands: &Demands, batch: usize) -> Self {
-        let rows = batch * demands.experts_used;
-        let rows_at_once = batch.max(rows.min(64));
+impl ExpertScratch {
+    pub fn new(arena: &mut Arena, program: &Program, batch: usize) -> Self {
+        let experts = program.largest_moe(|moe| moe.weights.count);
+        let at_once = program.largest_moe(|moe| {
+            batch.max((batch * moe.used).min(64)) * moe.weights.down.first.columns
+        });
+        let hidden_words = program.largest_moe(|moe| {
+            let down = moe.weights.down.first;
+            moe.used * down.format.encoding().words(down.columns)
+        });
+        let outputs = program.largest_moe(|moe| moe.used * moe.weights.down.first.rows);
         Self {
-            tokens: 0,
-            chosen: arena.take(rows),
-            weights: arena.take(rows),
-            places: arena.take(rows),
-            picks: arena.take(rows),
-            rows: vec![Places::default(); demands.experts],
-            distinct: Vec::with_capacity(demands.experts),
-            wave: Wave::new(demands.experts),
-            guess: (vec![0; demands.experts_used], vec![0.0; demands.experts_used]),
-            guessed: Vec::with_capacity(demands.experts),
-            gates: arena.take(rows_at_once * demands.expert_hidden),
-            ups: arena.take(rows_at_once * demands.expert_hidden),
-            hidden: arena.take(rows * demands.expert_hidden_words),
-            outputs: arena.take(rows * demands.width),
+            wave: Wave::new(experts),
+            gates: arena.take(at_once),
+            ups: arena.take(at_once),
+            hidden: arena.take(batch * hidden_words),
+            first_hidden: vec![0; experts],
+            outputs: arena.take(batch * outputs),
+            first_output: vec![0; experts],
         }
-    }
-
-    /// Sorts the first `len` choices by expert.
-    fn group(&mut self, len: usize, used: usize) {
-        self.rows.fill(Places::default());
-        for (&expert, place) in self.chosen[..len].iter().zip(&mut self.places[..]) {
-            *place = self.rows[expert as usize].count as u32;
-            self.rows[expert as usize].count += 1;
-        }
-        self.distinct.clear();
-        let mut next = 0;
-        for (expert, rows) in self.rows.iter_mut().enumerate().filter(|(_, rows)| rows.count > 0) {
-            self.distinct.push(expert);
-            rows.pick = next;
-            next += rows.count;
-        }
-        for (index, (&expert, &place)) in
-            self.chosen[..len].iter().zip(&self.places[..]).enumerate()
-        {
-            self.picks[self.rows[expert as usize].pick + place as usize] = (index / used) as u32;
-        }
-    }
-}
-
-/// Writes the experts with the largest logits, best first and ties by index, and their weights.
-fn choose(
-    kernels: Kernels,
-    gating: Gating,
-    logits: &[f32],
-    chosen: &mut [u32],
-    weights: &mut [f32],
-) {
-    for (expert, &logit) in logits.iter().enumerate() {
-        let filled = expert.min(chosen.len());
-        let rank =
-            filled - weights[..filled].iter().rev().take_while(|&&kept| logit > kept).count();
-        if rank < chosen.len() {
-            let moved = rank..filled.min(chosen.len() - 1);
-            chosen.copy_within(moved.clone(), rank + 1);
-            weights.copy_within(moved, rank + 1);
-            (chosen[rank], weights[rank]) = (expert as u32, logit);
-        }
-    }
-    match gating {
-        // A softmax over all, divided by the sum of the chosen, is a softmax over the chosen.
-        Gating::Softmax => kernels.softmax(weights),
-        Gating::Sigmoid => {
-            weights.iter_mut().for_each(|weight| *weight = sigmoid(*weight));
-            let sum = weights.iter().sum::<f32>().max(1.0 / 16_384.0);
-            weights.iter_mut().for_each(|weight| *weight /= sum);
-        }
-    }
-    // A NaN loses every comparison, and would otherwise vanish here.
-    if logits.iter().any(|logit| logit.is_nan()) {
-        weights.fill(f32::NAN);
     }
 }
 
@@ -140,115 +68,96 @@ fn read_and_multiply<R: Rows>(
 }
 
 impl Cores {
-    /// Chooses each token's experts from the router's logits, and asks for them.
-    pub fn route(&mut self, mixture: &Mixture, logits: View<'_>) {
-        let (routing, used) = (&mut self.scratch.routing, mixture.used);
-        routing.tokens = logits.tokens();
-        let choices = routing.chosen.chunks_mut(used).zip(routing.weights.chunks_mut(used));
-        for (logits, (chosen, weights)) in logits.values.chunks(logits.width).zip(choices) {
-            choose(self.kernels, mixture.gating, logits, chosen, weights);
-        }
-        let len = routing.tokens * used;
-        routing.group(len, used);
-        self.weights.request(&mixture.bank, &routing.distinct, &routing.chosen[..len], used);
-    }
-
-    /// Lets the cache read ahead the experts that these logits would choose.
-    pub fn guess_route(&mut self, mixture: &Mixture, logits: View<'_>) {
-        let Routing { guess, guessed, .. } = &mut self.scratch.routing;
-        // The lower ranks are wrong too often to be worth their reads.
-        let ranks = (5 * mixture.used).div_ceil(8);
-        let (chosen, weights) = (&mut guess.0[..ranks], &mut guess.1[..ranks]);
-        guessed.clear();
-        for logits in logits.values.chunks(logits.width) {
-            choose(self.kernels, mixture.gating, logits, chosen, weights);
-            for &expert in &*chosen {
-                if !guessed.contains(&(expert as usize)) {
-                    guessed.push(expert as usize);
-                }
-            }
-        }
-        self.weights.guess(&mixture.bank, guessed);
-    }
-
-    /// Runs the experts that `route` chose on `x`. With `add`, their weighted sum is added to `out`.
+    /// Runs the requested experts on `x`, and leaves their outputs in the `scratch`.
     pub fn run_experts(
         &mut self,
-        mixture: &Mixture,
+        moe: &Moe,
+        groups: &Groups,
+        scratch: &mut ExpertScratch,
+        encoded: &mut Encoded,
         x: View<'_>,
-        add: bool,
-        out: &mut Activations,
     ) -> Result<()> {
-        let [gate, up, _] = mixture.bank.first.map(|extent| extent.format.encoding());
-        self.scratch
-            .encoded
-            .fill(&mut self.pool, self.kernels, x, |encoding| encoding == gate || encoding == up);
+        let needed = [moe.weights.gate, moe.weights.up].map(|part| part.first.format.encoding());
+        encoded.fill(&mut self.pool, self.kernels, x, |encoding| needed.contains(&encoding));
         let (mut hidden_rows, mut output_rows) = (0, 0);
-        while self.weights.next_wave(&mut self.scratch.routing.wave)? {
+        while self.weights.next_wave(&mut scratch.wave)? {
             let mut started = 0;
-            while started < self.scratch.routing.wave.starting.len() {
-                started += self.start_experts(mixture, x, started, &mut hidden_rows);
+            while started < scratch.wave.starting.len() {
+                started += self.start_experts(
+                    moe,
+                    groups,
+                    scratch,
+                    (encoded, x),
+                    started,
+                    &mut hidden_rows,
+                );
             }
-            self.finish_experts(mixture, &mut output_rows);
+            self.finish_experts(moe, groups, scratch, &mut output_rows);
         }
-
-        let (kernels, routing, width, run) =
-            (self.kernels, &self.scratch.routing, x.width, run_tokens(x.width));
-        self.pool.for_each(
-            out.reshape(routing.tokens, width).chunks_mut(run * width).enumerate(),
-            |(index, out)| {
-                if !add {
-                    out.fill(0.0);
-                }
-                for (token, out) in (index * run..).zip(out.chunks_mut(width)) {
-                    for choice in token * mixture.used..(token + 1) * mixture.used {
-                        let row = routing.rows[routing.chosen[choice] as usize].output
-                            + routing.places[choice] as usize;
-                        kernels.add_scaled(
-                            out,
-                            routing.weights[choice],
-                            &routing.outputs[row * width..][..width],
-                        );
-                    }
-                }
-            },
-        );
         Ok(())
     }
 
-    /// Gate, up and activation for as many of the wave's starting experts as fit, from number
-    /// `first`. Returns how many that was.
+    /// Writes the sum of those outputs by their `weights`, or with `add`, adds it to `out`.
+    pub fn combine_experts(
+        &mut self,
+        groups: &Groups,
+        scratch: &ExpertScratch,
+        weights: View<'_>,
+        add: bool,
+        out: &mut [f32],
+    ) {
+        let Some(width) = out.len().checked_div(weights.tokens()) else { return };
+        let (kernels, used, run) = (self.kernels, weights.width, run_tokens(width));
+        self.pool.for_each(out.chunks_mut(run * width).enumerate(), |(index, out)| {
+            if !add {
+                out.fill(0.0);
+            }
+            for (token, out) in (index * run..).zip(out.chunks_mut(width)) {
+                for choice in token * used..(token + 1) * used {
+                    let (expert, place) = groups.choice(choice);
+                    let output = &scratch.outputs[(scratch.first_output[expert] + place) * width..];
+                    kernels.add_scaled(out, weights.values[choice], &output[..width]);
+                }
+            }
+        });
+    }
+
+    /// Runs gate, up and the activation for as many of the wave's starting experts as fit, from
+    /// number `first`. Returns how many that was.
     fn start_experts(
         &mut self,
-        mixture: &Mixture,
-        x: View<'_>,
+        moe: &Moe,
+        groups: &Groups,
+        scratch: &mut ExpertScratch,
+        (encoded, x): (&Encoded, View<'_>),
         first: usize,
         hidden_rows: &mut usize,
     ) -> usize {
-        let Self { kernels, weights, pool, scratch, .. } = self;
-        let Routing { wave, rows, picks, gates, ups, hidden, .. } = &mut scratch.routing;
-        let down = mixture.bank.first[2];
+        let Self { kernels, weights, pool } = self;
+        let ExpertScratch { wave, gates, ups, hidden, first_hidden, .. } = scratch;
+        let down = moe.weights.down.first;
         let (width, mut total, mut count) = (down.columns, 0, 0);
         for &expert in &wave.starting[first..] {
-            if (total + rows[expert].count) * width > gates.len() {
+            let rows = groups.tokens_of(expert).len();
+            if (total + rows) * width > gates.len() {
                 break;
             }
-            rows[expert].hidden = *hidden_rows + total;
-            (total, count) = (total + rows[expert].count, count + 1);
+            first_hidden[expert] = *hidden_rows + total;
+            (total, count) = (total + rows, count + 1);
         }
         let (gates, ups) = (&mut gates[..total * width], &mut ups[..total * width]);
 
-        let mut outs = [Grid::new(gates, width), Grid::new(ups, width)];
+        let (mut gate_rows, mut up_rows) = (Grid::new(gates, width), Grid::new(ups, width));
         let products = wave.starting[first..][..count].iter().map(|&expert| {
-            let Places { pick, count, .. } = rows[expert];
-            let [gate, up] = [0, 1].map(|part| {
-                let matrix = weights.expert(&mixture.bank, expert, part);
-                let input = scratch.encoded.input(x, matrix.format().encoding());
-                let input = input.pick(&picks[pick..][..count]);
-                let scale = weights.scale(mixture.bank.scales[part], expert);
-                Product { matrix, scale, input, out: outs[part].take_tokens(count) }
+            let tokens = groups.tokens_of(expert);
+            let parts = [(ExpertPart::Gate, &mut gate_rows), (ExpertPart::Up, &mut up_rows)];
+            let [gate, up] = parts.map(|(part, out)| {
+                let matrix = weights.expert(&moe.weights, expert, part);
+                let input = encoded.input(x, matrix.format().encoding()).pick(tokens);
+                let scale = weights.scale(moe.weights.part(part).scales, expert);
+                Product { matrix, scale, bias: None, input, out: out.take_tokens(tokens.len()) }
             });
-            Gated { gate, up, activation: mixture.activation }
+            Gated { gate, up, activation: moe.activation }
         });
         read_and_multiply(pool, *kernels, weights, total * width, products);
 
@@ -262,47 +171,35 @@ impl Cores {
         count
     }
 
-    /// The down projections of the wave's finishing experts.
-    fn finish_experts(&mut self, mixture: &Mixture, output_rows: &mut usize) {
-        let Routing { wave, rows, hidden, outputs, .. } = &mut self.scratch.routing;
-        let (down, first) = (mixture.bank.first[2], *output_rows);
+    /// Runs the down projections of the wave's finishing experts.
+    fn finish_experts(
+        &mut self,
+        moe: &Moe,
+        groups: &Groups,
+        scratch: &mut ExpertScratch,
+        output_rows: &mut usize,
+    ) {
+        let ExpertScratch { wave, hidden, first_hidden, outputs, first_output, .. } = scratch;
+        let (down, first) = (moe.weights.down.first, *output_rows);
         for &expert in &wave.finishing {
-            rows[expert].output = *output_rows;
-            *output_rows += rows[expert].count;
+            first_output[expert] = *output_rows;
+            *output_rows += groups.tokens_of(expert).len();
         }
         let outputs = &mut outputs[first * down.rows..*output_rows * down.rows];
         let (len, mut out) = (outputs.len(), Grid::new(outputs, down.rows));
-        let stride = down.format.encoding().words(down.columns);
+        let (encoding, stride) =
+            (down.format.encoding(), down.format.encoding().words(down.columns));
         let products = wave.finishing.iter().map(|&expert| {
-            let words = &hidden[rows[expert].hidden * stride..][..rows[expert].count * stride];
+            let rows = groups.tokens_of(expert).len();
+            let words = &hidden[first_hidden[expert] * stride..][..rows * stride];
             Product {
-                matrix: self.weights.expert(&mixture.bank, expert, 2),
-                scale: self.weights.scale(mixture.bank.scales[2], expert),
-                input: Input::new(down.format.encoding(), down.columns, words),
-                out: out.take_tokens(rows[expert].count),
+                matrix: self.weights.expert(&moe.weights, expert, ExpertPart::Down),
+                scale: self.weights.scale(moe.weights.down.scales, expert),
+                bias: None,
+                input: Input::new(encoding, down.columns, words),
+                out: out.take_tokens(rows),
             }
         });
         read_and_multiply(&mut self.pool, self.kernels, &self.weights, len, products);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ties_go_to_the_lower_expert() {
-        let (mut chosen, mut weights) = ([0; 3], [0.0; 3]);
-        choose(
-            Kernels::best(),
-            Gating::Softmax,
-            &[1.0, 5.0, 2.0, 5.0, 2.0, 0.0],
-            &mut chosen,
-            &mut weights,
-        );
-        assert_eq!(chosen, [1, 3, 2]);
-        assert!(
-            (weights[2] - 1.0 / (1.0 + 2.0 * 3f32.exp())).abs() < 1e-7 && weights[0] == weights[1]
-        );
     }
 }

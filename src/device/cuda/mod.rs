@@ -1,56 +1,36 @@
-//! An NVIDIA GPU as a device. Its operations only record launches, so that a whole pass of decode
-//! can start as one graph when its logits are asked for.
+//! An NVIDIA GPU as a device. Its steps only record launches, so that a whole pass of decode can
+//! start as one CUDA graph when its logits are asked for.
 
-mod experts;
+mod executor;
 mod feed;
 mod layout;
-mod load;
-mod needs;
 mod pager;
+mod program;
+mod steps;
 mod upload;
 
 use std::ops::Range;
 
-use nibmul_cuda::{
-    Attention, AttentionInputs, DeltaNet, Effect, Gpu, Matrix, Product, Region, Source,
-};
+use nibmul_cuda::{Gpu, Region};
 
-use feed::{Fed, Feed};
-use layout::{Memories, Resident, Shelf, Workspace};
-pub use needs::Needs;
-use pager::Pager;
-use upload::Uploader;
-
-use super::{Batch, Capacity, Demands, Device, Experts, Glu, Heads, Recurrence, Span, Tokens};
+use self::executor::Executor;
+use self::pager::Pager;
+pub use self::program::CudaProgram;
+use self::steps::Step;
+use super::{Batch, ContextParams, Device};
 use crate::error::{Error, Result};
-use crate::weights::{CacheStats, Dense, Table, Traffic, Vector};
+use crate::program::Schedule;
+use crate::setting::Setting;
+use crate::weights::{CacheStats, SizeClass, Traffic};
 
-/// Passes of up to this many tokens come again and again, as when guesses are checked.
+/// Passes of up to this many tokens come again and again, as when drafts are checked.
 const REPLAYED_TOKENS: usize = 8;
 
 pub struct Cuda {
-    /// First, so that it lets go of the pinned buffers before they are freed.
-    gpu: Gpu,
-    feed: Feed,
-    pager: Option<Pager>,
-    /// Without a pager, only the owner of its pinned buffers.
-    _idle_uploader: Option<Uploader>,
-    memories: Memories,
-    work: Workspace,
-    resident: Resident,
-    shelves: Vec<Shelf>,
-    demands: Demands,
-    capacity: Capacity,
-    spans: Vec<Span>,
-    fed: Fed,
-    projected: [Region; 4],
-    /// In the stream.
-    tokens: usize,
-    /// `normed` is never stored: each product applies these weights as it reads the stream.
-    norm: Option<Vector>,
+    schedule: Schedule<Step>,
+    executor: Executor,
     /// Whether the recorded launches are worth a graph.
     replays: bool,
-    resident_hits: u64,
 }
 
 impl From<nibmul_cuda::Error> for Error {
@@ -59,213 +39,96 @@ impl From<nibmul_cuda::Error> for Error {
     }
 }
 
+/// The error for a GPU that cannot be opened.
+pub fn unusable(error: nibmul_cuda::Error) -> Error {
+    Error::Gpu(format!("cannot use CUDA, because {error}: use {}", Setting::Cpu))
+}
+
 impl Cuda {
-    fn vector(&self, vector: Vector) -> Region {
-        self.resident.vectors[vector.0]
+    /// With no `classes`, every expert is resident.
+    pub fn load(
+        gpu: Gpu,
+        program: CudaProgram<'_>,
+        params: &ContextParams,
+        classes: &[SizeClass],
+        keep_table: bool,
+    ) -> Result<Self> {
+        let (schedule, executor) = program.upload(gpu, params, classes, keep_table)?;
+        Ok(Self { schedule, executor, replays: false })
     }
 
-    fn matrix(&self, dense: &Dense) -> Matrix {
-        layout::matrix_in(self.resident.dense[dense.id], &dense.extent)
+    /// Records the head, and returns where its logits will be.
+    fn run_head(&mut self, outputs: Range<usize>) -> Result<Region> {
+        self.executor.run(&self.schedule.head, outputs)?;
+        Ok(self.executor.work.region(self.schedule.layout.logits))
     }
 
-    fn normed(&self) -> Source {
-        let norm = self.norm.map(|weights| (self.vector(weights), self.demands.epsilon));
-        Source { values: self.fed.stream, rows: self.tokens, columns: self.demands.width, norm }
-    }
-
-    fn stored(&self, dense: &Dense, out: Region) -> Product {
-        Product { matrix: self.matrix(dense), effect: Effect::Store(1.0), out }
-    }
-
-    fn gated(&self, glu: &Glu) -> Product {
-        let effect = Effect::Gate(self.matrix(&glu.gate), glu.activation);
-        Product { matrix: self.matrix(&glu.up), effect, out: self.work.branch }
-    }
-
-    fn multiply_mixed(&mut self, dense: &Dense, effect: Effect, out: Region) {
-        let columns = dense.extent.columns;
-        let source = Source { values: self.work.branch, rows: self.tokens, columns, norm: None };
-        let product = Product { matrix: self.matrix(dense), effect, out };
-        self.gpu.multiply(&self.work.scratch, &source, &[product], None);
-    }
-
-    /// The stream's outputs, one after another, and how many they are.
-    fn gather_outputs(&mut self) -> Result<(Region, usize)> {
-        if self.spans.iter().all(|span| span.outputs == span.tokens) {
-            return Ok((self.fed.stream, self.tokens));
-        }
-        let (width, mut end, mut kept) = (self.demands.width, 0, 0);
-        for span in &self.spans {
-            end += span.tokens;
-            let to = self.work.branch.rows(kept..kept + span.outputs, width);
-            self.gpu.copy(to, self.fed.stream.rows(end - span.outputs..end, width))?;
-            kept += span.outputs;
-        }
-        self.replays = false;
-        Ok((self.work.branch, kept))
-    }
-
-    fn multiply_head(&mut self, norm: Vector, head: &Dense, divisor: f32, outputs: Range<usize>) {
-        self.norm = Some(norm);
-        let (rows, values) = (outputs.len(), self.fed.stream.rows(outputs, self.demands.width));
-        let source = Source { values, rows, ..self.normed() };
-        let effect = Effect::Store(1.0 / divisor);
-        let product = Product { matrix: self.matrix(head), effect, out: self.work.branch };
-        self.gpu.multiply(&self.work.scratch, &source, &[product], None);
-    }
-
-    /// Runs the pass, and fetches its result.
-    fn receive(&mut self, result: Region, words: usize) -> Result<&mut [u32]> {
+    /// Starts the pass, and fetches its result.
+    fn receive(&mut self, result: Region) -> Result<&mut [u32]> {
+        let Executor { gpu, feed, .. } = &mut self.executor;
         if std::mem::take(&mut self.replays) {
-            self.gpu.start_as_graph()?;
+            gpu.start_as_graph()?;
         }
-        self.feed.receive(&mut self.gpu, result, words)
+        feed.receive(gpu, result)
     }
 }
 
 impl Device for Cuda {
-    fn embed(&mut self, _table: &Table, scale: f32, batch: Batch<'_>) -> Result<()> {
-        batch.spans.clone_into(&mut self.spans);
-        self.tokens = batch.tokens.len();
-        self.replays = self.pager.is_none() && self.tokens <= REPLAYED_TOKENS.max(self.spans.len());
-        self.fed = self.feed.send(&mut self.gpu, self.work.fed, scale, batch)?;
-        Ok(())
-    }
+    fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
+        let Self { schedule, executor, replays } = self;
+        let (tokens, outputs) = (batch.tokens.len(), batch.outputs());
+        *replays = executor.pager.is_none()
+            && outputs == tokens
+            && tokens <= REPLAYED_TOKENS.max(batch.spans.len());
 
-    fn norm(&mut self, weights: Vector) -> Result<()> {
-        self.norm = Some(weights);
-        Ok(())
-    }
-
-    fn project(&mut self, matrices: &[&Dense]) -> Result<()> {
-        self.projected = self.work.projected(self.tokens, matrices);
-        let mut products = [self.stored(matrices[0], self.projected[0]); 4];
-        for (index, dense) in matrices.iter().enumerate().skip(1) {
-            products[index] = self.stored(dense, self.projected[index]);
-        }
-        self.gpu.multiply(&self.work.scratch, &self.normed(), &products[..matrices.len()], None);
-        Ok(())
-    }
-
-    fn attend(&mut self, layer: usize, heads: &Heads) -> Result<()> {
-        let attention = Attention {
-            shape: layout::kv_shape(heads, &self.capacity),
-            cache: self.memories.caches[layer],
-            scale: heads.scale,
-            window: heads.window,
-            norms: heads.norms.map(|norms| norms.map(|norm| self.vector(norm))),
-            epsilon: self.demands.epsilon,
-            rotated: if heads.rotated { self.demands.rotary.dimensions } else { 0 },
-            pairing: self.demands.rotary.pairing,
-            gated: heads.gated,
-        };
-        let ([queries, keys, values, _], Workspace { branch, scratch, .. }) =
-            (self.projected, &self.work);
-        let inputs =
-            AttentionInputs { projected: [queries, keys, values], rotations: self.fed.rotations };
-        self.gpu.attend(scratch, &attention, (&self.feed.spans, self.fed.spans), &inputs, *branch);
-        Ok(())
-    }
-
-    fn recur(&mut self, layer: usize, net: &Recurrence) -> Result<()> {
-        let Memories { states, state_words, ref state_starts, .. } = self.memories;
-        let net = DeltaNet {
-            shape: layout::delta_shape(net),
-            states: states.rows(state_starts[layer]..states.bytes() / 4, 1),
-            stride: state_words,
-            tiled: net.tiled,
-            taps: self.vector(net.taps),
-            decay_rates: self.vector(net.decay_rates),
-            step_biases: self.vector(net.step_biases),
-            norm: self.vector(net.norm),
-            epsilon: self.demands.epsilon,
-        };
-        let spans = (&self.feed.spans[..], self.fed.spans);
-        self.gpu.recur(&net, spans, self.projected, self.work.branch);
-        Ok(())
-    }
-
-    fn gate(&mut self, glu: &Glu) -> Result<()> {
-        self.gpu.multiply(&self.work.scratch, &self.normed(), &[self.gated(glu)], None);
-        Ok(())
-    }
-
-    fn add_projection(&mut self, matrix: &Dense, scale: f32) -> Result<()> {
-        self.multiply_mixed(matrix, Effect::Add(scale), self.fed.stream);
-        Ok(())
-    }
-
-    fn keep_outputs(&mut self) -> Result<()> {
-        let (outputs, count) = self.gather_outputs()?;
-        if count < self.tokens {
-            self.gpu.copy(self.fed.stream, outputs.rows(0..count, self.demands.width))?;
-        }
-        self.tokens = count;
-        self.spans.iter_mut().for_each(|span| span.tokens = span.outputs);
+        executor.feed.send(&mut executor.gpu, executor.work.input, batch)?;
+        executor.run(&schedule.all_tokens, 0..tokens)?;
         // No logits will be asked for, so the pass ends here.
-        if self.tokens == 0 {
-            self.gpu.finish()?;
+        if outputs == 0 {
+            return Ok(executor.gpu.finish()?);
         }
-        Ok(())
+        for &value in &schedule.carried {
+            let (all, width) = (executor.work.region(value), value.width);
+            for (from, to) in batch.output_moves() {
+                executor.gpu.copy_rows(all.rows(to, width), all.rows(from, width), width);
+            }
+        }
+        executor.run(&schedule.outputs_only, 0..outputs)
     }
 
-    fn route(&mut self, experts: &Experts, tokens: Tokens) -> Result<()> {
-        self.choose_experts(experts, tokens)
+    fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
+        let logits = self.run_head(outputs)?;
+        self.receive(logits).map(bytemuck::cast_slice_mut)
     }
 
-    /// A guess would cost every layer one more wait for the GPU.
-    fn guess_route(&mut self, _: &Experts, _: Vector, _: Tokens) -> Result<()> {
-        Ok(())
-    }
-
-    fn add_experts(&mut self, experts: &Experts, scale: f32) -> Result<()> {
-        self.run_experts(experts, scale)
-    }
-
-    fn logits(
-        &mut self,
-        norm: Vector,
-        head: &Dense,
-        divisor: f32,
-        outputs: Range<usize>,
-    ) -> Result<&mut [f32]> {
-        let words = outputs.len() * self.demands.vocabulary;
-        self.multiply_head(norm, head, divisor, outputs);
-        self.receive(self.work.branch, words).map(bytemuck::cast_slice_mut)
-    }
-
-    fn likeliest(
-        &mut self,
-        norm: Vector,
-        head: &Dense,
-        divisor: f32,
-        outputs: Range<usize>,
-    ) -> Result<Option<&[u32]>> {
-        let rows = outputs.len();
-        self.multiply_head(norm, head, divisor, outputs);
-        self.gpu.argmax(self.work.branch, rows, self.demands.vocabulary, self.work.likeliest);
-        Ok(Some(self.receive(self.work.likeliest, rows)?))
+    fn argmax(&mut self, outputs: Range<usize>) -> Result<Option<&[u32]>> {
+        let (rows, logits) = (outputs.len(), self.run_head(outputs)?);
+        let tokens = self.executor.work.argmax.rows(0..rows, 1);
+        self.executor.gpu.argmax(logits, rows, self.schedule.layout.logits.width, tokens);
+        Ok(Some(self.receive(tokens)?))
     }
 
     fn clear_state(&mut self, state: usize) -> Result<()> {
-        Ok(self.gpu.zero(self.memories.state(state))?)
+        Ok(self.executor.gpu.zero(self.executor.state.recurrent_state(state))?)
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        Ok(self.gpu.copy(self.memories.state(to), self.memories.state(from))?)
+        let Executor { gpu, state, .. } = &mut self.executor;
+        Ok(gpu.copy(state.recurrent_state(to), state.recurrent_state(from))?)
     }
 
-    fn settle(&mut self) {
-        self.gpu.discard();
-        self.pager.iter_mut().for_each(Pager::settle);
+    fn cancel(&mut self) {
+        self.executor.gpu.discard();
+        self.executor.pager.iter_mut().for_each(Pager::cancel);
     }
 
     fn gpu_bytes_in_use(&self) -> Option<u64> {
-        Some(self.gpu.info().total_bytes - self.gpu.free_bytes().ok()?)
+        Some(self.executor.gpu.info().total_bytes - self.executor.gpu.free_bytes().ok()?)
     }
 
     fn traffic(&self) -> Traffic {
-        let experts = CacheStats { hits: self.resident_hits, ..CacheStats::default() };
-        self.pager.as_ref().map_or(Traffic { experts, ..Traffic::default() }, Pager::traffic)
+        let Executor { pager, resident_hits, .. } = &self.executor;
+        let experts = CacheStats { hits: *resident_hits, ..CacheStats::default() };
+        pager.as_ref().map_or(Traffic { experts, ..Traffic::default() }, Pager::traffic)
     }
 }

@@ -39,10 +39,7 @@ pub struct Uploader {
 impl Uploader {
     /// The most bytes that travel together.
     pub fn piece_bytes(catalog: &Catalog) -> usize {
-        super::layout::matrices(catalog)
-            .map(|extent| piece_rows(extent) * extent.row_bytes())
-            .max()
-            .unwrap_or(0)
+        catalog.matrices().map(|extent| piece_rows(&extent) * extent.row_bytes()).max().unwrap_or(0)
     }
 
     fn buffers(arena: &mut Arena, catalog: &Catalog) -> Vec<(usize, Buffer<u8>)> {
@@ -106,7 +103,7 @@ impl Uploader {
     }
 
     /// Gives up what was requested, and waits for every read.
-    pub fn settle(&mut self) {
+    pub fn cancel(&mut self) {
         self.waiting.clear();
         while let Some((read, _)) = self.readers.collect(true) {
             self.idle.push((read.tag, read.buffer));

@@ -1,14 +1,13 @@
-//! `granite` and `granitemoe`: Llama, with multipliers that come from the metadata.
+//! `granite` and `granitemoe`: Llama, with multipliers on the embeddings, the attention scores,
+//! the residual branches and the logits. The recorder applies those keys in every family.
 
-use super::{Architecture, llama};
+use super::llama;
 use crate::error::Result;
-use crate::model::Layer;
-use crate::model::builder::Builder;
+use crate::model::recorder::Recorder;
+use crate::program::Value;
 
-pub(super) const ARCHITECTURE: Architecture = Architecture { layer, ..llama::ARCHITECTURE };
-
-fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
+pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     // Despite its name, this is how a Granite file says that it has no RoPE.
-    parts.keys.expect("rope.scaling.finetuned", &[1.0])?;
-    (llama::ARCHITECTURE.layer)(parts)
+    p.keys.expect("rope.scaling.finetuned", &[1.0])?;
+    llama::forward(p)
 }

@@ -2,15 +2,27 @@
 
 use nibmul_kernels::Pairing;
 
-use super::Architecture;
 use crate::error::Result;
-use crate::model::builder::{Builder, Variant};
-use crate::model::{Layer, Mixer};
+use crate::model::recorder::Recorder;
+use crate::program::Value;
 
-pub(super) const ARCHITECTURE: Architecture = Architecture { pairing: Pairing::Halves, layer };
+pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
+    let embeddings = p.embed(1.0)?;
+    let residual = p.layers(embeddings, layer)?;
+    p.lm_head(residual)
+}
 
-fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
-    let attention = parts.attention(Variant { head_norms: true, gated: false })?;
-    let feed_forward = parts.feed_forward()?;
-    parts.layer(Mixer::Attention(attention), "ffn_norm", feed_forward)
+fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
+    let mut params = p.attention_params(Pairing::Halves)?;
+    params.qk_norm = Some(p.qk_norm(&params)?);
+
+    let x = p.rms_norm(residual, "attn_norm")?;
+    let qkv = p.qkv(x, &params)?;
+    let heads = p.attention(qkv, params);
+    let y = p.linear(heads, "attn_output", p.width)?;
+    let residual = p.add(residual, y);
+
+    let x = p.rms_norm(residual, "ffn_norm")?;
+    let y = p.swiglu_or_moe(x)?;
+    Ok(p.add(residual, y))
 }

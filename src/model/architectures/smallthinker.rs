@@ -1,31 +1,52 @@
-//! `smallthinker`: ReLU experts whose router runs before attention.
+//! `smallthinker`: ReGLU experts whose router runs before attention, so that they load meanwhile.
 
 use nibmul_kernels::{Activation, Pairing};
 
-use super::Architecture;
-use crate::device::Gating;
 use crate::error::Result;
-use crate::model::builder::{Builder, Variant};
-use crate::model::{FeedForward, Layer, Mixer};
-
-pub(super) const ARCHITECTURE: Architecture = Architecture { pairing: Pairing::Halves, layer };
+use crate::model::recorder::Recorder;
+use crate::program::{Attention, Gating, Value};
 
 /// With a sliding window, every fourth layer instead sees everything, and has no RoPE.
 const GLOBAL_INTERVAL: usize = 4;
 
-fn layer(parts: &mut Builder<'_>) -> Result<Layer> {
-    let router = parts.router(true)?;
-    let mut attention = parts.attention(Variant::default())?;
-    if let Some(window) = parts.optional_size("attention.sliding_window")? {
-        parts.keys.expect("attention.sliding_window_pattern", &[GLOBAL_INTERVAL as f32])?;
-        let local = !parts.index.is_multiple_of(GLOBAL_INTERVAL);
-        (attention.heads.window, attention.heads.rotated) = (local.then_some(window), local);
+pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
+    let embeddings = p.embed(1.0)?;
+    let residual = p.layers(embeddings, layer)?;
+    p.lm_head(residual)
+}
+
+fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
+    let params = attention_params(p)?;
+    let routing = p.route(residual, gating(p)?)?;
+
+    let x = p.rms_norm(residual, "attn_norm")?;
+    let qkv = p.qkv(x, &params)?;
+    let heads = p.attention(qkv, params);
+    let y = p.linear(heads, "attn_output", p.width)?;
+    let residual = p.add(residual, y);
+
+    let x = p.rms_norm(residual, "ffn_norm")?;
+    let y = p.experts(x, routing, Activation::Relu, None)?;
+    Ok(p.add(residual, y))
+}
+
+fn attention_params(p: &Recorder<'_>) -> Result<Attention> {
+    let mut params = p.attention_params(Pairing::Halves)?;
+    if let Some(window) = p.optional_size("attention.sliding_window")? {
+        p.keys.expect("attention.sliding_window_pattern", &[GLOBAL_INTERVAL as f32])?;
+        if p.layer.is_multiple_of(GLOBAL_INTERVAL) {
+            params.rope = None;
+        } else {
+            params.window = Some(window);
+        }
     }
-    let gating = match parts.size("expert_gating_func")? {
-        1 => Gating::Softmax,
-        2 => Gating::Sigmoid,
-        other => return parts.keys.unsupported("expert_gating_func", other),
-    };
-    let experts = parts.experts(router, gating, Activation::Relu)?;
-    parts.layer(Mixer::Attention(attention), "ffn_norm", FeedForward::Experts(experts))
+    Ok(params)
+}
+
+fn gating(p: &Recorder<'_>) -> Result<Gating> {
+    match p.size("expert_gating_func")? {
+        1 => Ok(Gating::Softmax),
+        2 => Ok(Gating::Sigmoid),
+        other => p.keys.unsupported("expert_gating_func", other),
+    }
 }

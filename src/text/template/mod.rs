@@ -20,6 +20,7 @@ use self::limits::Limits;
 use super::Tokenizer;
 use crate::error::{Error, Result, excerpt};
 use crate::gguf::Metadata;
+use crate::setting::Setting;
 
 /// Enough for the deepest nesting that the limits allow. Only the pages in use are resident.
 const STACK_BYTES: usize = 64 << 20;
@@ -115,7 +116,7 @@ fn describe(error: &minijinja::Error) -> String {
         return format!("the chat template refuses this conversation: {cause}");
     }
     let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
-    format!("the chat template failed{line}: {cause}; --raw runs without it")
+    format!("the chat template failed{line}: {cause}; {} runs without it", Setting::RawPrompt)
 }
 
 fn invalid(message: impl Into<String>) -> minijinja::Error {

@@ -1,38 +1,65 @@
-//! The `rope.scaling.*` keys.
+//! The `rope.*` keys, and the tensor that rescales RoPE's frequencies.
+
+use nibmul_kernels::{KvHead, Pairing};
 
 use super::keys::Keys;
-use crate::device::Yarn;
 use crate::error::Result;
+use crate::program::{Rope, Yarn};
+use crate::weights::Catalog;
 
-/// See the fields of [`Rotary`](crate::device::Rotary).
-pub struct RopeScaling {
-    pub stretch: f32,
-    pub yarn: Option<Yarn>,
-    pub attention_factor: f32,
+/// The RoPE that a model's layers start from. Its pairing is for the architecture to set.
+pub fn read_rope(
+    keys: &Keys<'_>,
+    catalog: &mut Catalog,
+    layers: usize,
+    context: usize,
+    warnings: &mut Vec<String>,
+) -> Result<Rope> {
+    const FACTORS: &str = "rope_freqs.weight";
+    let dimensions = match keys.optional_size("rope.dimension_count", 0)? {
+        Some(dimensions) => dimensions,
+        None => smallest_head(keys, layers)?,
+    };
+    let mut rope =
+        Rope::unscaled(Pairing::Halves, dimensions, keys.factor("rope.freq_base", 10_000.0)?);
+    if catalog.contains(FACTORS) {
+        rope.freq_factors = Some(catalog.vector(FACTORS, &[dimensions / 2])?);
+    }
+    scaled(rope, keys, context, warnings)
 }
 
-impl RopeScaling {
-    pub fn read(keys: Keys<'_>, context: usize, warnings: &mut Vec<String>) -> Result<Self> {
-        let linear = Self {
-            stretch: keys.factor("rope.scaling.factor", keys.factor("rope.scale_linear", 1.0)?)?,
-            yarn: None,
-            attention_factor: keys.factor("rope.scaling.attn_factor", 1.0)?,
-        };
-        match keys.metadata.get::<&str>(&keys.name("rope.scaling.type"))? {
-            Some("none") => Ok(Self { stretch: 1.0, ..linear }),
-            Some("linear") | None => Ok(linear),
-            Some("yarn") => Ok(Self {
-                yarn: Some(yarn(keys, context)?),
-                attention_factor: linear.attention_factor
-                    * yarn_attention_factor(keys, linear.stretch, warnings)?,
-                ..linear
-            }),
-            Some(other) => keys.unsupported("rope.scaling.type", other),
-        }
+fn smallest_head(keys: &Keys<'_>, layers: usize) -> Result<usize> {
+    let (width, mut smallest) = (keys.size("embedding_length", 0)?, KvHead::MAX_SIZE);
+    for layer in 0..layers {
+        let share = keys.optional_size("attention.head_count", layer)?.map(|heads| width / heads);
+        let size = keys.optional_size("attention.key_length", layer)?.or(share);
+        smallest = size.unwrap_or(smallest).min(smallest);
+    }
+    Ok(smallest)
+}
+
+/// Applies the `rope.scaling.*` keys.
+fn scaled(rope: Rope, keys: &Keys<'_>, context: usize, warnings: &mut Vec<String>) -> Result<Rope> {
+    let linear = Rope {
+        scaling_factor: keys
+            .factor("rope.scaling.factor", keys.factor("rope.scale_linear", 1.0)?)?,
+        attention_factor: keys.factor("rope.scaling.attn_factor", 1.0)?,
+        ..rope
+    };
+    match keys.get::<&str>("rope.scaling.type")? {
+        Some("none") => Ok(Rope { scaling_factor: 1.0, ..linear }),
+        Some("linear") | None => Ok(linear),
+        Some("yarn") => Ok(Rope {
+            yarn: Some(yarn(keys, context)?),
+            attention_factor: linear.attention_factor
+                * yarn_attention_factor(keys, linear.scaling_factor, warnings)?,
+            ..linear
+        }),
+        Some(other) => keys.unsupported("rope.scaling.type", other),
     }
 }
 
-fn yarn(keys: Keys<'_>, context: usize) -> Result<Yarn> {
+fn yarn(keys: &Keys<'_>, context: usize) -> Result<Yarn> {
     // In llama.cpp, -1 means "not set".
     keys.expect("rope.scaling.yarn_ext_factor", &[1.0, -1.0])?;
     keys.expect("rope.scaling.yarn_log_multiplier", &[0.0])?;
@@ -41,14 +68,14 @@ fn yarn(keys: Keys<'_>, context: usize) -> Result<Yarn> {
         original_context: original_context.unwrap_or(context),
         beta_fast: keys.factor("rope.scaling.yarn_beta_fast", 32.0)?,
         beta_slow: keys.factor("rope.scaling.yarn_beta_slow", 1.0)?,
-        truncate: keys.metadata.get(&keys.name("rope.scaling.yarn_truncate"))?.unwrap_or(true),
+        truncate: keys.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
     })
 }
 
 /// llama.cpp's converter writes two of a publisher's settings to one key: `attention_factor`,
 /// which replaces YaRN's own factor, and `attn_factor`, which `transformers` ignores. YaRN's factor
 /// is never below 1, so only a value above that is surely the first.
-fn yarn_attention_factor(keys: Keys<'_>, stretch: f32, warnings: &mut Vec<String>) -> Result<f32> {
+fn yarn_attention_factor(keys: &Keys<'_>, stretch: f32, warnings: &mut Vec<String>) -> Result<f32> {
     const KEY: &str = "rope.scaling.yarn_attn_factor";
     let usual = 1.0 + 0.1 * libm::logf(stretch.max(1.0));
     let given = keys.factor(KEY, usual)?;
@@ -65,11 +92,9 @@ fn yarn_attention_factor(keys: Keys<'_>, stretch: f32, warnings: &mut Vec<String
 
 #[cfg(test)]
 mod tests {
-    use nibmul_kernels::Pairing;
-
     use super::*;
-    use crate::device::Rotary;
     use crate::gguf::{Metadata, Value};
+    use crate::program::RopeTables;
 
     /// Asserts the frequencies and the attention factor of a head of 16 with a base of 10,000 and
     /// a context of 4,096. Returns the warnings.
@@ -80,14 +105,10 @@ mod tests {
         for (key, value) in settings {
             metadata.set(format!("qwen3.rope.scaling.{key}"), value.clone());
         }
-        let keys = Keys { metadata: &metadata, architecture: "qwen3" };
-        let RopeScaling { stretch, yarn, attention_factor } =
-            RopeScaling::read(keys, 4096, &mut warnings).unwrap();
-        let (pairing, dimensions, base, divisors) = (Pairing::Halves, 16, 1e4, None);
-        let rotary =
-            Rotary { pairing, dimensions, base, stretch, yarn, attention_factor, divisors };
-        let mut table = [0.0; 32];
-        rotary.tables(None).fill(1, &mut table);
+        let (keys, plain) =
+            (Keys::new(&metadata, "qwen3"), Rope::unscaled(Pairing::Halves, 16, 1e4));
+        let (rope, mut table) = (scaled(plain, &keys, 4096, &mut warnings).unwrap(), [0.0; 32]);
+        RopeTables::new(&[rope], |_| unreachable!()).unwrap().fill(1..2, &mut table);
         for (pair, frequency) in frequencies.into_iter().enumerate() {
             let (cos, sin) = (table[pair], table[24 + pair]);
             assert!((sin.atan2(cos) / frequency - 1.0).abs() < 1e-5, "pair {pair}: {table:?}");

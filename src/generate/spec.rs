@@ -7,10 +7,11 @@ use super::vocabulary::Vocabulary;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::model::Model;
+use crate::setting::Setting;
 use crate::text::Tokenizer;
 use crate::weights::Catalog;
 
-pub struct Blueprint {
+pub struct ModelSpec {
     pub model: Model,
     pub catalog: Catalog,
     pub vocabulary: Vocabulary,
@@ -20,7 +21,7 @@ pub struct Blueprint {
     pub header_bytes: u64,
 }
 
-impl Blueprint {
+impl ModelSpec {
     pub fn open(path: &Path) -> Result<Self> {
         Self::new(Gguf::open(path)?)
     }
@@ -31,8 +32,9 @@ impl Blueprint {
 
     /// On failure, the first fault of each part: the model, the tokenizer and the sampling.
     pub fn or_obstacles(Gguf { mut metadata, tensors, shards }: Gguf) -> Result<Self, Vec<Error>> {
-        // A tensor's name, shape and handles, in all the lists that hold them.
-        const PER_TENSOR: usize = 768;
+        // A tensor's name, shape and handles in all the lists that hold them, and its share of the
+        // program and of a device's steps.
+        const PER_TENSOR: usize = 1536;
         let header_bytes =
             metadata.heap_bytes() + Tokenizer::peak_bytes(&metadata) + PER_TENSOR * tensors.len();
         let mut catalog = Catalog::new(tensors, shards);
@@ -59,12 +61,14 @@ impl Blueprint {
 
     /// All that could make the answers wrong with this `context`. Each is one line.
     pub fn warnings(&self, context: usize) -> Vec<String> {
-        let mut warnings = [self.model.warnings(), self.vocabulary.tokenizer.warnings()].concat();
+        let mut warnings =
+            [&self.model.warnings[..], self.vocabulary.tokenizer.warnings()].concat();
         if context > self.model.context {
             warnings.push(format!(
                 "the context is {context} tokens, but the model was trained for {}, so its answers \
-                 may get worse beyond that: see --ctx",
-                self.model.context
+                 may get worse beyond that: see {}",
+                self.model.context,
+                Setting::Context
             ));
         }
         warnings
@@ -77,10 +81,7 @@ impl Blueprint {
 
     /// The bytes of the experts that one token uses.
     pub fn expert_bytes(&self) -> u64 {
-        self.model
-            .mixtures()
-            .map(|mixture| (mixture.used * mixture.bank.expert_bytes()) as u64)
-            .sum()
+        self.model.program.moes().map(|moe| (moe.used * moe.weights.expert_bytes()) as u64).sum()
     }
 
     /// The bytes of all the matrices that one token is multiplied by.

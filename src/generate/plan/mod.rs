@@ -1,16 +1,29 @@
-//! Where every byte will go, worked out from the header before anything is loaded.
+//! The memory plan: where every byte will go, worked out from the header before anything is loaded.
+//!
+//! `account.rs` names the parts of a memory, and `fit.rs` shrinks a workload to a budget. With those,
+//! `host.rs` and `gpu.rs` place the weights. Sizes come from a dry run of the code that allocates.
+
+mod account;
+mod fit;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod host;
+mod workload;
 
 use nibmul_kernels::Kernels;
 
-use super::fit::Weighing;
+pub use self::account::Account;
+use self::account::Part;
+use self::host::Planner;
+pub use self::workload::Workload;
 use super::options::Choice;
 use super::vocabulary::{BYTES_TO_ENCODE, Room, check_ids};
-use super::{Blueprint, Options, Sharing, draft, sample};
-use crate::device::{Capacity, Cpu};
+use super::{ModelSpec, Options, draft};
 use crate::error::{Error, Result, fail};
+use crate::setting::Setting;
 use crate::size::MIB;
 use crate::sys;
-use crate::weights::{Placement, SizeClass, Weights};
+use crate::weights::{Placement, SizeClass};
 
 const DEFAULT_BATCH: usize = 512;
 /// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
@@ -19,8 +32,6 @@ const DEFAULT_BATCH: usize = 512;
 pub(super) const PROGRAM_BYTES: u64 = if cfg!(debug_assertions) { 34 * MIB } else { 20 * MIB };
 /// The part of that which a prompt may use while it is tokenized.
 const TEXT_ROOM: u64 = 3 * MIB;
-/// A sequence's history and answer, as tokens and as text.
-const BYTES_PER_POSITION: u64 = 64;
 /// Tokenizing a prompt of ordinary text.
 const TEXT_ROOM_PER_POSITION: u64 = 6 * BYTES_TO_ENCODE;
 
@@ -28,25 +39,19 @@ const TEXT_ROOM_PER_POSITION: u64 = 6 * BYTES_TO_ENCODE;
 pub struct Plan {
     pub kernels: Kernels,
     pub threads: usize,
-    pub context: usize,
-    pub batch: usize,
-    pub draft: bool,
-    pub sequences: usize,
-    /// For each sequence, to reuse prompts.
-    pub snapshots: usize,
+    pub workload: Workload,
     /// The one asked for or, if the model does not fit without one, the one that we chose.
     pub budget: Option<u64>,
     /// The smallest budget that works with this context and these threads.
     pub minimum: u64,
-    /// Of the weights on the host. With a GPU it is not used.
+    /// The host's memory. Under a budget, its total is within that.
+    pub host: Account,
+    /// Where the weights are on the host. With a GPU it is not used.
     pub placement: Placement,
     pub gpu: Option<GpuPlan>,
     /// Why a GPU that the user may have expected is not used.
     pub note: Option<String>,
-    pub(super) reserved: u64,
-    pub(super) server_bytes: u64,
-    /// For NVIDIA's driver, if it is loaded.
-    pub(super) driver_bytes: u64,
+    reserved: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -61,8 +66,7 @@ pub struct GpuPlan {
     pub classes: Vec<SizeClass>,
     /// Whether the host holds the embeddings.
     pub keeps_table: bool,
-    pub parts: Vec<(&'static str, u64)>,
-    pub host_parts: Vec<(&'static str, u64)>,
+    pub account: Account,
 }
 
 /// A GPU, as a benchmark's receipt describes it.
@@ -77,84 +81,53 @@ pub struct Card {
     pub bytes_per_second: f64,
 }
 
-impl GpuPlan {
-    pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.1).sum()
-    }
-}
-
 impl Plan {
     /// `longest_prompt`, if it is known, spares the memory of a batch that would never be full.
-    pub fn new(
-        blueprint: &Blueprint,
-        options: &Options,
-        longest_prompt: Option<usize>,
-    ) -> Result<Self> {
-        Self::for_machine(blueprint, options, longest_prompt, sys::available_memory())
+    pub fn new(spec: &ModelSpec, options: &Options, longest_prompt: Option<usize>) -> Result<Self> {
+        Self::for_machine(spec, options, longest_prompt, sys::available_memory())
     }
 
     fn for_machine(
-        blueprint: &Blueprint,
+        spec: &ModelSpec,
         options: &Options,
         longest_prompt: Option<usize>,
         available: Option<u64>,
     ) -> Result<Self> {
         options.check()?;
-        let context = options.context_for(&blueprint.model);
-        let Sharing { sequences, snapshots, server_bytes, .. } = options.sharing;
-        if let Some(window) = blueprint.model.ignored_window.filter(|&window| context > window) {
+        let context = options.context_for(&spec.model);
+        if let Some(window) = spec.model.ignored_window.filter(|&window| context > window) {
             fail!(
                 Unsupported,
-                "nibmul does not implement attention.sliding_window for {}: use --ctx {window} or less",
-                blueprint.model.architecture
+                "nibmul does not implement attention.sliding_window for {}: use {} or less",
+                spec.model.architecture,
+                Setting::ContextOf(window)
             );
         }
         let useful =
             longest_prompt.map_or(context, |tokens| tokens.max(draft::MAX_BATCH).min(context));
-        let plan = Self {
-            kernels: options.kernel_set()?,
-            threads: options.threads.unwrap_or_else(sys::cores),
+        let sequences = options.sharing.sequences;
+        let wanted = Workload {
             context,
             batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful).max(sequences),
             draft: options.draft,
             sequences,
-            snapshots: snapshots.1,
-            budget: options.memory,
-            minimum: 0,
-            placement: Placement::all_resident(&blueprint.catalog),
-            gpu: None,
-            note: None,
-            reserved: options.reserved,
-            server_bytes,
-            driver_bytes: 0,
+            snapshots: options.sharing.max_snapshots,
         };
+        let (kernels, threads) =
+            (options.kernel_set()?, options.threads.unwrap_or_else(sys::cores));
+        let planner = Planner { spec, options, available, kernels, threads, wanted };
         match options.device_choice()? {
             #[cfg(feature = "cuda")]
-            Choice::Cuda(index) => plan.on_gpu(blueprint, options, available, index),
+            Choice::Cuda(index) => planner.on_gpu(index),
             #[cfg(feature = "cuda")]
-            Choice::Auto => plan.on_best_device(blueprint, options, available),
-            Choice::Cpu => plan.on_cpu(blueprint, options, available),
+            Choice::Auto => planner.on_best_device(),
+            Choice::Cpu => planner.on_cpu(0),
         }
     }
 
-    pub(super) fn on_cpu(
-        mut self,
-        blueprint: &Blueprint,
-        options: &Options,
-        available: Option<u64>,
-    ) -> Result<Self> {
-        let resident = self.placement.bytes();
-        let weighing = Weighing {
-            fixed: &|plan, batch| {
-                plan.fixed_parts(blueprint, batch).iter().map(|part| part.1).sum()
-            },
-            least: Placement::smallest(&blueprint.catalog).bytes().min(resident),
-            resident,
-        };
-        if let Some(bytes) = self.fit_host(options, available, &weighing, "")? {
-            self.placement = Placement::within(&blueprint.catalog, bytes);
-        }
-        Ok(self)
+    /// The part of the host's budget that its account has no use for yet.
+    fn unassigned_bytes(&self) -> Option<u64> {
+        self.budget.map(|budget| budget - self.host.total())
     }
 
     /// `cpu`, or `cuda:N`.
@@ -168,81 +141,25 @@ impl Plan {
         (!classes.is_empty()).then(|| classes.iter().map(|class| class.slots).sum())
     }
 
-    /// The outputs whose logits are computed in one pass over the head.
-    pub fn logit_rows(&self) -> usize {
-        self.capacity(self.batch).logit_rows
-    }
-
-    /// What a device must make room for, with batches of this size.
-    pub fn capacity(&self, batch: usize) -> Capacity {
-        let drafted = if self.draft { batch.min(draft::MAX_BATCH) } else { 1 };
-        Capacity {
-            context: self.context,
-            batch,
-            logit_rows: (batch / 32).min(16).max(drafted).max(self.sequences),
-            sequences: self.sequences,
-            snapshots: self.sequences * self.snapshots_per_sequence(),
-        }
-    }
-
-    /// Drafting takes one of its own.
-    pub fn snapshots_per_sequence(&self) -> usize {
-        self.snapshots + usize::from(self.draft)
-    }
-
-    /// What the host holds whichever device computes.
-    pub(super) fn common_parts(&self, blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
-        let Blueprint { model, header_bytes, .. } = blueprint;
-        let sequence = BYTES_PER_POSITION * self.context as u64
-            + (sample::BYTES_PER_TOKEN * model.vocabulary_len()) as u64;
-        let text = TEXT_ROOM_PER_POSITION * self.context as u64 + self.sequences as u64 * sequence;
-        let mut parts = vec![
-            ("program", PROGRAM_BYTES + self.server_bytes + self.reserved.min(1 << 60)),
-            ("text", header_bytes + text),
-        ];
-        parts.extend((self.driver_bytes > 0).then_some(("gpu_driver", self.driver_bytes)));
-        parts
-    }
-
-    fn fixed_parts(&self, blueprint: &Blueprint, batch: usize) -> Vec<(&'static str, u64)> {
-        let (demands, capacity) = (blueprint.model.demands(), self.capacity(batch));
-        let scratch = Cpu::scratch_bytes(&demands, &capacity, self.threads);
-        let own = [
-            ("kv_cache", Cpu::state_bytes(&demands, &capacity)),
-            ("scratch", scratch + Weights::fixed_bytes(&blueprint.catalog)),
-        ];
-        [&self.common_parts(blueprint)[..], &own].concat()
-    }
-
-    /// The bytes of each part on the host. Under a budget their sum is within it.
-    pub fn parts(&self, blueprint: &Blueprint) -> Vec<(&'static str, u64)> {
-        if let Some(gpu) = &self.gpu {
-            return gpu.host_parts.clone();
-        }
-        let weights = [
-            ("resident_weights", self.placement.resident_bytes()),
-            ("stream_buffers", self.placement.ring_bytes()),
-            ("expert_cache", self.placement.cache_bytes()),
-        ];
-        [&self.fixed_parts(blueprint, self.batch)[..], &weights].concat()
-    }
-
     /// The room for text once the model is loaded.
     pub fn room(&self) -> Option<Room> {
-        let bytes = TEXT_ROOM + TEXT_ROOM_PER_POSITION * self.context as u64;
+        let bytes = TEXT_ROOM + TEXT_ROOM_PER_POSITION * self.workload.context as u64;
         self.budget.map(|budget| Room { budget, bytes: bytes.saturating_add(self.reserved) })
     }
 
     /// The room for text before then, when nearly all of the budget is free.
-    pub fn room_before_loading(&self, blueprint: &Blueprint) -> Option<Room> {
-        let taken = blueprint.idle_bytes() + self.driver_bytes - TEXT_ROOM;
+    pub fn room_before_loading(&self, spec: &ModelSpec) -> Option<Room> {
+        let taken = spec.idle_bytes() + self.host.bytes_of(Part::GpuDriver) - TEXT_ROOM;
         self.budget.map(|budget| Room { budget, bytes: budget - taken })
     }
 
     /// Refuses a prompt that cannot be run.
     pub fn check_prompt(&self, tokens: &[u32], vocabulary_len: usize) -> Result<()> {
-        if tokens.len() > self.context {
-            return Err(Error::ContextExceeded { tokens: tokens.len(), context: self.context });
+        if tokens.len() > self.workload.context {
+            return Err(Error::ContextExceeded {
+                tokens: tokens.len(),
+                context: self.workload.context,
+            });
         }
         if tokens.is_empty() {
             fail!(InvalidInput, "the prompt is empty");
@@ -257,7 +174,7 @@ mod tests {
     use crate::gguf::{Gguf, Metadata, Strings, TensorInfo};
 
     /// The header of a one-layer model with 384 MiB of feed-forward weights.
-    fn blueprint() -> Blueprint {
+    fn spec() -> ModelSpec {
         let mut metadata = Metadata::default();
         metadata.set("general.architecture", "llama");
         metadata.set("tokenizer.ggml.model", "gpt2");
@@ -294,7 +211,7 @@ mod tests {
             TensorInfo::new(format!("{name}.weight"), shape, nibmul_kernels::Format::F32.into())
                 .unwrap()
         };
-        Blueprint::new(Gguf {
+        ModelSpec::new(Gguf {
             metadata,
             tensors: shapes.map(tensor).collect(),
             shards: vec!["model".into()],
@@ -304,8 +221,8 @@ mod tests {
 
     #[test]
     fn without_a_budget_only_a_model_that_does_not_fit_is_paged() {
-        let blueprint = blueprint();
-        let plan = |available| Plan::for_machine(&blueprint, &Options::default(), None, available);
+        let spec = spec();
+        let plan = |available| Plan::for_machine(&spec, &Options::default(), None, available);
         assert_eq!(plan(None).unwrap().budget, None);
         assert_eq!(plan(Some(4000 * MIB)).unwrap().budget, None);
         let paged = plan(Some(400 * MIB)).unwrap();

@@ -1,15 +1,18 @@
-//! Matrix products, shared between threads by rows.
+//! Matrix products (GEMV for one token, GEMM for a batch), shared between threads by rows.
 
 use nibmul_kernels::{Activation, Encoding, Grid, Input, Kernels, Matrix};
 
-use super::cores::run_tokens;
-use super::{Activations, Cores, View};
-use crate::device::{Glu, Pool};
+use super::buffers::View;
+use super::cores::{self, Cores, run_tokens};
+use crate::device::Pool;
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
 use crate::weights::{Dense, Weights};
 
-/// One batch in each quantized encoding.
+/// The most matrices that one input is multiplied by at once.
+pub(super) const MOST_MATRICES: usize = 4;
+
+/// One batch of activations, quantized in each way that matrices take them.
 pub(super) struct Encoded([(Encoding, Buffer<u32>); 2]);
 
 impl Encoded {
@@ -49,19 +52,34 @@ pub(super) struct Product<'a> {
     pub matrix: Matrix<'a>,
     /// Multiplies every output.
     pub scale: f32,
+    /// After that, one number is added for each row.
+    pub bias: Option<&'a [f32]>,
     pub input: Input<'a>,
     pub out: Grid<'a>,
 }
 
 impl<'a> Product<'a> {
+    /// The product with the rows of `dense` that `matrix` holds, from `first_row` on.
+    fn of_dense(
+        weights: &'a Weights,
+        dense: &Dense,
+        (matrix, first_row): (Matrix<'a>, usize),
+        input: Input<'a>,
+        out: Grid<'a>,
+    ) -> Self {
+        let bias = dense.bias.map(|bias| &weights.vector(bias)[first_row..][..matrix.rows()]);
+        Self { matrix, scale: weights.scale(dense.scale, 0), bias, input, out }
+    }
+
     /// Fills the outputs, and returns them.
     fn evaluate(self, kernels: Kernels) -> Grid<'a> {
-        let Self { matrix, scale, input, mut out } = self;
+        let Self { matrix, scale, bias, input, mut out } = self;
         kernels.matmul(matrix, input, out.reborrow());
         if scale != 1.0 {
-            for token in 0..out.tokens() {
-                out.token(token).iter_mut().for_each(|value| *value *= scale);
-            }
+            (0..out.tokens()).for_each(|token| cores::scale(out.token(token), scale));
+        }
+        if let Some(bias) = bias {
+            (0..out.tokens()).for_each(|token| kernels.add_scaled(out.token(token), 1.0, bias));
         }
         out
     }
@@ -89,7 +107,14 @@ impl Rows for Product<'_> {
     fn take(&mut self, rows: usize) -> Self {
         let matrix = self.matrix.slice(0..rows);
         self.matrix = self.matrix.slice(rows..self.out.width());
-        Self { matrix, scale: self.scale, input: self.input, out: self.out.take_columns(rows) }
+        let bias = self.bias.as_mut().and_then(|bias| bias.split_off(..rows));
+        Self {
+            matrix,
+            scale: self.scale,
+            bias,
+            input: self.input,
+            out: self.out.take_columns(rows),
+        }
     }
 
     fn compute(self, kernels: Kernels) {
@@ -167,58 +192,59 @@ fn multiply<R: Rows>(
 }
 
 impl Cores {
-    /// `out = activation(gate x) * up x`.
-    pub fn gate(
+    /// Leaves `activation(gate x) * up x` in the buffer beside the up matrix.
+    pub fn glu(
         &mut self,
-        glu: &Glu,
+        encoded: &mut Encoded,
         x: View<'_>,
-        gates: &mut Activations,
-        out: &mut Activations,
+        [(gate, gates), (up, out)]: [(&Dense, &mut [f32]); 2],
+        activation: Activation,
     ) -> Result<()> {
-        let (rows, parts) = (glu.up.extent.rows, [(&glu.gate, gates), (&glu.up, out)]);
+        let rows = up.extent.rows;
         // Streamed rows of the two matrices do not arrive together.
-        if x.tokens() == 0 || parts.iter().any(|(dense, _)| !self.weights.is_resident(dense)) {
-            let [(_, gates), (_, out)] = parts;
-            self.project(x, [(&glu.gate, &mut *gates), (&glu.up, &mut *out)])?;
-            self.update(out, gates, |kernels, ups, gates| kernels.gate(glu.activation, gates, ups));
+        if x.tokens() == 0 || !self.weights.is_resident(gate) || !self.weights.is_resident(up) {
+            self.linears(encoded, x, [(gate, &mut *gates), (up, &mut *out)])?;
+            self.gate(activation, View { values: gates, width: rows }, out);
             return Ok(());
         }
-        let Self { kernels, weights, pool, scratch, .. } = self;
-        let needed = [&glu.gate, &glu.up].map(encoding);
-        scratch.encoded.fill(pool, *kernels, x, |kind| needed.contains(&kind));
-        let [gate, up] = parts.map(|(dense, out)| Product {
-            matrix: weights.resident_rows(dense),
-            scale: weights.scale(dense.scale, 0),
-            input: scratch.encoded.input(x, encoding(dense)),
-            out: out.grid(x.tokens(), rows),
+        let Self { kernels, weights, pool } = self;
+        let needed = [gate, up].map(encoding);
+        encoded.fill(pool, *kernels, x, |kind| needed.contains(&kind));
+        let [gate, up] = [(gate, gates), (up, out)].map(|(dense, out)| {
+            let (matrix, input) = (weights.resident_rows(dense), encoded.input(x, encoding(dense)));
+            Product::of_dense(weights, dense, (matrix, 0), input, Grid::new(out, rows))
         });
-        let gated = Gated { gate, up, activation: glu.activation };
-        multiply(pool, *kernels, rows * x.tokens(), std::iter::once(gated));
+        multiply(
+            pool,
+            *kernels,
+            rows * x.tokens(),
+            std::iter::once(Gated { gate, up, activation }),
+        );
         Ok(())
     }
 
-    /// Multiplies `x` by each of up to four matrices, into the activations beside it.
-    pub fn project<'a>(
+    /// Multiplies `x` by each of up to [`MOST_MATRICES`], into the buffer beside it.
+    pub fn linears<'a>(
         &mut self,
+        encoded: &mut Encoded,
         x: View<'_>,
-        targets: impl IntoIterator<Item = (&'a Dense, &'a mut Activations)>,
+        targets: impl IntoIterator<Item = (&'a Dense, &'a mut [f32])>,
     ) -> Result<()> {
-        let Self { kernels, weights, pool, scratch, .. } = self;
-        let mut grids = targets
-            .into_iter()
-            .map(|(dense, out)| (dense, out.grid(x.tokens(), dense.extent.rows)));
-        let mut targets: [_; 4] = std::array::from_fn(|_| grids.next());
         if x.tokens() == 0 {
             return Ok(());
         }
+        let Self { kernels, weights, pool } = self;
+        let mut grids =
+            targets.into_iter().map(|(dense, out)| (dense, Grid::new(out, dense.extent.rows)));
+        let mut targets: [_; MOST_MATRICES] = std::array::from_fn(|_| grids.next());
         let needed = |kind| targets.iter().flatten().any(|(dense, _)| encoding(dense) == kind);
-        scratch.encoded.fill(pool, *kernels, x, needed);
-        let input = |dense: &Dense| scratch.encoded.input(x, encoding(dense));
+        encoded.fill(pool, *kernels, x, needed);
+        let input = |dense: &Dense| encoded.input(x, encoding(dense));
 
         let resident = targets.each_mut().map(|target| {
             let (dense, out) = target.take_if(|(dense, _)| weights.is_resident(dense))?;
-            let (matrix, scale) = (weights.resident_rows(dense), weights.scale(dense.scale, 0));
-            Some(Product { matrix, scale, input: input(dense), out })
+            let matrix = weights.resident_rows(dense);
+            Some(Product::of_dense(weights, dense, (matrix, 0), input(dense), out))
         });
         let rows: usize = resident.iter().flatten().map(|product| product.out.width()).sum();
         multiply(pool, *kernels, rows * x.tokens(), resident.into_iter().flatten());
@@ -241,19 +267,21 @@ fn multiply_streamed(
     mut out: Grid<'_>,
 ) -> Result<()> {
     let mut resident_out = out.take_columns(weights.resident_rows(dense).rows());
-    let (scale, mut chunk) = (weights.scale(dense.scale, 0), 0);
+    let mut chunk = 0;
     while out.width() > 0 {
-        let [resident, streamed] = weights.streamed_rows(dense, chunk)?;
+        weights.wait_for_chunk(dense, chunk)?;
+        let (resident, streamed) = (weights.resident_rows(dense), weights.streamed_rows());
         let (left, done) = (resident_out.width(), resident.rows() - resident_out.width());
         let share = left.div_ceil(out.width().div_ceil(streamed.rows()));
         let share = share.next_multiple_of(Kernels::ROW_TILE).min(left);
         let outputs = (streamed.rows() + share) * out.tokens();
-        let parts = [(streamed, &mut out), (resident.slice(done..done + share), &mut resident_out)];
-        let products = parts.map(|(matrix, out)| Product {
-            matrix,
-            scale,
-            input,
-            out: out.take_columns(matrix.rows()),
+        let parts = [
+            (streamed, dense.extent.rows - out.width(), &mut out),
+            (resident.slice(done..done + share), done, &mut resident_out),
+        ];
+        let products = parts.map(|(matrix, first_row, out)| {
+            let out = out.take_columns(matrix.rows());
+            Product::of_dense(weights, dense, (matrix, first_row), input, out)
         });
         multiply(pool, kernels, outputs, products.into_iter());
         chunk += 1;

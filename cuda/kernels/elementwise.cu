@@ -1,0 +1,41 @@
+// The plain forms of the operations that products usually fuse: RMSNorm, scaling, adding and gating.
+// They share their arithmetic with the fused forms, and so have the same bits.
+
+#include "activations.cuh"
+
+struct Elementwise {
+    Source source;
+    // If not null, each row is first multiplied by the sigmoid of its number here.
+    const float* row_gates;
+    float* out;
+    Effect effect;
+    float scale;
+};
+
+// A block takes one row.
+extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) elementwise(const Elementwise job) {
+    int row = blockIdx.x, columns = job.source.columns;
+    float norm_scale = job.source.scale(row);
+#pragma unroll 1
+    for (int column = threadIdx.x; column < columns; column += SOURCE_THREADS) {
+        size_t index = (size_t)row * columns + column;
+        float value = job.source.values[index];
+        if (job.source.norm) value = value * norm_scale * job.source.norm[column];
+        if (job.row_gates) value *= sigmoid(job.row_gates[row]);
+        apply(job.effect, job.scale, value, job.out + index);
+    }
+}
+
+struct CopyRows {
+    const uint32_t* from;
+    uint32_t* to;
+    int rows, columns;
+};
+
+// A thread copies one column from the top down, so rows may move up within one buffer.
+extern "C" __global__ void __launch_bounds__(128) copy_rows(const CopyRows job) {
+    int column = blockIdx.x * 128 + threadIdx.x;
+    if (column >= job.columns) return;
+#pragma unroll 1
+    for (size_t row = 0; row < job.rows; row++) job.to[row * job.columns + column] = job.from[row * job.columns + column];
+}

@@ -1,0 +1,79 @@
+//! Launching `kernels/elementwise.cu` and `kernels/argmax.cu`, which need no weights but a norm's.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::launch::Shape;
+use crate::operands::{Effect, RawSource, SOURCE_THREADS, Source};
+use crate::{Gpu, Region};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Elementwise {
+    source: RawSource,
+    row_gates: u64,
+    out: u64,
+    effect: i32,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct CopyRows {
+    from: u64,
+    to: u64,
+    rows: i32,
+    columns: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Argmax {
+    values: u64,
+    out: u64,
+    len: i32,
+    unused: i32,
+}
+
+impl Gpu {
+    /// Applies `effect` to `out` with each number of `source`. With `row_gates`, each row is first
+    /// multiplied by the sigmoid of its gate.
+    pub fn elementwise(
+        &mut self,
+        source: &Source,
+        row_gates: Option<Region>,
+        effect: Effect<()>,
+        out: Region,
+    ) {
+        let (effect, scale) = effect.raw();
+        let job = Elementwise {
+            source: source.raw(),
+            row_gates: row_gates.map_or(0, |gates| gates.holding_words(source.rows)),
+            out: out.holding_words(source.rows * source.columns),
+            effect,
+            scale,
+        };
+        self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
+    }
+
+    /// Copies all of `from`, in rows of `columns` words. Unlike [`Gpu::copy`], this is a launch that
+    /// a graph can hold, and `to` may overlap `from` if it starts whole rows earlier.
+    pub fn copy_rows(&mut self, to: Region, from: Region, columns: usize) {
+        let rows = from.bytes / (4 * columns);
+        let job = CopyRows {
+            from: from.address,
+            to: to.holding(from.bytes),
+            rows: rows as i32,
+            columns: columns as i32,
+        };
+        if rows > 0 && job.from != job.to {
+            self.pending.push(Shape::new(c"copy_rows", [columns.div_ceil(128), 1, 1], 128), &job);
+        }
+    }
+
+    /// Writes the index of each row's first largest value, or `u32::MAX` if any is not finite.
+    pub fn argmax(&mut self, values: Region, rows: usize, len: usize, out: Region) {
+        let (values, out) = (values.holding_words(rows * len), out.holding_words(rows));
+        let job = Argmax { values, out, len: len as i32, unused: 0 };
+        self.pending.push(Shape::new(c"argmax", [rows, 1, 1], 1024), &job);
+    }
+}

@@ -1,0 +1,98 @@
+//! On random programs, a device's own schedule gives the bits of the plain one, in which every
+//! operation runs alone, on every token, and every value has a buffer of its own.
+
+mod random_program;
+
+use fastrand::Rng;
+use nibmul_kernels::Kernels;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use self::random_program::{RandomModel, VOCABULARY};
+use super::cpu::CpuProgram;
+use super::{Batch, ContextParams, Device, Pool, Span};
+use crate::weights::{Placement, Weights};
+
+const LEN: usize = 7;
+const PARAMS: ContextParams =
+    ContextParams { context: LEN, batch: 2 * LEN, logit_rows: LEN, sequences: 2, snapshots: 0 };
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+fn bits(logits: &[f32]) -> Vec<u32> {
+    assert!(logits.iter().all(|logit| logit.is_finite()));
+    logits.iter().map(|logit| logit.to_bits()).collect()
+}
+
+/// `plain` runs each of two sequences whole. `fused` runs them together, in random batches with
+/// random outputs.
+fn assert_same_bits(plain: &mut dyn Device, fused: &mut dyn Device, seed: u64) {
+    let rng = &mut Rng::with_seed(seed);
+    let texts = [(); 2].map(|()| [(); LEN].map(|()| rng.u32(..VOCABULARY as u32)));
+    let expected = [0, 1].map(|sequence| {
+        let spans = &[Span { sequence, position: 0, tokens: LEN, outputs: LEN }];
+        plain.forward(Batch { tokens: &texts[sequence], spans }).unwrap();
+        bits(plain.logits(0..LEN).unwrap())
+    });
+
+    let mut positions = [0; 2];
+    while positions != [LEN; 2] {
+        let (mut tokens, mut spans, mut wanted) = (Vec::new(), Vec::new(), Vec::<u32>::new());
+        for (sequence, position) in positions.iter_mut().enumerate().filter(|(_, at)| **at < LEN) {
+            let count = rng.usize(1..=LEN - *position);
+            let (outputs, end) = (rng.usize(0..=count), *position + count);
+            spans.push(Span { sequence, position: *position, tokens: count, outputs });
+            tokens.extend(&texts[sequence][*position..end]);
+            wanted.extend(&expected[sequence][(end - outputs) * VOCABULARY..end * VOCABULARY]);
+            *position = end;
+        }
+        fused.forward(Batch { tokens: &tokens, spans: &spans }).unwrap();
+        let step = rng.usize(1..=LEN);
+        for (first, wanted) in (0..).step_by(step).zip(wanted.chunks(step * VOCABULARY)) {
+            let actual = bits(fused.logits(first..first + wanted.len() / VOCABULARY).unwrap());
+            assert!(actual == wanted, "outputs from {first} on differ in {spans:?}");
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn fusing_changes_no_bit_on_the_cpu(seed: u64) {
+        let RandomModel { program, catalog, .. } = &RandomModel::new(seed);
+        let load = |steps: CpuProgram<'_>, threads, placement| {
+            let (pool, weights) = (Pool::new(threads).unwrap(), Weights::load(catalog, placement));
+            steps.load(Kernels::best(), pool, weights.unwrap(), &PARAMS).unwrap()
+        };
+        // Only a cache makes use of a prefetch, and only streaming depends on the products' order.
+        let placements = [None, Some(Placement::paging_experts(catalog)), Some(Placement::smallest(catalog))];
+        for placement in &placements {
+            let mut plain = load(CpuProgram::plain(program), 1, None);
+            let mut fused = load(CpuProgram::new(program), 2, placement.as_ref());
+            assert_same_bits(&mut plain, &mut fused, seed);
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    #[ignore = "needs a CUDA driver"]
+    fn fusing_changes_no_bit_on_the_gpu(seed: u64, paged: bool) {
+        use super::cuda::{Cuda, CudaProgram};
+
+        let RandomModel { program, catalog, .. } = &RandomModel::new(seed);
+        let load = |steps: CudaProgram<'_>, paged: bool| {
+            let classes = if paged { steps.slots_within(0) } else { vec![] };
+            Cuda::load(nibmul_cuda::Gpu::open(0).unwrap(), steps, &PARAMS, &classes, true).unwrap()
+        };
+        let mut plain = load(CudaProgram::plain(program, catalog), false);
+        let mut fused = load(CudaProgram::new(program, catalog).unwrap(), paged);
+        assert_same_bits(&mut plain, &mut fused, seed);
+    }
+}

@@ -1,0 +1,256 @@
+//! Random valid programs, with random weights in a file.
+//!
+//! They have the runs of operations that devices fuse, and also near misses of those runs: a value
+//! that is read twice, or read again after it could have been overwritten.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use nibmul_kernels::{Activation, Format, Pairing};
+use tempfile::NamedTempFile;
+
+use crate::gguf::TensorInfo;
+use crate::program::{
+    Attention, DeltaNet, Gating, Norm, Program, ProgramBuilder, QkNorm, Rope, Routing, Value,
+};
+use crate::weights::{Catalog, Vector};
+
+pub const VOCABULARY: usize = 40;
+/// The width of most values, so that nearly any can take the place of any other.
+const WIDTH: usize = 32;
+const EXPERTS: usize = 5;
+
+pub struct RandomModel {
+    pub program: Program,
+    pub catalog: Catalog,
+    _file: NamedTempFile,
+}
+
+struct Generator {
+    rng: Rng,
+    ops: ProgramBuilder,
+    catalog: Catalog,
+    bytes: Vec<u8>,
+    /// The values of `WIDTH` that later operations may read, and those that none has read yet.
+    values: Vec<Value>,
+    unread: BTreeSet<Value>,
+    routings: Vec<Routing>,
+}
+
+impl RandomModel {
+    pub fn new(seed: u64) -> Self {
+        let file = NamedTempFile::new().unwrap();
+        let mut it = Generator {
+            rng: Rng::with_seed(seed),
+            ops: ProgramBuilder::default(),
+            catalog: Catalog::new(vec![], vec![file.path().into()]),
+            bytes: Vec::new(),
+            values: Vec::new(),
+            unread: BTreeSet::new(),
+            routings: Vec::new(),
+        };
+        it.tensor("table", &[WIDTH, VOCABULARY], Format::F32, 1.0);
+        let embeddings = it.ops.embed(it.catalog.table("table", WIDTH).unwrap(), 0.75);
+        let hidden = it.stage(embeddings, 24, true);
+        it.ops.start_head(hidden);
+        let x = it.stage(hidden, 3, false);
+        let logits = it.linear(x, VOCABULARY);
+        let logits = it.ops.scale(logits, if it.rng.bool() { 1.0 } else { 0.3 });
+        std::fs::write(&file, &it.bytes).unwrap();
+        Self { program: it.ops.finish(logits), catalog: it.catalog, _file: file }
+    }
+}
+
+impl Generator {
+    /// Adds a tensor of numbers from `-limit` to `limit` to the file and the catalog.
+    fn tensor(&mut self, name: &str, shape: &[usize], format: Format, limit: f32) {
+        let (len, offset) = (shape.iter().product::<usize>(), self.bytes.len() as u64);
+        if format == Format::Q8_0 {
+            for _ in 0..len / format.block_len() {
+                self.bytes.extend(half::f16::from_f32(limit / 128.0).to_le_bytes());
+                self.bytes.extend((0..format.block_len()).map(|_| self.rng.u8(..)));
+            }
+        } else {
+            let values = (0..len).map(|_| (2.0 * self.rng.f32() - 1.0) * limit);
+            self.bytes.extend(values.flat_map(f32::to_le_bytes));
+        }
+        let shape = shape.iter().map(|&size| size as u64).collect();
+        let tensor = TensorInfo::new(name.into(), shape, format.into()).unwrap();
+        self.catalog.insert(TensorInfo { offset, ..tensor });
+    }
+
+    fn matrices(&mut self, stem: &str, shape: &[usize]) {
+        let format = if self.rng.bool() { Format::Q8_0 } else { Format::F32 };
+        self.tensor(&format!("{stem}.weight"), shape, format, 1.5 / (shape[0] as f32).sqrt());
+    }
+
+    fn vector(&mut self, shape: &[usize]) -> Vector {
+        self.tensor("vector", shape, Format::F32, 1.0);
+        self.catalog.vector("vector", shape).unwrap()
+    }
+
+    fn norm(&mut self) -> Norm {
+        Norm { weight: self.vector(&[WIDTH]), epsilon: 1e-3 * (1.0 + self.rng.f32()) }
+    }
+
+    fn activation(&mut self) -> Activation {
+        use Activation::*;
+        self.rng.choice([Silu, Relu, Sigmoid, Gelu]).unwrap()
+    }
+
+    /// Offers a value to later operations.
+    fn offer(&mut self, value: Value) -> Value {
+        if value.width == WIDTH {
+            self.values.push(value);
+        }
+        value
+    }
+
+    /// An operation's input: often the newest value, and otherwise one of the last few.
+    fn pick(&mut self) -> Value {
+        let age = if self.rng.bool() { 0 } else { self.rng.usize(..self.values.len().min(6)) };
+        let value = self.values[self.values.len() - 1 - age];
+        self.unread.remove(&value);
+        value
+    }
+
+    fn linear(&mut self, x: Value, width: usize) -> Value {
+        self.matrices("linear", &[x.width, width]);
+        if self.rng.bool() {
+            self.tensor("linear.bias", &[width], Format::F32, 0.5);
+        }
+        let [matrix] = self.catalog.find("linear", x.width, [width]).unwrap();
+        let out = self.ops.linear(x, self.catalog.add_dense(matrix));
+        self.offer(out)
+    }
+
+    /// Records up to `most` random blocks, and returns a value that all of them reach.
+    fn stage(&mut self, input: Value, most: usize, may_mix_tokens: bool) -> Value {
+        (self.values, self.unread, self.routings) = (vec![input], [input].into(), vec![]);
+        for _ in 0..self.rng.usize(..=most) {
+            let kind = self.rng.u8(..if may_mix_tokens { 13 } else { 11 });
+            if let Some(out) = self.block(kind) {
+                self.offer(out);
+                self.unread.insert(out);
+            }
+        }
+        let last = self.values[self.values.len() - 1];
+        let others = std::mem::take(&mut self.unread).into_iter().filter(|&value| value != last);
+        others.fold(last, |sum, value| self.ops.add(sum, value, 0.5))
+    }
+
+    fn block(&mut self, kind: u8) -> Option<Value> {
+        let x = self.pick();
+        Some(match kind {
+            0 | 1 => {
+                let norm = self.norm();
+                self.ops.rms_norm(x, norm)
+            }
+            2 => {
+                // More products of one input than a device takes at once.
+                for _ in 0..self.rng.usize(..5) {
+                    let other = self.linear(x, WIDTH);
+                    self.unread.insert(other);
+                }
+                self.linear(x, WIDTH)
+            }
+            3 => {
+                let y = if self.rng.bool() { self.linear(x, WIDTH) } else { x };
+                self.ops.scale(y, 0.7)
+            }
+            4 | 5 => {
+                let total = self.pick();
+                let y = if self.rng.bool() { self.linear(x, WIDTH) } else { x };
+                self.ops.add(total, y, 0.6)
+            }
+            6 => {
+                let (gate, up) = match self.rng.bool() {
+                    true => (self.linear(x, WIDTH), self.linear(x, WIDTH)),
+                    false => (self.pick(), x),
+                };
+                let activation = self.activation();
+                self.ops.gate(activation, gate, up)
+            }
+            7 => self.gate_tokens(x),
+            8 => {
+                // Its experts come later, if at all.
+                let routing = self.route(x);
+                self.routings.push(routing);
+                return None;
+            }
+            9 | 10 => self.experts(x),
+            11 => self.attention(x),
+            _ => self.delta_net(x),
+        })
+    }
+
+    fn gate_tokens(&mut self, x: Value) -> Value {
+        let (gate, y) = (self.linear(x, 1), self.pick());
+        self.ops.gate_tokens(gate, y)
+    }
+
+    fn route(&mut self, x: Value) -> Routing {
+        let logits = self.linear(x, EXPERTS);
+        let gating = if self.rng.bool() { Gating::Softmax } else { Gating::Sigmoid };
+        self.ops.route(logits, self.rng.usize(1..4), gating)
+    }
+
+    fn experts(&mut self, x: Value) -> Value {
+        let earlier = self.rng.choice(self.routings.clone()).filter(|_| self.rng.bool());
+        let routing = earlier.unwrap_or_else(|| self.route(x));
+        let shared = match self.rng.u8(..3) {
+            0 => None,
+            1 => Some(self.pick()),
+            _ => Some(self.gate_tokens(x)).map(|gated| self.offer(gated)),
+        };
+        let hidden = WIDTH * self.rng.usize(1..3);
+        self.matrices("gate", &[WIDTH, hidden, EXPERTS]);
+        self.matrices("up", &[WIDTH, hidden, EXPERTS]);
+        self.matrices("down", &[hidden, WIDTH, EXPERTS]);
+        let weights =
+            self.catalog.expert_weights(|part| part.into(), WIDTH, hidden, EXPERTS).unwrap();
+        let activation = self.activation();
+        self.ops.experts(x, routing, (weights, activation), shared)
+    }
+
+    fn attention(&mut self, x: Value) -> Value {
+        let (head_size, base) = (WIDTH / 2, self.rng.choice([100.0, 5000.0]).unwrap());
+        let [query, key] = [(); 2].map(|()| self.vector(&[head_size]));
+        let attention = Attention {
+            heads: 2,
+            kv_heads: 2,
+            head_size,
+            scale: 0.5,
+            qk_norm: self.rng.bool().then_some(QkNorm { query, key, epsilon: 1e-3 }),
+            rope: (self.rng.u8(..4) > 0).then_some(Rope::unscaled(Pairing::Halves, 8, base)),
+            window: self.rng.bool().then_some(3),
+            gated: self.rng.bool(),
+        };
+        let qkv = attention.qkv_widths().map(|width| match width == WIDTH && self.rng.bool() {
+            true => self.pick(),
+            false => self.linear(x, width),
+        });
+        self.ops.attention(qkv, attention)
+    }
+
+    fn delta_net(&mut self, x: Value) -> Value {
+        let net = DeltaNet {
+            key_heads: 1,
+            value_heads: 1,
+            head_size: WIDTH,
+            tiled: true,
+            conv_taps: self.vector(&[4, 3 * WIDTH]),
+            decay_rates: self.vector(&[1]),
+            alpha_biases: self.vector(&[1]),
+            norm: self.norm(),
+        };
+        let inputs = net.input_widths().map(|width| self.linear(x, width));
+        let out = self.ops.delta_net(inputs, net);
+        if self.rng.bool() {
+            return out;
+        }
+        // The CPU convolves these in place, unless it sees that they are read again.
+        let again = self.linear(inputs[0], WIDTH);
+        self.ops.add(out, again, 1.0)
+    }
+}

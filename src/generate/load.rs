@@ -1,0 +1,51 @@
+//! Loading: allocating what a [`Plan`] set aside, and reading the weights into it.
+
+use super::Plan;
+use crate::device::cpu::CpuProgram;
+use crate::device::{Device, Pool};
+use crate::error::Result;
+use crate::program::Program;
+use crate::sys;
+use crate::weights::{Catalog, Weights};
+
+pub fn load_device(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Box<dyn Device>> {
+    sys::release_freed_memory();
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = &plan.gpu {
+        return load_gpu(program, catalog, plan, gpu);
+    }
+    let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
+    let (pool, params) = (Pool::new(plan.threads)?, plan.workload.params());
+    Ok(Box::new(CpuProgram::new(program).load(plan.kernels, pool, weights, &params)?))
+}
+
+/// The driver's needs were only allowed for, so this first checks the plan against the machine.
+#[cfg(feature = "cuda")]
+fn load_gpu(
+    program: &Program,
+    catalog: &Catalog,
+    plan: &Plan,
+    on_gpu: &super::plan::GpuPlan,
+) -> Result<Box<dyn Device>> {
+    use crate::device::cuda::{Cuda, CudaProgram, unusable};
+    use crate::error::{Error, fail};
+    use crate::size::Size;
+
+    let gpu = nibmul_cuda::Gpu::open(on_gpu.index).map_err(unusable)?;
+    let (needed, free) = (on_gpu.account.allocated_by_loading(), gpu.free_bytes()?);
+    if needed > free {
+        fail!(
+            Gpu,
+            "the model needs {needed} bytes ({}) on the GPU, but only {free} ({}) are free now",
+            Size(needed),
+            Size(free)
+        );
+    }
+    let held = sys::peak_resident_bytes().unwrap_or(0) + plan.host.allocated_by_loading();
+    if let Some(budget) = plan.budget.filter(|&budget| held > budget) {
+        let task = "hold this machine's NVIDIA driver, which is larger than was planned".into();
+        return Err(Error::BudgetTooSmall { task, budget, minimum: held });
+    }
+    let (program, params) = (CudaProgram::new(program, catalog)?, plan.workload.params());
+    Ok(Box::new(Cuda::load(gpu, program, &params, &on_gpu.classes, on_gpu.keeps_table)?))
+}

@@ -1,0 +1,65 @@
+//! Fitting a workload into one memory, by giving up snapshots and batch size.
+
+use super::account::Account;
+use super::workload::Workload;
+use crate::generate::Options;
+
+/// Under a budget, the default batch takes at most one part in this many of what could hold weights.
+const BATCH_SHARE: u64 = 6;
+/// The same goes for snapshots beyond the fewest.
+const SNAPSHOT_SHARE: u64 = 8;
+
+/// What one memory, the host's or a GPU's, is asked to hold.
+pub(super) struct Footprint<'a> {
+    /// All but the weights that can be paged.
+    pub fixed: &'a dyn Fn(&Workload) -> Account,
+    /// The least that those weights can take, and what they take when all are resident.
+    pub least_weights: u64,
+    pub all_weights: u64,
+}
+
+impl Footprint<'_> {
+    pub fn fixed_bytes(&self, workload: &Workload) -> u64 {
+        (self.fixed)(workload).total()
+    }
+
+    /// The smallest budget that works. Every command and the library get their minimum from here.
+    pub fn minimum(&self, wanted: &Workload, options: &Options) -> u64 {
+        self.fixed_bytes(&least(wanted, options)) + self.least_weights
+    }
+
+    /// Lowers the snapshots and the batch to suit a `budget` of at least the minimum.
+    pub fn shrink(&self, wanted: &Workload, options: &Options, budget: u64) -> Workload {
+        let least = least(wanted, options);
+        let least_fixed = self.fixed_bytes(&least);
+        let spare = budget - least_fixed - self.least_weights;
+        let beside_weights = budget.saturating_sub(self.all_weights);
+
+        let allowed = (least_fixed + spare / SNAPSHOT_SHARE).max(beside_weights);
+        let mut fits = Workload { snapshots: wanted.snapshots, ..least };
+        while self.fixed_bytes(&fits) > allowed {
+            fits.snapshots -= 1;
+        }
+
+        let with_snapshots = self.fixed_bytes(&fits);
+        let spare = spare - (with_snapshots - least_fixed);
+        let for_batch = if options.batch.is_some() { spare } else { spare / BATCH_SHARE };
+        let allowed = (with_snapshots + for_batch).max(beside_weights);
+        let mut too_many = wanted.batch + 1;
+        while too_many - fits.batch > 1 {
+            let middle = Workload { batch: fits.batch.midpoint(too_many), ..fits };
+            if self.fixed_bytes(&middle) <= allowed {
+                fits = middle
+            } else {
+                too_many = middle.batch
+            }
+        }
+        fits
+    }
+}
+
+/// The workload with all given up that can be.
+fn least(wanted: &Workload, options: &Options) -> Workload {
+    let batch = options.sharing.min_batch.clamp(wanted.sequences, wanted.batch);
+    Workload { batch, snapshots: options.sharing.min_snapshots, ..*wanted }
+}

@@ -1,0 +1,106 @@
+//! Placement on the host: settling its budget, and which weights stay in its memory.
+
+use nibmul_kernels::Kernels;
+
+use super::account::{Account, Part};
+use super::fit::Footprint;
+use super::workload::Workload;
+use super::{PROGRAM_BYTES, Plan, TEXT_ROOM_PER_POSITION};
+use crate::device::cpu::CpuProgram;
+use crate::error::{Error, Result};
+use crate::generate::{ModelSpec, Options, sample};
+use crate::setting::Setting;
+use crate::weights::{Placement, Weights};
+
+/// A sequence's history and answer, as tokens and as text.
+const BYTES_PER_POSITION: u64 = 64;
+
+/// What every way of placing a model starts from.
+pub(super) struct Planner<'a> {
+    pub spec: &'a ModelSpec,
+    pub options: &'a Options,
+    /// The memory that the machine has free, if that is known.
+    pub available: Option<u64>,
+    pub kernels: Kernels,
+    pub threads: usize,
+    pub wanted: Workload,
+}
+
+impl Planner<'_> {
+    /// What the host holds whichever device computes. `driver_bytes` are for NVIDIA's driver.
+    pub fn common_parts(&self, driver_bytes: u64) -> Account {
+        let (Workload { context, sequences, .. }, options) = (self.wanted, self.options);
+        let sequence = BYTES_PER_POSITION * context as u64
+            + (sample::BYTES_PER_TOKEN * self.spec.model.vocabulary_len()) as u64;
+        let text = TEXT_ROOM_PER_POSITION * context as u64 + sequences as u64 * sequence;
+        let program = PROGRAM_BYTES + options.sharing.server_bytes + options.reserved.min(1 << 60);
+        let parts = Account::default()
+            .with(Part::Program, program)
+            .with(Part::Text, self.spec.header_bytes + text);
+        if driver_bytes > 0 { parts.with(Part::GpuDriver, driver_bytes) } else { parts }
+    }
+
+    /// A plan whose workload fits the host's budget, and whose account still lacks the weights.
+    /// `place` is empty, or says where else the model runs.
+    pub fn fit_host(
+        &self,
+        wanted: &Workload,
+        footprint: &Footprint<'_>,
+        place: &str,
+    ) -> Result<Plan> {
+        let minimum = footprint.minimum(wanted, self.options);
+        // A machine that is filled to the last byte swaps, or ends the process.
+        let usable = self.available.map(|bytes| bytes - bytes / 10);
+        let unlimited = footprint.fixed_bytes(wanted) + footprint.all_weights;
+        let budget = self.options.memory.or(usable.filter(|&usable| unlimited > usable));
+        if let Some(budget) = budget.filter(|&budget| budget < minimum) {
+            let whence = match self.options.memory {
+                None => " (the budget is what this machine has free)",
+                Some(_) => "",
+            };
+            let context = Setting::ContextOf(wanted.context);
+            let task = format!("run this model {place}with {context}{whence}");
+            return Err(Error::BudgetTooSmall { task, budget, minimum });
+        }
+        let workload =
+            budget.map_or(*wanted, |budget| footprint.shrink(wanted, self.options, budget));
+        Ok(Plan {
+            kernels: self.kernels,
+            threads: self.threads,
+            workload,
+            budget,
+            minimum,
+            host: (footprint.fixed)(&workload),
+            placement: Placement::all_resident(&self.spec.catalog),
+            gpu: None,
+            note: None,
+            reserved: self.options.reserved,
+        })
+    }
+
+    pub fn on_cpu(&self, driver_bytes: u64) -> Result<Plan> {
+        let (catalog, program) = (&self.spec.catalog, CpuProgram::new(&self.spec.model.program));
+        let all_weights = Placement::all_resident(catalog).bytes();
+        let fixed = |workload: &Workload| {
+            let params = workload.params();
+            let scratch =
+                program.scratch_bytes(&params, self.threads) + Weights::fixed_bytes(catalog);
+            self.common_parts(driver_bytes)
+                .with(Part::KvCache, program.state_bytes(&params))
+                .with(Part::Scratch, scratch)
+        };
+        let least_weights = Placement::smallest(catalog).bytes().min(all_weights);
+        let footprint = Footprint { fixed: &fixed, least_weights, all_weights };
+
+        let mut plan = self.fit_host(&self.wanted, &footprint, "")?;
+        if let Some(bytes) = plan.unassigned_bytes() {
+            plan.placement = Placement::within(catalog, bytes);
+        }
+        plan.host = plan
+            .host
+            .with(Part::ResidentWeights, plan.placement.resident_bytes())
+            .with(Part::StreamBuffers, plan.placement.ring_bytes())
+            .with(Part::ExpertCache, plan.placement.cache_bytes());
+        Ok(plan)
+    }
+}

@@ -1,0 +1,165 @@
+//! What an architecture writes its forward pass with.
+//!
+//! A [`Recorder`] finds tensors by name, checks their shapes, and appends operations to the
+//! program. `attention.rs` and `feed_forward.rs` add the blocks that many families share.
+
+use super::keys::Keys;
+use crate::error::Result;
+use crate::program::{Norm, Program, ProgramBuilder, Rope, Value};
+use crate::weights::{Catalog, Extent, Found, Vector};
+
+/// A forward pass, from the embeddings to the logits that it returns.
+pub type Forward = fn(&mut Recorder<'_>) -> Result<Value>;
+
+/// Inside [`Recorder::layers`], tensors are named without `blk.N.`, and a key that has a value for
+/// each layer gives this layer's.
+pub struct Recorder<'a> {
+    pub keys: &'a Keys<'a>,
+    /// Records the operations that need no tensor, or whose tensors were found already.
+    pub ops: ProgramBuilder,
+    /// The width of the residual, which llama.cpp calls `n_embd`.
+    pub width: usize,
+    pub layer_count: usize,
+    /// The layer that is being recorded, counted from 0.
+    pub layer: usize,
+    /// That of every RMSNorm.
+    pub epsilon: f32,
+    pub(super) catalog: &'a mut Catalog,
+    pub(super) rope: Rope,
+    prefix: String,
+    residual_scale: f32,
+    embeddings: Extent,
+}
+
+impl<'a> Recorder<'a> {
+    pub(super) fn record(
+        keys: &'a Keys<'a>,
+        catalog: &'a mut Catalog,
+        layer_count: usize,
+        rope: Rope,
+        forward: Forward,
+    ) -> Result<Program> {
+        let width = keys.size("embedding_length", 0)?;
+        let mut recorder = Self {
+            keys,
+            ops: ProgramBuilder::default(),
+            width,
+            layer_count,
+            layer: 0,
+            epsilon: keys.required_factor("attention.layer_norm_rms_epsilon", 0.0)?,
+            embeddings: catalog.table("token_embd.weight", width)?,
+            catalog,
+            rope,
+            prefix: String::new(),
+            residual_scale: keys.factor("residual_scale", 1.0)?,
+        };
+        let logits = forward(&mut recorder)?;
+        Ok(recorder.ops.finish(logits))
+    }
+
+    /// A key that must be a positive integer.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.keys.size(key, self.layer)
+    }
+
+    /// The same, where zero and absence are both `None`.
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        self.keys.optional_size(key, self.layer)
+    }
+
+    /// The name that a tensor has in the file.
+    pub(super) fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// Whether the file has a tensor, such as `ffn_gate_inp.weight`, that nothing has used yet.
+    pub fn has(&self, name: &str) -> bool {
+        self.catalog.contains(&self.full_name(name))
+    }
+
+    /// A small tensor, such as `ssm_norm.weight`. Its `shape` starts with the length of a row.
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
+        self.catalog.vector(&self.full_name(name), shape)
+    }
+
+    /// The RMSNorm whose weights are `STEM.weight`, for an operation that has one built in.
+    pub fn norm(&mut self, stem: &str, width: usize) -> Result<Norm> {
+        Ok(Norm {
+            weight: self.vector(&format!("{stem}.weight"), &[width])?,
+            epsilon: self.epsilon,
+        })
+    }
+
+    /// Each token's embedding, times `scale`. The key `embedding_scale` overrides that.
+    pub fn embed(&mut self, scale: f32) -> Result<Value> {
+        Ok(self.ops.embed(self.embeddings, self.keys.factor("embedding_scale", scale)?))
+    }
+
+    /// Passes the residual through every layer in turn.
+    pub fn layers(
+        &mut self,
+        mut residual: Value,
+        layer: impl Fn(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        for index in 0..self.layer_count {
+            (self.layer, self.prefix) = (index, format!("blk.{index}."));
+            residual = layer(self, residual)?;
+        }
+        (self.layer, self.prefix) = (0, String::new());
+        Ok(residual)
+    }
+
+    /// `x / rms(x) * STEM.weight`.
+    pub fn rms_norm(&mut self, x: Value, stem: &str) -> Result<Value> {
+        let norm = self.norm(stem, x.width)?;
+        Ok(self.ops.rms_norm(x, norm))
+    }
+
+    /// `STEM.weight * x`, plus `STEM.bias` if the file has one. The result is `width` wide.
+    pub fn linear(&mut self, x: Value, stem: &str, width: usize) -> Result<Value> {
+        let [matrix] = self.catalog.find(&self.full_name(stem), x.width, [width])?;
+        Ok(self.multiply(x, matrix))
+    }
+
+    /// A [`Self::linear`] of `x` for each stem and width in `parts`. A file may instead hold all
+    /// their rows, in that order, in the one tensor `merged`.
+    pub fn linears<const N: usize>(
+        &mut self,
+        x: Value,
+        merged: &str,
+        parts: [(&str, usize); N],
+    ) -> Result<[Value; N]> {
+        if self.has(&format!("{merged}.weight")) {
+            let widths = parts.map(|(_, width)| width);
+            let matrices = self.catalog.find(&self.full_name(merged), x.width, widths)?;
+            return Ok(matrices.map(|matrix| self.multiply(x, matrix)));
+        }
+        let mut products = [x; N];
+        for (product, (stem, width)) in products.iter_mut().zip(parts) {
+            *product = self.linear(x, stem, width)?;
+        }
+        Ok(products)
+    }
+
+    /// The matrix takes its place in the order of weight streaming as it takes one in the program.
+    fn multiply(&mut self, x: Value, matrix: Found) -> Value {
+        self.ops.linear(x, self.catalog.add_dense(matrix))
+    }
+
+    /// `residual + branch`. The key `residual_scale` multiplies the branch.
+    pub fn add(&mut self, residual: Value, branch: Value) -> Value {
+        self.ops.add(residual, branch, self.residual_scale)
+    }
+
+    /// The final norm and the logits, which the key `logit_scale` divides. A file without
+    /// `output.weight` has tied embeddings, which serve as that matrix too.
+    pub fn lm_head(&mut self, residual: Value) -> Result<Value> {
+        self.ops.start_head(residual);
+        let x = self.rms_norm(residual, "output_norm")?;
+        let logits = match self.has("output.weight") {
+            true => self.linear(x, "output", self.embeddings.rows)?,
+            false => self.multiply(x, self.embeddings.into()),
+        };
+        Ok(self.ops.scale(logits, 1.0 / self.keys.factor("logit_scale", 1.0)?))
+    }
+}

@@ -1,0 +1,158 @@
+//! A finished list of operations, and what can be read off it.
+
+use std::ops::Range;
+
+use nibmul_kernels::Activation;
+
+use super::ops::{Attention, DeltaNet, Embed, Linear, Moe, Op, Value, ValueIds};
+use super::rope::Rope;
+
+/// A forward pass. It serves prefill and decode, on any device.
+pub struct Program {
+    ops: Vec<Op>,
+    ids: ValueIds,
+    /// For each value, the operation that writes it, and those that read it.
+    writers: Vec<usize>,
+    readers: Vec<Vec<usize>>,
+    /// These operations run on every token of a batch. They end with the last stateful one.
+    pub all_tokens: Range<usize>,
+    /// These run only on the *outputs*: the tokens whose logits may be asked for.
+    pub outputs_only: Range<usize>,
+    /// These run on a few outputs at a time, because logits are wide.
+    pub head: Range<usize>,
+    /// The last hidden state, which is the head's input.
+    pub hidden: Value,
+    pub logits: Value,
+}
+
+impl Program {
+    pub(super) fn new(
+        ops: Vec<Op>,
+        ids: ValueIds,
+        head_start: usize,
+        hidden: Value,
+        logits: Value,
+    ) -> Self {
+        let (mut writers, mut readers) = (vec![0; ids.0], vec![Vec::new(); ids.0]);
+        for (index, op) in ops.iter().enumerate() {
+            op.outputs().iter().for_each(|value| writers[value.id] = index);
+            op.inputs().iter().for_each(|value| readers[value.id].push(index));
+        }
+        let in_head = |value: &Value| writers[value.id] >= head_start;
+        let stands_alone = |op: &Op| {
+            !op.is_stateful() && op.inputs().iter().all(|value| *value == hidden || in_head(value))
+        };
+        assert!(in_head(&logits) && ops[head_start..].iter().all(stands_alone), "a wrong head");
+
+        let cut = 1 + ops.iter().rposition(Op::is_stateful).unwrap_or(0);
+        let (all_tokens, outputs_only, head) = (0..cut, cut..head_start, head_start..ops.len());
+        Self { ops, ids, writers, readers, all_tokens, outputs_only, head, hidden, logits }
+    }
+
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    /// For a device that needs temporary values besides the program's own.
+    pub fn unused_ids(&self) -> ValueIds {
+        self.ids.clone()
+    }
+
+    /// The index of the operation that writes `value`.
+    pub fn writer(&self, value: Value) -> usize {
+        self.writers[value.id]
+    }
+
+    /// The operations that read `value`, once for each of their inputs that it is.
+    pub fn readers(&self, value: Value) -> impl ExactSizeIterator<Item = &Op> {
+        self.readers[value.id].iter().map(|&index| &self.ops[index])
+    }
+
+    /// Whether `value` is the hidden state or the logits, which outlive the operations.
+    pub fn is_result(&self, value: Value) -> bool {
+        value == self.hidden || value == self.logits
+    }
+
+    /// Whether only one operation needs `value`, so that fusing with that one need not store it.
+    pub fn is_read_once(&self, value: Value) -> bool {
+        self.readers(value).len() == 1 && !self.is_result(value)
+    }
+
+    /// If `ops` start with two products of one input, and a `Gate` that alone reads both: the gate's
+    /// product, the other, the activation and the result.
+    pub fn glu(&self, ops: &[Op]) -> Option<(Linear, Linear, Activation, Value)> {
+        let &[Op::Linear(a), Op::Linear(b), Op::Gate { activation, gate, x, out }, ..] = ops else {
+            return None;
+        };
+        let is_glu = a.x == b.x && (gate, x) == (a.out, b.out);
+        (is_glu && self.is_read_once(gate) && self.is_read_once(x))
+            .then_some((a, b, activation, out))
+    }
+
+    pub fn embed(&self) -> &Embed {
+        let Op::Embed(embed) = &self.ops[0] else {
+            unreachable!("the first operation has no earlier value to read")
+        };
+        embed
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.ops.iter().filter_map(|op| if let Op::Linear(op) = op { Some(op) } else { None })
+    }
+
+    /// The matrices whose products choose experts.
+    pub fn routers(&self) -> impl Iterator<Item = &Linear> {
+        let routes = |op: &Op| matches!(op, Op::Route(_));
+        self.linears().filter(move |linear| self.readers(linear.out).any(routes))
+    }
+
+    /// One for each KV cache, in order.
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Attention(op) => Some(&op.attention),
+            _ => None,
+        })
+    }
+
+    /// One for each recurrent state, in order.
+    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::DeltaNet(op) => Some(&op.net),
+            _ => None,
+        })
+    }
+
+    pub fn moes(&self) -> impl Iterator<Item = &Moe> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Experts(op) => Some(&op.moe),
+            _ => None,
+        })
+    }
+
+    /// The largest `size` of any mixture of experts, or 0 for a dense model.
+    pub fn largest_moe(&self, size: impl Fn(&Moe) -> usize) -> usize {
+        self.moes().map(size).max().unwrap_or(0)
+    }
+
+    /// The most columns of any matrix that is multiplied by a value.
+    pub fn widest_matmul_input(&self) -> usize {
+        let dense = self.linears().map(|linear| linear.x.width);
+        dense.fold(self.largest_moe(|moe| moe.weights.gate.first.columns), usize::max)
+    }
+
+    /// Each kind of RoPE that some layer uses, once.
+    pub fn ropes(&self) -> Vec<Rope> {
+        let mut ropes = Vec::new();
+        for rope in self.attentions().filter_map(|attention| attention.rope) {
+            if !ropes.contains(&rope) {
+                ropes.push(rope);
+            }
+        }
+        ropes
+    }
+
+    /// The fewest positions that a layer with a sliding window sees.
+    pub fn smallest_window(&self) -> Option<usize> {
+        self.attentions().filter_map(|attention| attention.window).min()
+    }
+}

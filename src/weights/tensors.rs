@@ -1,0 +1,103 @@
+//! Handles to a model's weights. They say where the bytes are in its files, and hold none of them.
+
+use nibmul_kernels::Format;
+
+/// Rows of weights, and where they are in the files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub format: Format,
+    pub columns: usize,
+    pub rows: usize,
+    pub shard: usize,
+    pub offset: u64,
+}
+
+impl Extent {
+    pub fn row_bytes(&self) -> usize {
+        self.format.bytes(self.columns)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
+    pub fn slice(&self, first_row: usize, rows: usize) -> Self {
+        Self { rows, offset: self.offset + (first_row * self.row_bytes()) as u64, ..*self }
+    }
+}
+
+/// A matrix that every token is multiplied by.
+#[derive(Clone, Copy, Debug)]
+pub struct Dense {
+    /// Its place in the order in which a token uses the dense matrices.
+    pub(crate) id: usize,
+    pub extent: Extent,
+    /// One factor for all of its weights.
+    pub scale: Option<Vector>,
+    /// One number to add to each row's product, after the scale.
+    pub bias: Option<Vector>,
+}
+
+/// A few floats that always stay in memory, such as a norm's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vector(pub(crate) usize);
+
+/// One of an expert's three matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertPart {
+    Gate,
+    Up,
+    Down,
+}
+
+/// The gate, the up or the down matrices of all of a layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertMatrices {
+    /// The first expert's matrix. The others have the same shape and format.
+    pub first: Extent,
+    /// One factor for each expert's weights.
+    pub scales: Option<Vector>,
+}
+
+/// One layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertWeights {
+    /// Its number among the layers that have experts.
+    pub layer: usize,
+    pub count: usize,
+    pub gate: ExpertMatrices,
+    pub up: ExpertMatrices,
+    pub down: ExpertMatrices,
+    /// Whether one tensor holds each expert's gate and then its up matrix.
+    pub(super) fused: bool,
+}
+
+impl ExpertWeights {
+    pub fn part(&self, part: ExpertPart) -> &ExpertMatrices {
+        [&self.gate, &self.up, &self.down][part as usize]
+    }
+
+    /// The gate, up and down matrices of expert number `index`.
+    pub fn expert(&self, index: usize) -> [Extent; 3] {
+        let [gate, up, down] = [self.gate.first, self.up.first, self.down.first];
+        let step = if self.fused { 2 * gate.rows } else { gate.rows };
+        [(gate, step), (up, step), (down, down.rows)]
+            .map(|(first, step)| first.slice(index * step, first.rows))
+    }
+
+    /// The whole tensors. If gate and up are fused, the second is empty.
+    pub(super) fn tensors(&self) -> [Extent; 3] {
+        let (first, copies) = (self.expert(0), if self.fused { [2, 0, 1] } else { [1; 3] });
+        [0, 1, 2].map(|part| first[part].slice(0, copies[part] * self.count * first[part].rows))
+    }
+
+    /// Which of those tensors holds a `part`.
+    pub(super) fn tensor_of(&self, part: ExpertPart) -> usize {
+        if self.fused && part == ExpertPart::Up { 0 } else { part as usize }
+    }
+
+    /// The bytes of one expert.
+    pub fn expert_bytes(&self) -> usize {
+        self.expert(0).iter().map(Extent::bytes).sum()
+    }
+}
