@@ -33,6 +33,9 @@ pub use self::vocabulary::{Kind, MAX_TOKENS};
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
 
+/// The special tokens of Phi-3 that leave the white space after them.
+const KEEP_SPACES: [&[u8]; 3] = [b"<unk>", b"<s>", b"<|endoftext|>"];
+
 #[derive(Debug)]
 enum Model {
     ByteLevel(ByteLevel),
@@ -56,6 +59,8 @@ pub struct Tokenizer {
     model: Model,
     roles: Roles,
     adds_bos: bool,
+    /// Whether white space after a special token is dropped.
+    strips_spaces: bool,
     warnings: Vec<String>,
 }
 
@@ -88,7 +93,7 @@ impl Tokenizer {
         let spellings = Spellings::new(metadata, is(table::FLINT));
         let is_byte_level = pre.is_some_and(|pre| !pre.is_character_level);
         let unescape = if is_byte_level { byte_level::unescape } else { sentencepiece::unescape };
-        let vocabulary = Vocabulary::new(metadata, unescape, &spellings)?;
+        let mut vocabulary = Vocabulary::new(metadata, unescape, &spellings)?;
         let model = match pre {
             Some(pre) if is_byte_level => {
                 Model::ByteLevel(ByteLevel::new(metadata, &vocabulary, pre)?)
@@ -106,11 +111,17 @@ impl Tokenizer {
             None => [vocabulary.id(b"<s>"), vocabulary.id(b"</s>")],
         };
         let roles = Roles::new(metadata, &vocabulary, &spellings, defaults, &mut warnings)?;
+        roles::show_channels(&mut vocabulary);
         let declared = metadata.get("tokenizer.ggml.add_bos_token")?;
         // Gemma 4 needs its BOS, though early conversions say that it has none.
         let adds_bos = is(table::GEMMA4) || declared.unwrap_or(pre.is_none_or(|pre| pre.adds_bos));
         let special = SpecialTokens::new(&vocabulary);
-        Ok(Self { vocabulary, special, model, roles, adds_bos, warnings })
+        // A GGUF does not record Phi-3's `rstrip`, so llama.cpp goes by the model's name.
+        let name = metadata.get::<&str>("general.name").ok().flatten().unwrap_or_default();
+        let strips_spaces = ["phi-3", "phi3"].iter().any(|phi| {
+            name.as_bytes().windows(phi.len()).any(|part| part.eq_ignore_ascii_case(phi.as_bytes()))
+        });
+        Ok(Self { vocabulary, special, model, roles, adds_bos, strips_spaces, warnings })
     }
 
     /// The most memory that [`Self::new`] and its result ever take beyond `metadata`'s own.
@@ -190,10 +201,15 @@ impl Tokenizer {
                 Model::ByteLevel(model) => model.split(plain, word)?,
                 Model::SentencePiece(model) => model.split(plain, word),
             }
+            rest = after;
             if let Some(id) = special {
                 part(Part::Special(id));
+                if self.strips_spaces && !KEEP_SPACES.contains(&self.piece(id)) {
+                    let spaces =
+                        rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t'..=b'\r'));
+                    rest = &rest[spaces.count()..];
+                }
             }
-            rest = after;
         }
         Ok(())
     }
@@ -224,6 +240,17 @@ impl Tokenizer {
     pub fn is_control(&self, id: u32) -> bool {
         id as usize >= self.vocabulary.len()
             || matches!(self.vocabulary.kind(id), Kind::Control | Kind::Unknown | Kind::Unused)
+    }
+
+    /// The control tokens that are spelled within any of `texts`.
+    pub fn controls_within(&self, texts: &[&str]) -> Vec<u32> {
+        let is_within = |&id: &u32| {
+            let piece = str::from_utf8(self.piece(id)).unwrap_or_default();
+            !piece.is_empty()
+                && texts.iter().any(|text| text.contains(piece))
+                && self.id(piece) == Some(id)
+        };
+        self.vocabulary.ids_where(|kind| kind == Kind::Control).filter(is_within).collect()
     }
 
     /// Whether `id` ends the model's turn.

@@ -110,18 +110,29 @@ impl Roles {
         }
         ends.extend(listed_ends(metadata, vocabulary.len())?);
 
-        let special = |text: &str| {
-            vocabulary.id(text.as_bytes()).filter(|&id| vocabulary.kind(id).is_special())
-        };
-        // In the Harmony format and in Solar's, `<|end|>` ends one message of several in a turn.
-        let has_channels = [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]]
-            .iter()
-            .any(|pair| pair.iter().all(|text| special(text).is_some()));
-        let spelled = spellings.ends.iter().filter(|&&text| !(has_channels && text == "<|end|>"));
-        ends.extend(spelled.filter_map(|text| special(text)));
+        ends.extend(spellings.ends.iter().filter_map(|text| vocabulary.special(text)));
+        if has_channels(vocabulary) {
+            ends.retain(|&id| vocabulary.piece(id) != b"<|end|>");
+        }
         ends.sort_unstable();
         ends.dedup();
         Ok(Self { bos, eos, ends })
+    }
+}
+
+/// In the Harmony format and in Solar's, `<|end|>` ends one message of several in a turn.
+fn has_channels(vocabulary: &Vocabulary) -> bool {
+    [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]]
+        .iter()
+        .any(|pair| pair.iter().all(|text| vocabulary.special(text).is_some()))
+}
+
+/// Shows the tokens between a turn's messages, without which raw output could not be taken apart.
+pub fn show_channels(vocabulary: &mut Vocabulary) {
+    for text in ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"] {
+        if let Some(id) = vocabulary.special(text).filter(|_| has_channels(vocabulary)) {
+            vocabulary.show(id);
+        }
     }
 }
 

@@ -464,3 +464,25 @@ pub fn awkward_texts() -> impl Iterator<Item = String> {
     let mut random = fastrand::Rng::with_seed(1);
     (0..400).map(move |len| (0..len % 24).map(|_| *random.choice(&fragments).unwrap()).collect())
 }
+
+#[test]
+fn phi3_drops_white_space_after_most_special_tokens() {
+    let added = [("<|user|>", CONTROL), ("<|endoftext|>", CONTROL)];
+    for (name, expected) in
+        [("Phi3", "<|user|>|a| |<|endoftext|>|\n"), ("Phi 4", "<|user|>|\n| |a| |<|endoftext|>|\n")]
+    {
+        let mut metadata = byte_level("qwen2", &[], &added);
+        metadata.set("general.name", name);
+        assert_eq!(pieces(&load(metadata), "<|user|>\n a <|endoftext|>\n"), expected);
+    }
+}
+
+#[test]
+fn harmonys_channels_are_shown_and_end_nothing() {
+    let added = ["<|end|>", "<|channel|>", "<|call|>", "<|return|>"].map(|text| (text, CONTROL));
+    let harmony = load(with(byte_level("gpt-4o", &[], &added), "eot_token_id", 256u32));
+    assert_eq!(harmony.end_tokens(), [258, 259]);
+    assert!(!harmony.is_control(256) && !harmony.is_control(257));
+    let phi = load(byte_level("gpt-4o", &[], &added[..2]));
+    assert!(phi.is_end(256) && phi.is_control(257));
+}

@@ -117,6 +117,16 @@ impl Vocabulary {
         self.kinds[id as usize]
     }
 
+    /// Makes a special token one that users see.
+    pub fn show(&mut self, id: u32) {
+        self.kinds[id as usize] = Kind::UserDefined;
+    }
+
+    /// The special token that is spelled `text`.
+    pub fn special(&self, text: &str) -> Option<u32> {
+        self.id(text.as_bytes()).filter(|&id| self.kind(id).is_special())
+    }
+
     /// The token that stands for `piece`. Byte fallbacks and unused tokens are never found.
     pub fn id(&self, piece: &[u8]) -> Option<u32> {
         self.ids.find(self.hasher.hash_one(piece), |&id| self.piece(id) == piece).copied()
