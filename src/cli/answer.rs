@@ -4,16 +4,16 @@ use clap::{Args, ValueEnum};
 
 use crate::generate::Sampling;
 use crate::hub::Modelfile;
-use crate::text::Message;
+use crate::text::{Message, Thinking};
 
 #[derive(Args)]
 pub struct Persona {
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
-    /// Whether a reasoning model thinks first [default: as its template says]
+    /// Whether a reasoning model thinks first, or how hard [default: as its template says]
     #[arg(long)]
-    think: Option<Switch>,
+    think: Option<Think>,
 }
 
 impl Persona {
@@ -22,8 +22,14 @@ impl Persona {
         modelfile.opening(self.system.as_deref())
     }
 
-    pub fn thinking(&self) -> Option<bool> {
-        self.think.map(|switch| switch == Switch::On)
+    pub fn thinking(&self) -> Option<Thinking> {
+        self.think.map(|think| match think {
+            Think::On => Thinking::On,
+            Think::Off => Thinking::Off,
+            Think::Low => Thinking::Effort("low"),
+            Think::Medium => Thinking::Effort("medium"),
+            Think::High => Thinking::Effort("high"),
+        })
     }
 }
 
@@ -61,9 +67,12 @@ impl SamplingFlags {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Switch {
+enum Think {
     On,
     Off,
+    Low,
+    Medium,
+    High,
 }
 
 fn temperature(text: &str) -> Result<f32, &'static str> {

@@ -9,12 +9,13 @@ use rustyline::error::ReadlineError;
 
 use super::answer::{Persona, SamplingFlags};
 use super::load::{self, Drafting, Load};
-use super::output::{note, print, print_answer};
+use super::output::{note, print};
 use super::overlay::{Overlay, TemplateFlags};
+use super::screen::Screen;
 use crate::error::{Error, Result, fail};
 use crate::generate::{ModelSpec, Request, Session, Sharing, StopReason};
 use crate::sys::Interrupt;
-use crate::text::{MARKUP, Message, Parts, ReplyParser, decode_file};
+use crate::text::{Message, ReplyParser, decode_file};
 
 const HELP: &str = "Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D leaves. \
                     End a line with \\ to go on in the next.";
@@ -88,11 +89,12 @@ impl Chat {
     ) -> Result<String> {
         let vocabulary = &session.engine.vocabulary;
         let text = vocabulary.chat_text(messages, self.persona.thinking())?;
-        let (prompt, mut parser) = (vocabulary.raw_prompt(&text)?, ReplyParser::after(&text));
+        let prompt = vocabulary.raw_prompt(&text)?;
+        let mut parser = ReplyParser::after(&text, vocabulary.format.reasoning);
         let sampling = self.sampling.over(&overlay.modelfile, &session.request().sampling);
         let request = Request { sampling, max_tokens: self.max_tokens, ..Request::default() };
         let mut job = overlay.job(request, vocabulary);
-        job.spelled.extend(MARKUP.iter().filter_map(|tag| vocabulary.tokenizer.id(tag)));
+        job.spelled.extend(&vocabulary.markup);
 
         let (mut screen, mut written) = (Screen::default(), Ok(()));
         let on_text = |text: &str| {
@@ -135,34 +137,4 @@ fn read_turn(editor: &mut DefaultEditor) -> Result<Option<String>> {
 
 fn input_error(error: ReadlineError) -> Error {
     Error::Io { action: "read a line".into(), cause: io::Error::other(error) }
-}
-
-/// Shows an answer. Only a terminal gets the reasoning, dimmed.
-#[derive(Default)]
-struct Screen {
-    content: String,
-    has_reasoned: bool,
-}
-
-impl Screen {
-    fn show(&mut self, parse: impl FnOnce(&mut Parts)) -> Result<()> {
-        let mut parts = Parts::default();
-        parse(&mut parts);
-        self.content += &parts.content;
-        if !io::stdout().is_terminal() {
-            return print(parts.content);
-        }
-        if !parts.reasoning.is_empty() {
-            self.has_reasoned = true;
-            let plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-            let (dim, normal) = if plain { ("", "") } else { ("\x1b[2m", "\x1b[0m") };
-            print(dim)?;
-            print_answer(&parts.reasoning)?;
-            print(normal)?;
-        }
-        if !parts.content.is_empty() && std::mem::take(&mut self.has_reasoned) {
-            print("\n\n")?;
-        }
-        print_answer(&parts.content)
-    }
 }

@@ -18,6 +18,7 @@ mod progress;
 mod pull;
 mod replay;
 mod run;
+mod screen;
 #[cfg(feature = "serve")]
 mod serve;
 mod tokenize;

@@ -11,13 +11,14 @@ use serde_json::json;
 use super::answer::{Persona, SamplingFlags};
 use super::input;
 use super::load::{self, Drafting, Load};
-use super::output::{note, print, print_answer, print_json};
+use super::output::{note, print, print_json};
 use super::overlay::{Overlay, TemplateFlags};
+use super::screen::Screen;
 use crate::error::Result;
-use crate::generate::{Answer, ModelSpec, Request, Session, StopReason};
+use crate::generate::{Answer, ModelSpec, Request, Session, StopReason, Vocabulary};
 use crate::size::Size;
 use crate::sys;
-use crate::text::Message;
+use crate::text::{Message, Parts, ReplyParser};
 
 #[derive(Args)]
 pub struct Run {
@@ -72,25 +73,24 @@ impl Run {
         load::prepare_for_text(&mut spec, &options)?;
         let text = self.prompt_text(options.memory)?;
         let started = Instant::now();
-        let prompt = if self.raw {
-            spec.vocabulary.raw_prompt(&{ text })?
-        } else {
-            let mut messages = self.persona.opening(&overlay.modelfile);
-            messages.push(Message::user(text));
-            spec.vocabulary.chat_prompt(&messages, self.persona.thinking())?
-        };
+        let (prompt, parser) = self.prompt(text, &overlay, &spec.vocabulary)?;
         let plan = load::plan(&spec, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, spec.model.vocabulary_len())?;
         overlay.warn(&spec, self.raw);
-        let job = overlay.job(self.request(&overlay, &spec), &spec.vocabulary);
+        let mut job = overlay.job(self.request(&overlay, &spec), &spec.vocabulary);
+        if parser.is_some() {
+            job.spelled.extend(&spec.vocabulary.markup);
+        }
+        let mut parser = parser.unwrap_or_else(ReplyParser::plain);
         let token_bytes = spec.token_bytes();
         let mut session = Session::load(spec, plan)?;
         let load_time = header_time + started.elapsed();
 
-        let mut written = Ok(());
+        let (mut screen, mut parts, mut written) = (Screen::default(), Parts::default(), Ok(()));
         let on_text = |text: &str| {
-            if !self.json {
-                written = print_answer(text);
+            match self.json {
+                true => parser.push(text, &mut parts),
+                false => written = screen.show(|parts| parser.push(text, parts)),
             }
             if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
@@ -99,15 +99,38 @@ impl Run {
         let report =
             Report { session: &session, prompt: &prompt, answer: &answer, load_time, token_bytes };
         if self.json {
-            print_json(&report.json())?;
-        } else if !answer.text.ends_with('\n') {
-            print("\n")?;
+            parser.finish(&mut parts);
+            print_json(&report.json(parts))?;
+        } else {
+            screen.show(|parts| parser.finish(parts))?;
+            if !screen.content.ends_with('\n') {
+                print("\n")?;
+            }
         }
         if answer.stop_reason == StopReason::Context {
             note("the answer was cut off because the context is full: raise --ctx");
         }
         note(&report.line());
         Ok(())
+    }
+
+    /// The prompt's tokens, and a parser unless the answer is to be printed as it is written.
+    fn prompt(
+        &self,
+        text: String,
+        overlay: &Overlay,
+        vocabulary: &Vocabulary,
+    ) -> Result<(Vec<u32>, Option<ReplyParser>)> {
+        if self.raw {
+            return Ok((vocabulary.raw_prompt(&text)?, None));
+        }
+        let mut messages = self.persona.opening(&overlay.modelfile);
+        messages.push(Message::user(text));
+        let text = vocabulary.chat_text(&messages, self.persona.thinking())?;
+        // Scripts expect `<think>` in the output, but no reader knows the other formats' tags.
+        let format = vocabulary.format.reasoning;
+        let parser = (!format.is_think()).then(|| ReplyParser::after(&text, format));
+        Ok((vocabulary.raw_prompt(&text)?, parser))
     }
 
     fn prompt_text(&self, memory: Option<u64>) -> Result<String> {
@@ -151,10 +174,10 @@ impl Report<'_> {
         if chosen > 1 { (chosen - 1) as f64 / self.answer.decode_time.as_secs_f64() } else { 0.0 }
     }
 
-    fn json(&self) -> serde_json::Value {
+    fn json(&self, parts: Parts) -> serde_json::Value {
         let plan = &self.session.engine.plan;
-        json!({
-            "text": self.answer.text,
+        let mut report = json!({
+            "text": parts.content,
             "prompt_tokens": self.prompt,
             "tokens": self.answer.tokens,
             "stop_reason": self.answer.stop_reason,
@@ -166,7 +189,11 @@ impl Report<'_> {
             "peak_rss_bytes": sys::peak_resident_bytes(),
             "budget_bytes": plan.budget,
             "experts": self.session.cache_stats(),
-        })
+        });
+        if !parts.reasoning.is_empty() {
+            report["reasoning"] = parts.reasoning.into();
+        }
+        report
     }
 
     fn line(&self) -> String {

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::{encode, save};
 use crate::generate::Vocabulary;
 use crate::gguf::{Gguf, Metadata, Strings, Value};
+use crate::text::Thinking;
 use crate::{Message, Result};
 
 const SEPARATOR: u8 = 0xFF;
@@ -19,7 +20,7 @@ pub fn run(input: &[u8], folder: &Path) -> Result<()> {
     let tokens = vocabulary.tokenizer.encode(text)?;
     vocabulary.check_ids(&tokens).expect("every id is in the vocabulary");
     let messages = [Message::system("s"), Message::user(vocabulary.tokenizer.decode(&tokens))];
-    vocabulary.chat_prompt(&messages, Some(true)).map(drop)
+    vocabulary.chat_prompt(&messages, Some(Thinking::On)).map(drop)
 }
 
 /// Eight tokens, for the pre-tokenizer `pre` or else for SentencePiece.

@@ -1,11 +1,13 @@
 //! Turning prompts into tokens, within the budget.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result, fail};
 use crate::gguf::Metadata;
 use crate::setting::Setting;
-use crate::text::{ChatTemplate, Message, Tokenizer};
+use crate::text::{
+    ChatTemplate, Message, ReplyFormat, Thinking, Tokenizer, history, skip_reasoning,
+};
 
 /// The memory that a byte of text takes: as tokens, in a template, and while its word is merged.
 pub const BYTES_TO_ENCODE: u64 = 16;
@@ -23,13 +25,19 @@ pub struct Room {
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    pub format: ReplyFormat,
+    /// The control tokens in the format's tags, which a reply must spell out for its parser.
+    pub markup: Vec<u32>,
     pub room: Option<Room>,
 }
 
 impl Vocabulary {
     pub fn new(metadata: &mut Metadata) -> Result<Self> {
         let tokenizer = Tokenizer::new(metadata)?;
-        Ok(Self { template: ChatTemplate::new(metadata, &tokenizer)?, tokenizer, room: None })
+        let template = ChatTemplate::new(metadata, &tokenizer)?;
+        let format = ReplyFormat::of_template(template.as_ref().map_or("", ChatTemplate::source));
+        let markup = tokenizer.controls_within(&format.tags());
+        Ok(Self { tokenizer, template, format, markup, room: None })
     }
 
     fn make_room(&self, needed: u64) -> Result<()> {
@@ -101,23 +109,37 @@ impl Vocabulary {
         Ok(template)
     }
 
-    /// Runs the chat template on an object with `messages`, and anything else that it reads.
-    pub fn render(&self, variables: Value) -> Result<String> {
-        let template = self.template()?;
+    /// Runs the chat template on `messages`, and anything else that it reads. A `thinking` of `None`
+    /// leaves the reasoning to the template.
+    pub fn render(
+        &self,
+        mut variables: Map<String, Value>,
+        thinking: Option<Thinking>,
+    ) -> Result<String> {
+        let (template, reasoning) = (self.template()?, self.format.reasoning);
+        thinking.inspect(|thinking| thinking.set(&mut variables, template.source(), reasoning));
+        let opens_turn = variables.get("add_generation_prompt") != Some(&false.into());
+        let variables = Value::from(variables);
         self.make_room(BYTES_TO_RENDER * json_bytes(&variables) as u64)?;
-        template.render(variables, self.room.is_some())
-    }
-
-    /// `thinking` is whether the model reasons first. `None` leaves that to the template.
-    pub fn chat_text(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
-        let mut variables = json!({ "messages": messages });
-        if let Some(thinking) = thinking {
-            variables["enable_thinking"] = thinking.into();
+        let mut prompt = template.render(variables, self.room.is_some())?;
+        if opens_turn {
+            history::open_turn(template.source(), &mut prompt);
+            if thinking == Some(Thinking::Off) {
+                skip_reasoning(&mut prompt, reasoning);
+            }
         }
-        self.render(variables)
+        Ok(prompt)
     }
 
-    pub fn chat_prompt(&self, messages: &[Message], thinking: Option<bool>) -> Result<Vec<u32>> {
+    pub fn chat_text(&self, messages: &[Message], thinking: Option<Thinking>) -> Result<String> {
+        self.render(Map::from_iter([("messages".into(), json!(messages))]), thinking)
+    }
+
+    pub fn chat_prompt(
+        &self,
+        messages: &[Message],
+        thinking: Option<Thinking>,
+    ) -> Result<Vec<u32>> {
         self.raw_prompt(&self.chat_text(messages, thinking)?)
     }
 }

@@ -11,11 +11,10 @@ use sha2::{Digest, Sha256};
 use super::failure::{Failure, Result, refuse};
 use super::fields::Fields;
 use super::reply::Handled;
-use super::{Server, chat, llama};
+use super::{Server, llama};
 use crate::error::Error;
 use crate::generate::Request;
 use crate::gguf::{self, Gguf};
-use crate::text::calls::CallFormat;
 
 pub const BUILD: &str = concat!("nibmul-", env!("CARGO_PKG_VERSION"));
 const LONGEST_NAME: usize = 512;
@@ -125,7 +124,7 @@ pub fn props(server: &Server) -> Value {
     };
     let [bos, eos] = server.vocabulary.tokenizer.bos_and_eos_text();
     let source = server.vocabulary.template_source();
-    let tools = CallFormat::of_template(source).is_some();
+    let tools = server.vocabulary.format.calls.is_some();
     json!({
         "default_generation_settings": {
             "params": llama::settings(&request, &parameters.penalties()),
@@ -183,8 +182,9 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
     fields.unsupported(&["verbose"])?;
     let (about, source, sampling) =
         (&server.about, server.vocabulary.template_source(), &server.defaults);
-    let tools = CallFormat::of_template(source).map(|_| "tools");
-    let capabilities = [Some("completion"), tools, chat::reasons(source).then_some("thinking")];
+    let format = server.vocabulary.format;
+    let tools = format.calls.map(|_| "tools");
+    let capabilities = [Some("completion"), tools, format.reasons.then_some("thinking")];
     let mut reply = json!({
         "modelfile": format!("FROM {}\n", about.path),
         "parameters": format!(

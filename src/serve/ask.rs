@@ -14,7 +14,7 @@ use super::scheduler::{self, Order, Work};
 use super::shape::Shape;
 use crate::error::Error;
 use crate::generate::{Job, Penalties, Request, Sampling, Steering};
-use crate::text::{MARKUP, ReplyParser};
+use crate::text::ReplyParser;
 
 const MOST_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 64;
@@ -134,21 +134,21 @@ impl Ask {
     fn prepare(self, server: &Server, prompt: Prompt) -> Result<(Work, ReplyParser)> {
         let (Self { mut job, schema, .. }, vocabulary) = (self, &server.vocabulary);
         let mut shape = Shape { schema: schema.as_ref(), ..Shape::default() };
-        let (mut chat, mut markup) = (None, &[][..]);
+        let mut chat = None;
         let (prompt, parser) = match prompt {
             Prompt::Tokens(tokens) => (tokens, ReplyParser::plain()),
             Prompt::Chat(mut tokens, given) => {
-                let (chat, source) = (chat.insert(given), vocabulary.template_source());
+                let (chat, format) = (chat.insert(given), vocabulary.format);
                 // The tokens of an earlier exchange already hold the Modelfile's turns.
                 if tokens.is_empty() {
                     chat.open_with(&server.modelfile);
                 }
                 let text = chat.render(server)?;
-                shape.reasoning = chat.reasoning(source, &text);
-                shape.calls = chat.calls(source, schema.is_some())?;
-                markup = &MARKUP;
+                shape.format = Some(format.reasoning);
+                shape.reasoning = chat.reasoning(format, &text);
+                shape.calls = chat.calls(format, schema.is_some())?;
                 vocabulary.append(&mut tokens, &text)?;
-                (tokens, chat.parser(&text))
+                (tokens, chat.parser(format, &text))
             }
         };
         if let Some(context) = job.context.filter(|&context| prompt.len() > context) {
@@ -156,14 +156,14 @@ impl Ask {
         }
         server.plan.check_prompt(&prompt, vocabulary.tokenizer.vocabulary_len())?;
         let grammar = shape.grammar(server.limits.frugal)?;
-        if grammar.is_some() {
-            if job.request.ignore_eos {
-                refuse!("ignore_eos cannot go with a schema or a required call, which must end");
-            }
-            markup = &MARKUP;
+        if grammar.is_some() && job.request.ignore_eos {
+            refuse!("ignore_eos cannot go with a schema or a required call, which must end");
         }
-        let spelled = job.request.stop.iter().map(String::as_str).chain(markup.iter().copied());
-        job.spelled = spelled.filter_map(|text| vocabulary.tokenizer.id(text)).collect();
+        let stops = job.request.stop.iter();
+        job.spelled = stops.filter_map(|stop| vocabulary.tokenizer.id(stop)).collect();
+        if shape.format.is_some() || grammar.is_some() {
+            job.spelled.extend(&vocabulary.markup);
+        }
         Ok((Work { prompt, job, grammar }, parser))
     }
 }

@@ -7,8 +7,7 @@ use super::failure::{Failure, Result, refuse};
 use super::fields::{Fields, parsed_bytes, read};
 use super::shape::{Calls, Reasoning};
 use crate::hub::Modelfile;
-use crate::text::calls::{self, CallFormat, CallReader};
-use crate::text::{END_THINK, ReplyParser, THINK, opens_reasoning};
+use crate::text::{CallFormat, CallReader, ReplyFormat, ReplyParser, Thinking, history};
 
 #[derive(Default)]
 pub struct Chat {
@@ -19,6 +18,7 @@ pub struct Chat {
     one_call: bool,
     /// For the template, such as `enable_thinking`.
     variables: Map<String, Value>,
+    thinking: Option<Thinking>,
     /// Whether the reasoning stays in the content.
     inline_reasoning: bool,
 }
@@ -45,6 +45,7 @@ impl Chat {
             choice: fields.value("tool_choice").map(tool_choice).transpose()?.unwrap_or_default(),
             one_call: fields.take("parallel_tool_calls")? == Some(false),
             variables: fields.or_default("chat_template_kwargs")?,
+            thinking: None,
             inline_reasoning: fields.text("reasoning_format")?.is_some_and(|kind| kind == "none"),
         };
         fields.unsupported(&["functions", "function_call"])?;
@@ -52,7 +53,7 @@ impl Chat {
             chat.variables.insert("add_generation_prompt".into(), add.into());
         }
         if let Some(effort) = fields.value("think").or(fields.value("reasoning_effort")) {
-            chat.think(server, effort)?;
+            chat.thinking = thinking(server.vocabulary.format, &effort)?;
         }
         let is_function = |tool: &Value| {
             tool["function"]["name"].is_string()
@@ -62,27 +63,6 @@ impl Chat {
             refuse!(r#"each of tools must be {{"type": "function", "function": {{"name": ...}}}}"#);
         }
         Ok(chat)
-    }
-
-    fn think(&mut self, server: &Server, effort: Value) -> Result<()> {
-        let thinks = match &effort {
-            Value::Bool(thinks) => *thinks,
-            Value::String(level) => match level.as_str() {
-                "" => return Ok(()),
-                "none" => false,
-                "minimal" | "low" | "medium" | "high" | "xhigh" | "max" => true,
-                _ => refuse!("{effort} is not a level of reasoning, such as low, medium or high"),
-            },
-            _ => refuse!("the reasoning must be true, false or a level, not {effort}"),
-        };
-        if thinks && !reasons(server.vocabulary.template_source()) {
-            refuse!("this model does not support thinking");
-        }
-        self.variables.insert("enable_thinking".into(), thinks.into());
-        if thinks && effort.is_string() {
-            self.variables.insert("reasoning_effort".into(), effort);
-        }
-        Ok(())
     }
 
     /// Puts a Modelfile's turns before the request's, and its system message if that has none.
@@ -107,19 +87,23 @@ impl Chat {
             |last: &mut Value| last["role"] == "assistant" && last["tool_calls"].is_null();
         let continues = variables.get("add_generation_prompt") != Some(&false.into());
         let begun = messages.pop_if(|last| continues && is_begun(last));
-        if begun.is_some() {
-            variables.insert("enable_thinking".into(), false.into());
-        }
-        if !source.contains("tool_calls") {
-            messages.iter_mut().for_each(spell_out_calls);
-        }
+        let (format, mut tools) = (server.vocabulary.format, Vec::new());
         if !self.functions().is_empty() {
-            call_format(source)?;
-            variables.insert("tools".into(), self.tools.clone().into());
+            call_format(format)?;
+            tools.clone_from(&self.tools);
+        }
+        history::adapt(source, &mut messages, &mut tools);
+        if !tools.is_empty() {
+            variables.insert("tools".into(), tools.into());
         }
         variables.insert("messages".into(), messages.into());
-        let prompt = server.vocabulary.render(variables.into())?;
-        Ok(prompt + begun.as_ref().and_then(|last| last["content"].as_str()).unwrap_or_default())
+        let Some(begun) = begun else {
+            return Ok(server.vocabulary.render(variables, self.thinking)?);
+        };
+        self.thinking = Some(Thinking::Off);
+        let prompt = server.vocabulary.render(variables, self.thinking)?;
+        let header = format.reasoning.header.as_ref().map_or("", |header| header.content);
+        Ok(prompt + header + begun["content"].as_str().unwrap_or_default())
     }
 
     /// Those that the model may call.
@@ -131,27 +115,32 @@ impl Chat {
         self.tools.iter().map(|tool| &tool["function"]).filter(is_allowed).collect()
     }
 
-    pub fn parser(&self, prompt: &str) -> ReplyParser {
+    pub fn parser(&self, format: ReplyFormat, prompt: &str) -> ReplyParser {
         let functions = self.functions();
-        let reader = (!functions.is_empty()).then(|| CallReader::new(functions.into_iter()));
-        let parser =
-            if self.inline_reasoning { ReplyParser::plain() } else { ReplyParser::after(prompt) };
-        parser.with_calls(reader)
+        let calls = format.calls.filter(|_| !functions.is_empty());
+        let parser = match self.inline_reasoning {
+            true => ReplyParser::inline(format.reasoning),
+            false => ReplyParser::after(prompt, format.reasoning),
+        };
+        parser.with_calls(calls.map(|calls| CallReader::new(calls, functions.into_iter())))
     }
 
-    pub fn reasoning(&self, source: &str, prompt: &str) -> Reasoning {
-        let is_off = self.variables.get("enable_thinking") == Some(&false.into())
-            || prompt.trim_end().ends_with(END_THINK);
-        match opens_reasoning(prompt) {
+    pub fn reasoning(&self, format: ReplyFormat, prompt: &str) -> Reasoning {
+        let is_off = match self.thinking {
+            Some(thinking) => thinking == Thinking::Off,
+            None => self.variables.get("enable_thinking") == Some(&false.into()),
+        };
+        match format.reasoning.is_opened_by(prompt) {
             true => Reasoning::Open,
-            false if reasons(source) && !is_off => Reasoning::Possible,
+            false if is_off || format.reasoning.is_closed_by(prompt) => Reasoning::None,
+            false if format.reasons => Reasoning::Possible,
             false => Reasoning::None,
         }
     }
 
     /// The calls that a grammar must hold the model to, if any. `beside_schema` is whether the
     /// content has a grammar, which must then leave room for them.
-    pub fn calls(&self, source: &str, beside_schema: bool) -> Result<Option<Calls<'_>>> {
+    pub fn calls(&self, format: ReplyFormat, beside_schema: bool) -> Result<Option<Calls<'_>>> {
         let (functions, named) = (self.functions(), matches!(self.choice, ToolChoice::Named(_)));
         let required = named || self.choice == ToolChoice::Required;
         if functions.is_empty() && required {
@@ -161,19 +150,32 @@ impl Chat {
         if functions.is_empty() || !(required || strict || self.one_call || beside_schema) {
             return Ok(None);
         }
-        let (format, several) = (call_format(source)?, !named && !self.one_call);
+        let (format, several) = (call_format(format)?, !named && !self.one_call);
         Ok(Some(Calls { format, functions, required, several }))
     }
 }
 
-/// Whether a chat template is that of a model which reasons.
-pub fn reasons(source: &str) -> bool {
-    source.contains(THINK) || source.contains("enable_thinking")
+/// Reads `think` or `reasoning_effort`.
+fn thinking(format: ReplyFormat, effort: &Value) -> Result<Option<Thinking>> {
+    let thinking = match effort {
+        Value::Bool(true) => Thinking::On,
+        Value::Bool(false) => Thinking::Off,
+        Value::String(level) if level.is_empty() => return Ok(None),
+        Value::String(level) => match Thinking::of_level(level) {
+            Some(thinking) => thinking,
+            None => refuse!("{effort} is not a level of reasoning, such as low, medium or high"),
+        },
+        _ => refuse!("the reasoning must be true, false or a level, not {effort}"),
+    };
+    if thinking != Thinking::Off && !format.reasons {
+        refuse!("this model does not support thinking");
+    }
+    Ok(Some(thinking))
 }
 
-fn call_format(source: &str) -> Result<CallFormat> {
-    CallFormat::of_template(source).ok_or_else(|| {
-        Failure::invalid("this model does not support tools in Qwen's or Granite's format")
+fn call_format(format: ReplyFormat) -> Result<&'static CallFormat> {
+    format.calls.ok_or_else(|| {
+        Failure::invalid("this model does not support tools in a format that nibmul can read")
     })
 }
 
@@ -243,12 +245,4 @@ fn call(mut fields: Fields, json_room: &mut usize) -> Result<Value> {
     let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
     call["function"]["arguments"] = arguments.into();
     Ok(call)
-}
-
-/// Granite 3's template would leave earlier calls out, so they go into the content.
-fn spell_out_calls(message: &mut Value) {
-    let Some(calls) = message.get("tool_calls").and_then(Value::as_array) else { return };
-    let calls: Vec<_> = calls.iter().map(|call| call["function"].to_string()).collect();
-    let content = message["content"].as_str().unwrap_or_default();
-    message["content"] = format!("{content}{}[{}]", calls::OPEN_LIST, calls.join(", ")).into();
 }

@@ -9,7 +9,6 @@ use llguidance::{ParserFactory, TokenParser};
 
 use crate::error::{Error, Result};
 use crate::generate::{Constraint, Vocabulary};
-use crate::text::{MARKUP, Tokenizer};
 
 /// Under a budget, what each slot's grammar may grow to. Half is for its rules.
 pub const RUNNING_BYTES: usize = 8 << 20;
@@ -52,7 +51,7 @@ impl Grammars {
             let tokenizer = &self.vocabulary.tokenizer;
             let ends = tokenizer.end_tokens();
             let &end = ends.first().ok_or("the model has no token that ends an answer")?;
-            let words: Vec<_> = spellings(tokenizer).map(<[u8]>::to_vec).collect();
+            let words: Vec<_> = spellings(&self.vocabulary).map(<[u8]>::to_vec).collect();
             let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words);
             drop(words);
             let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(ends)));
@@ -92,10 +91,11 @@ fn cannot_enforce(cause: impl ToString) -> Error {
 }
 
 /// Each token as a grammar sees it. One with no bytes is never allowed.
-fn spellings(tokenizer: &Tokenizer) -> impl Iterator<Item = &[u8]> {
+fn spellings(vocabulary: &Vocabulary) -> impl Iterator<Item = &[u8]> {
+    let tokenizer = &vocabulary.tokenizer;
     (0..tokenizer.vocabulary_len() as u32).map(|id| match tokenizer.piece(id) {
         _ if tokenizer.is_end(id) => b"\xff<end>",
-        piece if MARKUP.iter().any(|tag| tag.as_bytes() == piece) => piece,
+        piece if vocabulary.markup.contains(&id) => piece,
         piece if tokenizer.is_control(id) || piece.len() > LONGEST_TOKEN => &[],
         // llguidance marks its special tokens so. The byte is never valid UTF-8.
         [TokTrie::SPECIAL_TOKEN_MARKER, ..] => &[],
@@ -104,8 +104,8 @@ fn spellings(tokenizer: &Tokenizer) -> impl Iterator<Item = &[u8]> {
 }
 
 /// What the trie of all tokens takes, and what building it takes besides.
-pub fn trie_bytes(tokenizer: &Tokenizer) -> (usize, usize) {
-    let mut words: Vec<_> = spellings(tokenizer).collect();
+pub fn trie_bytes(vocabulary: &Vocabulary) -> (usize, usize) {
+    let mut words: Vec<_> = spellings(vocabulary).collect();
     words.sort_unstable();
     let shared = |pair: &[&[u8]]| pair[0].iter().zip(pair[1]).take_while(|(a, b)| a == b).count();
     let bytes: usize = words.iter().map(|word| word.len()).sum();

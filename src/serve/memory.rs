@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::failure::{Failure, Result};
 use super::{Settings, grammar};
-use crate::text::Tokenizer;
+use crate::generate::Vocabulary;
 
 const MIB: usize = crate::size::MIB as usize;
 /// The code and the threads that only the server uses.
@@ -52,8 +52,8 @@ impl Limits {
     }
 
     /// All that the server adds to a plan with a budget.
-    pub fn plan_bytes(&self, parallel: usize, tokenizer: &Tokenizer) -> u64 {
-        let (trie, building_it) = grammar::trie_bytes(tokenizer);
+    pub fn plan_bytes(&self, parallel: usize, vocabulary: &Vocabulary) -> u64 {
+        let (trie, building_it) = grammar::trie_bytes(vocabulary);
         let requests = self.connections * CONNECTION_BYTES
             // The template engine has a smaller copy of the values.
             + self.json_bytes() * 3 / 2
@@ -61,7 +61,7 @@ impl Limits {
             + self.leased_bytes()
             + grammar::PASSING_BYTES
             + parallel * grammar::RUNNING_BYTES
-            + size_of::<f32>() * tokenizer.vocabulary_len();
+            + size_of::<f32>() * vocabulary.tokenizer.vocabulary_len();
         // The trie is built before the first request.
         (PROGRAM_BYTES + trie + requests.max(building_it)) as u64
     }

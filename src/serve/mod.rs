@@ -11,9 +11,11 @@ mod failure;
 mod fields;
 mod grammar;
 mod guard;
+mod lark;
 mod llama;
 mod memory;
 mod metrics;
+mod notation;
 mod ollama;
 mod openai;
 mod reply;
@@ -63,7 +65,7 @@ impl Settings {
     /// `options`, with the server's own share of the memory.
     pub fn add_share(&self, spec: &ModelSpec, options: Options) -> Options {
         let limits = Limits::new(self, options.context_for(&spec.model), true);
-        let bytes = limits.plan_bytes(self.parallel, &spec.vocabulary.tokenizer);
+        let bytes = limits.plan_bytes(self.parallel, &spec.vocabulary);
         Options { sharing: Sharing::server(self.parallel, bytes), ..options }
     }
 }
@@ -125,6 +127,11 @@ impl Server {
 
 fn random_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(0))
+}
+
+/// The id that the model gave a call, or else a new one.
+fn call_id(written: Option<String>) -> String {
+    written.unwrap_or_else(|| format!("call_{}", random_id()))
 }
 
 /// Loads the model, tells `on_ready` the address and the body limit, and serves for ever.

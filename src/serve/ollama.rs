@@ -12,7 +12,7 @@ use super::fields::Fields;
 use super::reply::Handled;
 use super::reply::{Delta, Dialect};
 use super::scheduler::Outcome;
-use super::{Server, random_id};
+use super::{Server, call_id};
 
 pub fn generate(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (ask, mut lines) = take(server, &mut fields, Kind::Generate)?;
@@ -150,8 +150,7 @@ impl Lines {
         }
         if !parts.calls.is_empty() {
             let calls = parts.calls.iter().zip(self.calls..).map(|(call, index)| {
-                let mut call =
-                    json!({"id": format!("call_{}", random_id()), "function": call.json()});
+                let mut call = json!({"id": call_id(call.id.clone()), "function": call.json()});
                 call["function"]["index"] = index.into();
                 call
             });

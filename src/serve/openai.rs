@@ -9,7 +9,7 @@ use super::fields::Fields;
 use super::reply::Handled;
 use super::reply::{Delta, Dialect};
 use super::scheduler::Outcome;
-use super::{Server, llama, random_id};
+use super::{Server, call_id, llama, random_id};
 use crate::text::Parts;
 
 pub fn chat(server: &Server, mut fields: Fields) -> Result<Handled> {
@@ -106,7 +106,7 @@ impl ChatCompletion {
             self.calls += calls.len();
             let calls = calls.into_iter().zip(first..).map(|(call, index)| {
                 let function = json!({"name": call.name, "arguments": Value::from(call.arguments).to_string()});
-                let id = format!("call_{}", random_id());
+                let id = call_id(call.id);
                 json!({"index": index, "id": id, "type": "function", "function": function})
             });
             choice[key]["tool_calls"] = calls.collect();

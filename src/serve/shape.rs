@@ -1,12 +1,11 @@
-//! The grammar, in llguidance's Lark, of an answer that must be JSON or call tools.
+//! The grammar of an answer that must be JSON or call tools, in the model's own format.
 
 use serde_json::{Value, json};
 
-use super::failure::{Result, refuse};
-use super::grammar::PASSING_BYTES;
-use super::schema_size::compiling_bytes;
-use crate::text::calls::{CLOSE, CallFormat, OPEN, OPEN_LIST, is_bare};
-use crate::text::{END_THINK, THINK};
+use super::failure::Result;
+use super::lark::{Lark, is_required, quote};
+use super::notation;
+use crate::text::{CallFormat, Pairs, Piece, ReasoningFormat, is_bare};
 
 /// Reasoning is never constrained.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -20,7 +19,7 @@ pub enum Reasoning {
 }
 
 pub struct Calls<'a> {
-    pub format: CallFormat,
+    pub format: &'static CallFormat,
     pub functions: Vec<&'a Value>,
     pub required: bool,
     pub several: bool,
@@ -28,150 +27,147 @@ pub struct Calls<'a> {
 
 #[derive(Default)]
 pub struct Shape<'a> {
+    /// `None` for a prompt that did not go through the chat template.
+    pub format: Option<&'static ReasoningFormat>,
     pub reasoning: Reasoning,
     /// Of the content.
     pub schema: Option<&'a Value>,
     pub calls: Option<Calls<'a>>,
 }
 
-struct Lark {
-    text: String,
-    most_bytes: usize,
-    /// The memory left for compiling the schemas.
-    room: f64,
-    rules: usize,
-}
-
 impl Shape<'_> {
     /// `None` if any text will do.
     pub fn grammar(&self, frugal: bool) -> Result<Option<String>> {
-        let (most_bytes, room) = match frugal {
-            true => (32 << 10, PASSING_BYTES as f64 / 2.0),
-            false => (1 << 20, f64::INFINITY),
-        };
-        let mut lark = Lark { text: "TEXT: /(?s:.*)/\n".into(), most_bytes, room, rules: 0 };
+        let mut lark = Lark::new(frugal);
+        let header = self.format.and_then(|format| format.header.as_ref());
+        let content_header = quote(header.map_or("", |header| header.content));
         let content = self.schema.map(|schema| lark.json(schema.clone())).transpose()?;
         let answer = match (&self.calls, content) {
             (None, None) => return Ok(None),
-            (None, Some(content)) => content,
+            (None, Some(content)) => format!("{content_header} {content}"),
             (Some(calls), content) => {
-                let (open, rest) = lark.calls(calls)?;
+                let (open, rest) = calls.rules(&mut lark)?;
+                // A call that needs no tag may still have one.
+                let tag = calls.format.opens.last().copied().filter(|_| open.is_empty());
+                let all = match tag {
+                    Some(tag) => format!("{}? {rest}", quote(tag)),
+                    None => format!("{} {rest}", quote(open)),
+                };
                 match content {
-                    _ if calls.required => format!("{} {rest}", quote(open)),
-                    Some(content) => format!("{content} | {} {rest}", quote(open)),
+                    _ if calls.required => all,
+                    Some(content) => format!("{content_header} {content} | {all}"),
+                    None if header.is_some() => format!("{content_header} TEXT | {all}"),
+                    None if open.is_empty() => {
+                        let tagged = format!("{} TEXT", quote(tag.unwrap_or_default()));
+                        lark.define("PROSE", &format!(r"/[^{{\s](?s:.*)/ & ~({tagged})"))?;
+                        format!("PROSE | {all}")
+                    }
                     None => format!("TEXT | {} {rest}", lark.text_until(open)?),
                 }
             }
         };
-        let thought = format!("{} /\\n{{0,2}}/", lark.text_until(END_THINK)?);
-        let reasoning = match self.reasoning {
-            Reasoning::None => String::new(),
-            Reasoning::Possible => format!("({} {thought})?", quote(THINK)),
-            Reasoning::Open => thought,
-        };
-        Ok(Some(format!("start: {reasoning} ({answer})\n{}", lark.text)))
+        let mut reasoning = String::new();
+        if let Some(format) = self.format.filter(|_| self.reasoning != Reasoning::None) {
+            let after = header.map_or(r"/\n{0,2}/".into(), |header| quote(header.next));
+            reasoning = format!("{} {after}", lark.text_until(format.close)?);
+            if self.reasoning == Reasoning::Possible {
+                reasoning = format!("({} {reasoning})?", quote(format.open));
+            }
+        }
+        Ok(Some(lark.finish(&format!("{reasoning} ({answer})"))))
     }
 }
 
-impl Lark {
-    /// Adds a rule, and returns its name.
-    fn rule(&mut self, attribute: &str, body: &str) -> Result<String> {
-        self.rules += 1;
-        let name = format!("r{}", self.rules);
-        self.text += &format!("{name}{attribute}: {body}\n");
-        if self.text.len() > self.most_bytes {
-            refuse!("the schemas are over the limit of {} bytes", self.most_bytes);
-        }
-        Ok(name)
-    }
-
-    fn text_until(&mut self, tag: &str) -> Result<String> {
-        self.rule("[lazy]", &format!("TEXT {}", quote(tag)))
-    }
-
-    fn json(&mut self, mut schema: Value) -> Result<String> {
-        match schema {
-            Value::Object(_) => {}
-            Value::Bool(true) => schema = json!({}),
-            _ => refuse!("a JSON schema must be an object, not {schema}"),
-        }
-        if self.room.is_finite() {
-            self.room -= compiling_bytes(&schema);
-            if self.room < 0.0 {
-                refuse!(
-                    "the schema could take more memory than a budget allows: use fewer allOf and \
-                     shorter patterns, and only references that start with #/"
-                );
-            }
-        }
-        // Given free white space, a small model may write nothing else.
-        schema["x-guidance"] =
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-        self.rule("", &format!("%json {schema}"))
-    }
-
+impl Calls<'_> {
     /// The tag that opens the first call, and all that follows it.
-    fn calls(&mut self, calls: &Calls<'_>) -> Result<(&'static str, String)> {
-        let each = calls.functions.iter().map(|function| self.call(calls.format, function));
+    fn rules(&self, lark: &mut Lark) -> Result<(&'static str, String)> {
+        let CallFormat { section, opens, spellings, between, .. } = self.format;
+        let each = self.functions.iter().map(|function| call(lark, spellings[0], function));
         let any = each.collect::<Result<Vec<_>>>()?.join(" | ");
-        let call = self.rule("", &any)?;
-        let more =
-            |between: String| if calls.several { format!("({between})*") } else { "".into() };
-        if calls.format == CallFormat::List {
-            return Ok((
-                OPEN_LIST,
-                format!(r#""[" {call} {} "]""#, more(format!(r#"", " {call}"#))),
-            ));
-        }
-        let call = format!(r#""\n" {call} "\n" {}"#, quote(CLOSE));
-        Ok((OPEN, format!("{call} {}", more(format!(r#""\n" {} {call}"#, quote(OPEN))))))
-    }
-
-    fn call(&mut self, format: CallFormat, function: &Value) -> Result<String> {
-        let (name, mut parameters) = (&function["name"], function["parameters"].clone());
-        if !parameters.is_object() {
-            parameters = json!({});
-        }
-        parameters["type"] = "object".into();
-        // A function takes no arguments but those that it names.
-        if parameters.get("additionalProperties").is_none() {
-            parameters["additionalProperties"] = false.into();
-        }
-        if format != CallFormat::Tags {
-            let opening = quote(&format!(r#"{{"name": {name}, "arguments": "#));
-            return Ok(format!(r#"{opening} {} "}}""#, self.json(parameters)?));
-        }
-        let mut call = quote(&format!("<function={}>\n", name.as_str().unwrap_or_default()));
-        for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-            let required =
-                parameters["required"].as_array().is_some_and(|all| all.contains(&json!(key)));
-            let (opening, value) =
-                (quote(&format!("<parameter={key}>\n")), self.value(schema, &parameters)?);
-            call += &format!(r#" ({opening} {value} "\n"){}"#, if required { "" } else { "?" });
-        }
-        Ok(call + r#" "</function>""#)
-    }
-
-    /// A parameter's value between tags, with the closing one.
-    fn value(&mut self, schema: &Value, parameters: &Value) -> Result<String> {
-        const END: &str = "\n</parameter>";
-        if !is_bare(schema) {
-            let mut schema = schema.clone();
-            for key in ["$defs", "definitions"] {
-                if let (Some(fields), Some(shared)) = (schema.as_object_mut(), parameters.get(key))
-                {
-                    fields.insert(key.into(), shared.clone());
-                }
+        let (call, is_list) = (lark.rule(&any)?, spellings[0].contains(&Piece::List));
+        let open = if is_list { "" } else { opens[0] };
+        let more = between.filter(|_| self.several).map_or(String::new(), |between| {
+            format!("({} {call})*", quote(&format!("{between}{open}")))
+        });
+        Ok(match section[0].trim_end() {
+            _ if is_list => (opens[0], format!(r#""[" {call} {more} "]""#)),
+            "" => (open, format!("{call} {more}")),
+            tag => {
+                let first = quote(&format!("{}{open}", &section[0][tag.len()..]));
+                (tag, format!("{first} {call} {more} {}", quote(section[1])))
             }
-            return Ok(format!("{} {}", self.json(schema)?, quote(END)));
-        }
-        let Some(choices) = schema["enum"].as_array() else { return self.text_until(END) };
-        let choices: Vec<_> = choices.iter().filter_map(Value::as_str).map(quote).collect();
-        Ok(format!("({}) {}", choices.join(" | "), quote(END)))
+        })
     }
 }
 
-/// Lark's strings are JSON's.
-fn quote(text: &str) -> String {
-    Value::from(text).to_string()
+/// One call of `function`, after its opening tag.
+fn call(lark: &mut Lark, pieces: &[Piece], function: &Value) -> Result<String> {
+    let name = function["name"].as_str().unwrap_or_default();
+    let mut parameters = function["parameters"].clone();
+    if !parameters.is_object() {
+        parameters = json!({});
+    }
+    parameters["type"] = "object".into();
+    // A function takes no arguments but those that it names.
+    if parameters.get("additionalProperties").is_none() {
+        parameters["additionalProperties"] = false.into();
+    }
+    let object = |lark: &mut Lark, key: &str| -> Result<String> {
+        let opening = quote(&format!(r#"{{"name": {}, "{key}": "#, function["name"]));
+        Ok(format!(r#"{opening} {} "}}""#, lark.json(parameters.clone())?))
+    };
+    // Neighbouring tags become one string, since llguidance's lexer cannot go back.
+    let (mut rule, mut text) = (String::new(), String::new());
+    for piece in pieces {
+        let (before, part) = match piece {
+            Piece::Tag(tag) | Piece::Optional(tag) => (*tag, None),
+            Piece::Tolerated(_) => continue,
+            Piece::Name => (name, None),
+            Piece::NumberedName(prefix) => {
+                text.extend([prefix, name]);
+                (":", Some("/[0-9]{1,6}/".into()))
+            }
+            Piece::Id => ("", Some("/[A-Za-z0-9]{9}/".into())),
+            Piece::Json => ("", Some(lark.json(parameters.clone())?)),
+            Piece::Notation(mark) => ("", Some(notation::rule(lark, &parameters, mark)?)),
+            Piece::Parameters(tags) => ("", Some(pairs(lark, tags, &parameters)?)),
+            Piece::Object(key) => ("", Some(object(lark, key)?)),
+            Piece::List => ("", Some(object(lark, "arguments")?)),
+        };
+        text += before;
+        if let Some(part) = part {
+            rule += &format!("{} {part} ", quote(&std::mem::take(&mut text)));
+        }
+    }
+    Ok(rule + &quote(&text))
+}
+
+/// The arguments one by one, in the schema's order.
+fn pairs(lark: &mut Lark, tags: &Pairs, parameters: &Value) -> Result<String> {
+    let end = tags.close.trim_end();
+    let (mut rule, after) = (String::new(), quote(&tags.close[end.len()..]));
+    for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
+        let open = if is_bare(schema) { tags.string } else { tags.json };
+        let opening = quote(&[tags.key[0], key, tags.key[1], open].concat());
+        let value = value(lark, schema, parameters, end)?;
+        let optional = if is_required(parameters, key) { "" } else { "?" };
+        rule += &format!(" ({opening} {value} {after}){optional}");
+    }
+    Ok(rule)
+}
+
+/// A parameter's value, and the tag that ends it.
+fn value(lark: &mut Lark, schema: &Value, parameters: &Value, end: &str) -> Result<String> {
+    if !is_bare(schema) {
+        let mut schema = schema.clone();
+        for key in ["$defs", "definitions"] {
+            if let (Some(fields), Some(shared)) = (schema.as_object_mut(), parameters.get(key)) {
+                fields.insert(key.into(), shared.clone());
+            }
+        }
+        return Ok(format!("{} {}", lark.json(schema)?, quote(end)));
+    }
+    let Some(choices) = schema["enum"].as_array() else { return lark.text_until(end) };
+    let choices = choices.iter().filter_map(Value::as_str).map(|text| quote(&[text, end].concat()));
+    Ok(format!("({})", Vec::from_iter(choices).join(" | ")))
 }

@@ -1,16 +1,19 @@
 //! Text to tokens and back.
 
-pub mod calls;
 mod file;
+pub mod history;
 mod message;
 mod reply;
 mod stream;
 mod template;
+mod thinking;
 mod tokenizer;
 
 pub use file::decode_file;
 pub use message::Message;
-pub use reply::{END_THINK, MARKUP, Parts, ReplyParser, THINK, opens_reasoning};
+pub use reply::format::{CallFormat, Pairs, Piece, ReasoningFormat, ReplyFormat};
+pub use reply::{CallReader, Parts, ReplyParser, is_bare};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
+pub use thinking::{Thinking, skip_reasoning};
 pub use tokenizer::{Kind as TokenKind, MAX_TOKENS, Tokenizer};

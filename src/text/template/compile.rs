@@ -7,7 +7,7 @@ use minijinja::{Error, Value};
 
 use super::invalid;
 use super::limits::{CHECK_REPEAT, CHECK_TIME, CHECK_VALUE};
-use super::python::{CONCATENATE, LOOP_OVER, SUBSCRIPT};
+use super::python::{APPEND, CONCATENATE, LOOP_OVER, POP, SUBSCRIPT};
 
 // The largest published template has 152 KiB, and the longest tag about 2,300 tokens.
 const MAX_BYTES: usize = 512 << 10;
@@ -41,7 +41,14 @@ pub fn prepare(source: &str) -> Result<String, Error> {
                 "it has over {MAX_ELIFS} elifs, or over {MAX_TOKENS_IN_TAG} tokens in one tag"
             )));
         }
+        let mut end = span.end_offset as usize;
         let replacement = match (&previous, &token) {
+            (Token::BlockStart, Token::Ident("set")) => {
+                list_update(&source[end..]).map(|(statement, len)| {
+                    end += len;
+                    statement
+                })
+            }
             // transformers marks the assistant's text with this tag, which prints its body.
             (Token::BlockStart, Token::Ident("generation")) => Some("with".into()),
             (Token::BlockStart, Token::Ident("endgeneration")) => Some("endwith".into()),
@@ -54,11 +61,28 @@ pub fn prepare(source: &str) -> Result<String, Error> {
         };
         if let Some(replacement) = replacement {
             prepared.extend([&source[copied..span.start_offset as usize], &replacement]);
-            copied = span.end_offset as usize;
+            copied = end;
         }
         previous = token;
     }
     Ok(prepared + &source[copied..])
+}
+
+/// Turns `set x = ns.list.pop(`, or `.append(`, into an assignment to `ns.list` as well. No list
+/// can change here, since it could then grow after it was measured.
+///
+/// `text` follows the `set`. Also returns how many of its bytes are replaced.
+fn list_update(text: &str) -> Option<(String, usize)> {
+    let len = text.find(|c: char| !c.is_ascii_alphanumeric() && !"_. =".contains(c))?;
+    let (target, path) = text[..len].split_once('=').filter(|_| text[len..].starts_with('('))?;
+    let (list, method) = path.trim().rsplit_once('.')?;
+    let filter = match method {
+        "append" => APPEND,
+        "pop" => POP,
+        _ => return None,
+    };
+    let is_attribute = list.matches('.').count() == 1 && !list.contains([' ', '=']);
+    is_attribute.then(|| (format!("set{target}, {list} = {list}|{filter}"), len))
 }
 
 /// Compiles a [`prepare`]d source.

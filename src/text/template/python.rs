@@ -17,6 +17,10 @@ pub const LOOP_OVER: &str = "loop_over";
 /// The filter that stands for `[start:stop:step]`.
 pub const SUBSCRIPT: &str = "subscript";
 
+/// The filters that stand for two methods of a list. Each gives its result and the new list.
+pub const APPEND: &str = "after_append";
+pub const POP: &str = "after_pop";
+
 /// Marks an error from `raise_exception`. Nothing else gives this kind, as nothing is included.
 pub const RAISED: ErrorKind = ErrorKind::BadInclude;
 
@@ -35,10 +39,17 @@ pub fn environment<'a>() -> Environment<'a> {
     environment.add_filter("trim", |state: &State, value: Value, characters: Rest<Value>| {
         call_method(state, &string(value)?, "strip", &characters)
     });
+    environment.add_filter("upper", |value: &Value| Ok(print::python(value)?.to_uppercase()));
+    environment.add_filter("lower", |value: &Value| Ok(print::python(value)?.to_lowercase()));
     environment.add_filter(LOOP_OVER, |value: Value| {
         if value.is_none() { Err(invalid("none is not iterable")) } else { Ok(value) }
     });
     environment.add_filter(SUBSCRIPT, subscript);
+    environment.add_filter(APPEND, |mut items: Vec<Value>, item: Value| {
+        items.push(item);
+        vec![Value::from(()), items.into()]
+    });
+    environment.add_filter(POP, pop);
     environment.add_filter("length", length);
     environment.add_filter("count", length);
     environment.add_filter("items", |value: &Value| {
@@ -124,6 +135,14 @@ fn pick<T, All: FromIterator<T>>(
         true => items.take(stop).skip(start).step_by(stride).collect(),
         false => items.rev().take(stop).skip(start).step_by(stride).collect(),
     }
+}
+
+fn pop(mut items: Vec<Value>, index: Option<isize>) -> Result<Vec<Value>, Error> {
+    let index = index.unwrap_or(-1);
+    let start = if index < 0 { items.len() } else { 0 };
+    let index = start.checked_add_signed(index).filter(|&index| index < items.len());
+    let item = items.remove(index.ok_or_else(|| invalid("pop's index is out of range"))?);
+    Ok(vec![item, items.into()])
 }
 
 fn string(value: Value) -> Result<Value, Error> {

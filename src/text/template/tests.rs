@@ -200,3 +200,19 @@ fn the_limits_grow_with_the_conversation() {
     let text = template.render(json!({"messages": [Message::user(&content)]}), false);
     assert_eq!(text.unwrap().len(), content.len() + 2);
 }
+
+#[test]
+fn a_list_in_a_namespace_serves_as_a_queue() {
+    let source = "{% set ns = namespace(ids=[]) %}\
+                  {% for id in 'abc' %}{% set _ = ns.ids.append(id ~ 1) %}{% endfor %}\
+                  {% set first = ns.ids.pop(0) %}{%- set last=ns.ids.pop() -%}\
+                  {{ [first, last, ns.ids] }}";
+    assert_eq!(render(source).unwrap(), "['a1', 'c1', ['b1']]");
+    let error = render("{% set ns = namespace(ids=[]) %}{% set x = ns.ids.pop(0) %}").unwrap_err();
+    assert!(error.to_string().contains("out of range"), "{error}");
+}
+
+#[test]
+fn a_change_of_case_prints_a_list_as_python_does() {
+    assert_eq!(render("{{ ['a', none] | upper }}{{ ['B'] | lower }}").unwrap(), "['A', NONE]['b']");
+}

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::client::Server;
+use super::samples::{SAMPLES, Sample};
 use super::{ROUTES, body, content, joined, reasoning_model, scripted};
 use crate::models::model;
 use crate::program::Fixture;
@@ -97,7 +98,7 @@ fn a_schema_holds_on_every_route_once_the_reasoning_is_over() {
 fn calls_are_forced_and_read_in_each_format() {
     let tool =
         |name| json!({"type": "function", "function": {"name": name, "parameters": schema()}});
-    for format in ["<tool_call>", "<|tool_call|>", "<tool_call><function="] {
+    for Sample { marks: format, before_content, .. } in SAMPLES {
         let fixture = Fixture::new(&reasoning_model("llama", format));
         let server = Server::start(&fixture, "");
         let ask = |route: &str, choice: Value| {
@@ -118,7 +119,8 @@ fn calls_are_forced_and_read_in_each_format() {
         let reply = server.post("/api/chat", &ask("/api/chat", "required".into()));
         assert_fits(&reply["message"]["tool_calls"][0]["function"]["arguments"]);
         let mut free = ask(ROUTES[2], "auto".into());
-        (free["max_tokens"], free["logit_bias"]) = (3.into(), json!([["7", 100]]));
+        (free["max_tokens"], free["logit_bias"]) =
+            ((before_content.len() + 3).into(), json!([["7", 100]]));
         assert_eq!(content(&[server.post(ROUTES[2], &free)]), "777");
     }
 }

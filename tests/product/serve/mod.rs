@@ -2,11 +2,14 @@
 
 mod answers;
 pub mod client;
+mod formats;
 mod guards;
 mod load;
 mod refusals;
 mod reuse;
 mod routes;
+#[path = "../../../src/text/reply/samples.rs"]
+mod samples;
 
 use serde_json::{Value, json};
 

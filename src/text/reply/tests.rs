@@ -1,0 +1,213 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::format::ReplyFormat;
+use super::samples::SAMPLES;
+use super::table::CALL_FORMATS;
+use super::*;
+
+const QWEN: &str = "<tool_call>";
+const HARMONY: &str = "<|channel|> <|message|> functions";
+const GEMMA: &str = "<|channel> <channel|> <|tool_call>";
+const LLAMA: &str = "\"parameters\": dictionary";
+
+fn parser(marks: &str, prompt: &str) -> ReplyParser {
+    let f = json!({"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}});
+    let (format, functions) = (ReplyFormat::of_template(marks), [f, json!({"name": "g"})]);
+    let reader = CallReader::new(format.calls.unwrap(), functions.iter());
+    ReplyParser::after(prompt, format.reasoning).with_calls(Some(reader))
+}
+
+fn feed<'a>(mut parser: ReplyParser, tokens: impl IntoIterator<Item = &'a str>) -> Parts {
+    let mut parts = Parts::default();
+    tokens.into_iter().for_each(|token| parser.push(token, &mut parts));
+    parser.finish(&mut parts);
+    parts
+}
+
+/// The reasoning, the content and the calls, which must be the same wherever the text is cut.
+fn parse(marks: &str, prompt: &str, text: &str) -> Value {
+    let parts = feed(parser(marks, prompt), text.split_inclusive(|_| true));
+    for (at, _) in text.char_indices() {
+        assert_eq!(feed(parser(marks, prompt), [&text[..at], &text[at..]]), parts, "cut at {at}");
+    }
+    json!([parts.reasoning, parts.content, Vec::from_iter(parts.calls.iter().map(Call::json))])
+}
+
+fn f(arguments: Value) -> Value {
+    json!({"name": "f", "arguments": arguments})
+}
+
+#[test]
+fn every_format_gives_reasoning_content_and_calls() {
+    let calls = [f(json!({"s": "12", "n": 12})), json!({"name": "g", "arguments": {}})];
+    let mut unseen: Vec<_> = CALL_FORMATS.iter().map(|format| format.marks).collect();
+    for sample in SAMPLES {
+        let text = [sample.reasoning, sample.calls].concat();
+        assert_eq!(parse(sample.marks, "", &text), json!(["Hm.", "", calls[..sample.count]]));
+        let text = [sample.reasoning, sample.before_content, "a < b, [c] to= {d}. "].concat();
+        assert_eq!(parse(sample.marks, "", &text), json!(["Hm.", "a < b, [c] to= {d}. ", []]));
+        let format = ReplyFormat::of_template(sample.marks).calls.unwrap();
+        unseen.retain(|&marks| marks != format.marks);
+    }
+    assert!(unseen.is_empty(), "{unseen:?}");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(3000) })]
+
+    /// The text is a sample with some of its own stretches copied in, and others left out.
+    #[test]
+    fn any_cut_into_tokens_parses_the_same(
+        sample in 0..SAMPLES.len(),
+        edits in vec(any::<(Index, Index, bool)>(), 0..3),
+        cuts in vec(any::<Index>(), 1..60),
+    ) {
+        let sample = &SAMPLES[sample];
+        let mut text = [sample.reasoning, sample.calls].concat();
+        let place = |text: &str, at: Index| text.floor_char_boundary(at.index(text.len() + 1));
+        for (from, to, copies) in edits {
+            let (from, to) = (place(&text, from), place(&text, to));
+            let stretch = from..text.floor_char_boundary(from + 1 + to % 40);
+            match copies {
+                true => text.insert_str(to, &text.clone()[stretch]),
+                false => text.replace_range(stretch, ""),
+            }
+        }
+        let mut cuts: Vec<_> = cuts.into_iter().map(|at| place(&text, at)).collect();
+        cuts.extend([0, text.len()]);
+        cuts.sort_unstable();
+        let tokens = cuts.windows(2).map(|pair| &text[pair[0]..pair[1]]);
+        let whole = feed(parser(sample.marks, ""), [&*text]);
+        prop_assert_eq!(feed(parser(sample.marks, ""), tokens), whole, "{:?}", text);
+    }
+}
+
+#[test]
+fn reasoning_is_kept_apart_whoever_opens_it() {
+    let apart = json!(["é < b", "Yes. ", []]);
+    assert_eq!(parse(QWEN, "", "\n<think>\né < b\n</think>\n\nYes. "), apart);
+    assert_eq!(parse(QWEN, "<think>\n", "é < b\n</think>\n\nYes. "), apart);
+    assert_eq!(parse(QWEN, "<think>\n", "cut </thi"), json!(["cut </thi", "", []]));
+    for text in [" <thin", " a <think>b</think>", "<tool_cal"] {
+        assert_eq!(parse(QWEN, "<think>\n\n</think>\n\n", text), json!(["", text, []]));
+    }
+}
+
+#[test]
+fn qwens_and_granites_formats_may_be_mixed() {
+    let call = f(json!({"s": "12", "n": 12, "b": true}));
+    let tags = "<function=f>\n<parameter=s>\n12\n</parameter>\n<parameter=n>\n12\n</parameter>\n\
+                <parameter=b>\nTrue\n</parameter>\n</function>";
+    for text in [
+        format!("<tool_call>\n{tags}\n</tool_call>\n<tool_call>\n{tags}\n</tool_call>\n"),
+        format!("<|tool_call|>[{call}, {call}]"),
+        format!("<tool_call>[{call}, {call}]"),
+        format!("<tool_call>[{call}}}, {call}\n}} }}]"),
+        format!("<tool_call>{call}}}</tool_call><tool_call>{call}}}</tool_call>"),
+    ] {
+        for marks in [QWEN, "<|tool_call|>", "<tool_call><function="] {
+            let parts = parse(marks, "<think>", &format!("Hm.</think>Wait.\n\n{text}"));
+            assert_eq!(parts, json!(["Hm.", "Wait.", [call, call]]), "{text}");
+        }
+    }
+    let tricky = f(json!({"s": "</tool_call>🦙"}));
+    let text = format!("<tool_call>{tricky}</tool_call>").replace('🦙', r"\ud83e\udd99");
+    assert_eq!(parse(QWEN, "", &text), json!(["", "", [tricky]]));
+}
+
+#[test]
+fn a_broken_call_is_content() {
+    let deep = format!("<|tool_call>call:f{{a:{}1{}}}", "[".repeat(70), "]".repeat(70));
+    for (marks, text) in [
+        (QWEN, "a <tool_call>{\"name\": "),
+        (QWEN, "<tool_call>7</tool_call> b"),
+        (QWEN, "<|tool_call|>[]"),
+        (QWEN, "<tool_call><function=f><parameter=n>1</parameter>"),
+        ("<tool_call> <arg_key>", "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value>"),
+        (GEMMA, "<|tool_call>call:f{s:<|\"|>a}"),
+        (GEMMA, &deep),
+        (LLAMA, r#"{"name": "Ada", "parameters": {}}"#),
+        (LLAMA, r#"Write {"name": "f", "parameters": {}}"#),
+    ] {
+        assert_eq!(parse(marks, "", text), json!(["", text, []]));
+    }
+    let unread = ReplyFormat::of_template("<tool_call> <invoke name=");
+    assert!(unread.calls.is_none());
+}
+
+#[test]
+fn a_call_within_the_reasoning_counts_only_if_it_ends_the_turn() {
+    let call = f(json!({}));
+    let text = format!("Hm.\n<tool_call>{call}</tool_call>\n");
+    assert_eq!(parse(QWEN, "<think>", &text), json!(["Hm.", "", [call]]));
+    assert_eq!(
+        parse(QWEN, "<think>", &format!("{text}</think>No.")),
+        json!([text.trim(), "No.", []])
+    );
+}
+
+#[test]
+fn text_is_held_no_longer_than_needed() {
+    let (mut parser, mut parts) = (parser(QWEN, "<think>"), Parts::default());
+    parser.push("Use <tool_call> tags </", &mut parts);
+    assert_eq!(parts.reasoning, "Use <tool_call> tags");
+    parser.push("think>A <tool_call>{\"name\": \"g\"}</tool_call>", &mut parts);
+    assert_eq!((&*parts.content, parts.calls.len()), ("A", 1));
+}
+
+#[test]
+fn harmonys_headers_come_in_many_forms() {
+    let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    let call = f(json!({"s": "<|end|>"}));
+    for header in [
+        " to=functions.f<|channel|>commentary json",
+        "<|channel|>analysis to=functions.f",
+        "<|channel|>commentary to=functions.f<|constrain|>json",
+    ] {
+        let text = format!("{header}<|message|>{}", call["arguments"]);
+        assert_eq!(parse(HARMONY, "", &text), json!(["", "", [call]]));
+        let preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant";
+        let two = format!("{thought}{preamble}{text}<|end|><|start|>assistant{text}");
+        assert_eq!(parse(HARMONY, "", &two), json!(["Hm.", "Wait.", [call, call]]));
+    }
+    let answer = "<|channel|>final <|constrain|>JSON<|message|>{}";
+    let twice = format!("<|channel|>commentary to=assistant{thought}{thought}{answer}");
+    assert_eq!(parse(HARMONY, "", &twice), json!(["Hm.\nHm.", "{}", []]));
+    assert_eq!(parse(HARMONY, "", &format!("{thought}<|channel|>fin")), json!(["Hm.", "", []]));
+
+    let inline = ReplyParser::inline(ReplyFormat::of_template(HARMONY).reasoning);
+    assert_eq!(
+        feed(inline, [thought, answer]).content,
+        "<|channel|>analysis<|message|>Hm.<|end|>{}"
+    );
+}
+
+#[test]
+fn gemmas_notation_nests_and_its_stray_tags_are_dropped() {
+    let text = "<|channel><|channel>thought\nHm.<channel|>Wait.<channel|><|tool_call>call:f{\
+                a:[1.5e3, None,{<|\"|>b:c<|\"|>:true}],s:<|\"|> \"x\\n},<|\"|>, \"q\":'r',e:[]}";
+    let call = f(json!({"a": [1500.0, null, {"b:c": true}], "s": " \"x\\n},", "q": "r", "e": []}));
+    assert_eq!(parse(GEMMA, "", text), json!(["Hm.", "Wait.", [call]]));
+}
+
+#[test]
+fn a_bare_string_keeps_its_white_space() {
+    let text = "<tool_call>f<arg_key>s</arg_key><arg_value>\n a\n</arg_value></tool_call>";
+    assert_eq!(parse("<tool_call> <arg_key>", "", text)[2][0], f(json!({"s": "\n a\n"})));
+    let text = "<tool_call><function=f><parameter=s>\n\n a\n\n</parameter></function>";
+    assert_eq!(parse(QWEN, "", text)[2][0], f(json!({"s": "\n a\n"})));
+}
+
+#[test]
+fn llamas_calls_may_follow_each_other_and_kimis_keep_their_ids() {
+    let text =
+        r#"<|python_tag|>{"type": "function", "name": "f", "parameters": {}}; {"name": "f"}"#;
+    assert_eq!(parse(LLAMA, "", text), json!(["", "", [f(json!({})), f(json!({}))]]));
+    let text = "<|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>{}";
+    let parts = feed(parser("<|tool_calls_section_begin|>", ""), [text]);
+    assert_eq!(parts.calls[0].id.as_deref(), Some("functions.f:7"));
+}
