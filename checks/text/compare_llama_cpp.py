@@ -1,7 +1,8 @@
 """Compares `nibmul tokenize` with llama.cpp.
 
 It runs the tests of the BPE and SentencePiece vocabularies in llama.cpp's source. Given
-`llama-tokenize`, it also tries every pre-tokenizer that the source names, on seeded random text.
+`llama-tokenize`, it also tries every pre-tokenizer that the source names, and the special tokens of
+four vocabularies, on seeded random text.
 
 Needs `pip install gguf`. Exits with 1 if any text gives other tokens.
 """
@@ -25,6 +26,7 @@ CHARACTERS = (
 )
 WHOLE_WORD = " there"
 FRAGMENTS = [*CHARACTERS, "'s", "'RE", "'ll", WHOLE_WORD, "\r\n", " " * 7, "123", "20261229"]
+PEER_FLAGS = ["--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
 
 
 def tokens(command: list[str | Path], text: bytes) -> list[int] | None:
@@ -89,14 +91,37 @@ def compare_pre_tokenizers(nibmul: Path, source: Path, peer: Path) -> bool:
         model = Path(folder) / "vocabulary.gguf"
         for name in names:
             write_vocabulary(model, name, name in character_level)
-            flags = ["--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
-            expected = tokens([peer, "-m", model, *flags], text.encode())
+            expected = tokens([peer, "-m", model, *PEER_FLAGS], text.encode())
             if expected and tokens([nibmul, "tokenize", model], text.encode()) == expected:
                 passed += 1
             else:
                 print(f"{name or 'no name'}: {'differs' if expected else 'llama.cpp failed'}")
     print(f"{passed} of {len(names)} pre-tokenizers match")
     return 1 < passed == len(names)
+
+
+def compare_special_tokens(nibmul: Path, source: Path, peer: Path) -> bool:
+    """Special tokens among text and white space, as in a chat prompt."""
+    names, passed = ["gemma-4", "llama-bpe", "phi-3", "qwen35"], 0
+    for name in names:
+        model = source / f"models/ggml-vocab-{name}.gguf"
+        fields = gguf.GGUFReader(model).fields
+        pieces, types = (fields[f"tokenizer.ggml.{key}"] for key in ["tokens", "token_type"])
+        special = [
+            pieces.contents(id) for id, kind in enumerate(types.contents()) if kind in (3, 4)
+        ]
+        generator = random.Random(0)
+        text = "".join(
+            generator.choice(special) + "".join(generator.choices(FRAGMENTS, k=count % 5))
+            for count in range(2000)
+        ).encode()
+        expected = tokens([peer, "-m", model, *PEER_FLAGS], text)
+        if expected and tokens([nibmul, "tokenize", model], text) == expected:
+            passed += 1
+        else:
+            print(f"{name}: {'differs' if expected else 'llama.cpp failed'}")
+    print(f"{passed} of {len(names)} vocabularies match around special tokens")
+    return passed == len(names)
 
 
 def main() -> int:
@@ -109,6 +134,7 @@ def main() -> int:
     good = run_vocabulary_tests(nibmul, args.source)
     if args.peer:
         good &= compare_pre_tokenizers(nibmul, args.source, args.peer.resolve())
+        good &= compare_special_tokens(nibmul, args.source, args.peer.resolve())
     return 0 if good else 1
 
 

@@ -65,7 +65,10 @@ fn rename_reasoning(messages: &mut Vec<Value>) {
 
 /// Mistral's templates take the reasoning as a part of the content.
 fn move_reasoning_into_content(messages: &mut Vec<Value>) {
-    for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
+    for message in messages {
+        if message["role"] != "assistant" {
+            continue;
+        }
         let Some(reasoning) = take_reasoning(message) else { continue };
         message["content"] = json!([
             {"type": "thinking", "thinking": reasoning},
