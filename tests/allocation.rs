@@ -36,9 +36,15 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_allocates_nothing() {
+    for preset in ["qwen4exp", "gemma4-e", "deepseek2"] {
+        assert_no_allocation(preset);
+    }
+}
+
+fn assert_no_allocation(preset: &'static str) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.gguf");
-    models::model("qwen35moe").write(&path);
+    models::model(preset).write(&path);
     let mut options = Options::default();
     (options.threads, options.memory) = (Some(2), Some(0));
     let Err(Error::BudgetTooSmall { minimum, .. }) = Session::open(&path, &options) else {
@@ -56,6 +62,6 @@ fn decoding_allocates_nothing() {
         };
         session.generate(&[1, 2, 3], &request, count).unwrap();
         // By then every thread has started, and the text's buffers have their size.
-        assert_eq!(counts[40], counts[counts.len() - 1], "with {memory:?}");
+        assert_eq!(counts[40], counts[counts.len() - 1], "{preset} with {memory:?}");
     }
 }

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Activation = Callable[[Array], Array]
 
 
@@ -30,6 +31,9 @@ class Model:
             for tensor in reader.tensors
         }
         self.layer = self.NO_LAYER
+        self.tokens: list[int] = []
+        # What one layer leaves for a later one.
+        self.kept: dict[Any, Any] = {}
 
     def key(self, name: str, default: Any = None) -> Any:
         return self.fields.get(f"{self.architecture}.{name}", default)
@@ -69,9 +73,13 @@ def softmax(x: Array) -> Array:
 
 
 def rms_norm(m: Model, x: Array, stem: str) -> Array:
+    return normalize(m, x) * m.tensor(f"{stem}.weight").reshape(x.shape[-1:])
+
+
+def normalize(m: Model, x: Array) -> Array:
     mean_square = (x**2).mean(axis=-1, keepdims=True)
     root: Array = np.sqrt(mean_square + m.key("attention.layer_norm_rms_epsilon"))
-    return x / root * m.tensor(f"{stem}.weight")
+    return x / root
 
 
 def linear(m: Model, x: Array, stem: str) -> Array:
@@ -105,13 +113,17 @@ def frequencies(m: Model, base: float) -> Array:
 def scaled_frequencies(m: Model) -> tuple[Array, float]:
     """The frequencies after the model's RoPE scaling, and the factor on the rotated dimensions."""
     base, factor = m.key("rope.freq_base"), m.key("rope.scaling.factor", 1.0)
-    plain = frequencies(m, base) / m.tensors.get("rope_freqs.weight", 1.0)
+    # The recorded sequences are longer than LongRoPE's short context.
+    divisors = m.tensors.get("rope_freqs.weight", m.tensors.get("rope_factors_long.weight", 1.0))
+    plain = frequencies(m, base) / divisors
     if m.key("rope.scaling.type") != "yarn":
-        return plain / factor, 1.0
+        return plain / factor, m.key("rope.scaling.attn_factor", 1.0)
     trained = m.key("rope.scaling.original_context_length")
     # YaRN blends between the pairs that turn 32 times in the trained context, and once.
     fast, slow = (len(plain) * math.log(trained / (2 * math.pi * n), base) for n in (32, 1))
-    first, last = max(math.floor(fast), 0), math.ceil(slow)
+    if m.key("rope.scaling.yarn_truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first, last = max(fast, 0), slow
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first), 0, 1)
     return plain * (1 - stretched + stretched / factor), 1 + math.log(factor) / 10
 
@@ -127,14 +139,33 @@ def rope(x: Array, radians: Array, gain: float = 1.0, adjacent: bool = False) ->
     return out
 
 
-def attend(m: Model, q: Array, k: Array, v: Array, window: int | None = None) -> Array:
-    """Causal grouped-query attention. The heads of the result are side by side."""
+def causal(length: int, window: int | None = None) -> Mask:
+    """For each query, the positions that it sees."""
+    age = np.subtract.outer(np.arange(length), np.arange(length))
+    visible: Mask = (age >= 0) & (age < (window or length))
+    return visible
+
+
+def attend(
+    m: Model, q: Array, k: Array, v: Array, visible: Mask | None = None, scale: float | None = None
+) -> Array:
+    """Grouped-query attention, causal by default. The heads of the result are side by side."""
     k, v = (np.repeat(part, q.shape[1] // part.shape[1], axis=1) for part in (k, v))
-    scores = np.einsum("qhd,khd->hqk", q, k) * m.key("attention.scale", q.shape[2] ** -0.5)
-    age = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
-    visible = (age >= 0) & (age < (window or len(q)))
-    heads: Array = np.einsum("hqk,khd->qhd", softmax(np.where(visible, scores, -np.inf)), v)
+    scale = scale or m.key("attention.scale", q.shape[2] ** -0.5)
+    scores = np.einsum("qhd,khd->hqk", q, k) * scale
+    scores = np.where(causal(len(q)) if visible is None else visible, scores, -np.inf)
+    # A sink takes its share of the softmax, and adds nothing.
+    sinks = m.tensor("attn_sinks.weight")[:, None, None] if m.has("attn_sinks.weight") else -np.inf
+    scores = np.concatenate([scores, np.zeros_like(scores[..., :1]) + sinks], axis=-1)
+    heads: Array = np.einsum("hqk,khd->qhd", softmax(scores)[..., :-1], v)
     return heads.reshape(len(q), -1)
+
+
+def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:
+    """A causal convolution of each channel, and then SiLU."""
+    reach = (taps.shape[1] - 1) * dilation
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((reach, 0), (0, 0))), reach + 1, axis=0)
+    return silu((windows[..., ::dilation] * taps).sum(axis=-1))
 
 
 def glu(m: Model, x: Array, activation: Activation, suffix: str = "") -> Array:
@@ -142,20 +173,42 @@ def glu(m: Model, x: Array, activation: Activation, suffix: str = "") -> Array:
     return linear(m, hidden, f"ffn_down{suffix}")
 
 
+def among_largest(x: Array, count: int) -> Mask:
+    chosen: Mask = x >= np.sort(x, axis=-1)[:, -count, None]
+    return chosen
+
+
 def route(m: Model, x: Array, gating: Activation) -> Array:
     """Each token's weight for every expert, which is 0 for those that it did not choose."""
-    logits = linear(m, x, "ffn_gate_inp")
-    least = np.sort(logits, axis=-1)[:, -m.key("expert_used_count"), None]
-    weights: Array = np.where(logits >= least, gating(logits), 0)
-    total: Array = weights.sum(axis=-1, keepdims=True)
+    scores = gating(linear(m, x, "ffn_gate_inp"))
+    ranked = scores + m.tensor("exp_probs_b.bias") if m.has("exp_probs_b.bias") else scores
+    if groups := m.key("expert_group_count"):
+        grouped = ranked.reshape(len(x), groups, -1)
+        best_two = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+        wins = among_largest(best_two, m.key("expert_group_used_count"))
+        ranked = np.where(wins[..., None], grouped, -np.inf).reshape(len(x), -1)
+    weights: Array = np.where(among_largest(ranked, m.key("expert_used_count")), scores, 0)
+    total: Array = weights.sum(axis=-1, keepdims=True) / m.key("expert_weights_scale", 1.0)
     return weights / total
 
 
-def experts(m: Model, x: Array, weights: Array, activation: Activation) -> Array:
+def expert_linear(m: Model, x: Array, part: str, expert: int) -> Array:
+    stem = f"ffn_{part}_exps"
+    product: Array = x @ m.tensor(f"{stem}.weight")[expert].T
+    if m.has(f"{stem}.scale"):
+        product *= m.tensor(f"{stem}.scale")[expert]
+    if m.has(f"{stem}.bias"):
+        product += m.tensor(f"{stem}.bias")[expert]
+    return product
+
+
+def experts(
+    m: Model, x: Array, weights: Array, activation: Activation, of_up: Activation = np.asarray
+) -> Array:
     total = np.zeros_like(x)
-    parts = (m.tensor(f"ffn_{part}_exps.weight") for part in ("gate", "up", "down"))
-    for weight, gate, up, down in zip(weights.T, *parts, strict=True):
-        total += weight[:, None] * ((activation(x @ gate.T) * (x @ up.T)) @ down.T)
+    for expert, weight in enumerate(weights.T):
+        gate, up = (expert_linear(m, x, part, expert) for part in ("gate", "up"))
+        total += weight[:, None] * expert_linear(m, activation(gate) * of_up(up), "down", expert)
     return total
 
 

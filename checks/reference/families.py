@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 
 import blocks as b
+import gemma
 import numpy as np
+import qwen_hybrid
 from blocks import Array, Model
 
 
@@ -26,18 +28,6 @@ def qwen3(m: Model, x: Array) -> Array:
     return llama(m, x, adjacent=False, qk_norm=True)
 
 
-def gemma3(m: Model, x: Array) -> Array:
-    q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
-    q, k = b.rms_norm(m, q, "attn_q_norm"), b.rms_norm(m, k, "attn_k_norm")
-    if m.layer % 6 == 5:
-        radians, window = b.scaled_frequencies(m)[0], None
-    else:
-        radians, window = b.frequencies(m, 10_000), m.key("attention.sliding_window")
-    heads = b.attend(m, b.rope(q, radians), b.rope(k, radians), v, window)
-    x = x + b.rms_norm(m, b.linear(m, heads, "attn_output"), "post_attention_norm")
-    return x + b.rms_norm(m, b.glu(m, b.rms_norm(m, x, "ffn_norm"), b.gelu), "post_ffw_norm")
-
-
 def smallthinker(m: Model, x: Array) -> Array:
     weights = b.route(m, x, b.softmax if m.key("expert_gating_func") == 1 else b.sigmoid)
     q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
@@ -46,73 +36,123 @@ def smallthinker(m: Model, x: Array) -> Array:
         window = None
     else:
         q, k = (b.rope(part, *b.scaled_frequencies(m)) for part in (q, k))
-    x = x + b.linear(m, b.attend(m, q, k, v, window), "attn_output")
+    x = x + b.linear(m, b.attend(m, q, k, v, b.causal(len(x), window)), "attn_output")
     return x + b.experts(m, b.rms_norm(m, x, "ffn_norm"), weights, b.relu)
 
 
-def gated_attention(m: Model, x: Array) -> Array:
-    queries_and_gates, k, v = b.qkv(m, x)
-    q, gates = queries_and_gates[:, 0::2], queries_and_gates[:, 1::2].reshape(len(x), -1)
+def gpt_oss(m: Model, x: Array) -> Array:
+    q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
+    q, k = (b.rope(part, *b.scaled_frequencies(m)) for part in (q, k))
+    window = m.key("attention.sliding_window") if m.layer % 2 == 0 else None
+    x = x + b.linear(m, b.attend(m, q, k, v, b.causal(len(x), window)), "attn_output")
+
+    def of_gate(gate: Array) -> Array:
+        return np.minimum(gate, 7) * b.sigmoid(1.702 * np.minimum(gate, 7))
+
+    normed = b.rms_norm(m, x, "post_attention_norm")
+    weights = b.route(m, normed, b.softmax)
+    return x + b.experts(m, normed, weights, of_gate, lambda up: np.clip(up, -7, 7) + 1)
+
+
+def deepseek_moe(m: Model, x: Array) -> Array:
+    if m.layer < m.key("leading_dense_block_count"):
+        return b.glu(m, x, b.silu)
+    return b.experts(m, x, b.route(m, x, b.sigmoid), b.silu) + b.glu(m, x, b.silu, "_shexp")
+
+
+def glm4moe(m: Model, x: Array) -> Array:
+    q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
     q, k = b.rms_norm(m, q, "attn_q_norm"), b.rms_norm(m, k, "attn_k_norm")
     q, k = (b.rope(part, *b.scaled_frequencies(m)) for part in (q, k))
-    return b.linear(m, b.attend(m, q, k, v) * b.sigmoid(gates), "attn_output")
+    x = x + b.linear(m, b.attend(m, q, k, v), "attn_output")
+    return x + deepseek_moe(m, b.rms_norm(m, x, "post_attention_norm"))
 
 
-def gated_delta_net(m: Model, x: Array) -> Array:
-    size, key_heads = m.key("ssm.state_size"), m.key("ssm.group_count")
-    taps = m.tensor("ssm_conv1d.weight")
-    padded = np.pad(b.linear(m, x, "attn_qkv"), ((taps.shape[1] - 1, 0), (0, 0)))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, taps.shape[1], axis=0)
-    heads = b.split_heads(b.silu((windows * taps).sum(axis=-1)), size)
-    q, k, v = np.split(heads, [key_heads, 2 * key_heads], axis=1)
-    epsilon = m.key("attention.layer_norm_rms_epsilon")
-    q, k = (part / np.sqrt((part**2).sum(axis=-1, keepdims=True) + epsilon) for part in (q, k))
-    # llama.cpp's converter orders the value heads so that they cycle through the key heads.
-    q, k = (np.tile(part, (1, v.shape[1] // key_heads, 1)) for part in (q, k))
-
-    steps = np.logaddexp(0, b.linear(m, x, "ssm_alpha") + m.tensor("ssm_dt.bias"))
-    decays, rates = np.exp(m.tensor("ssm_a") * steps), b.sigmoid(b.linear(m, x, "ssm_beta"))
-    state, out = np.zeros((v.shape[1], size, size)), np.empty_like(v)
-    for t in range(len(x)):
-        state *= decays[t, :, None, None]
-        error = v[t] - np.einsum("hvk,hk->hv", state, k[t])
-        state += np.einsum("h,hv,hk->hvk", rates[t], error, k[t])
-        out[t] = np.einsum("hvk,hk->hv", state, q[t]) / math.sqrt(size)
-    normed = b.rms_norm(m, out, "ssm_norm").reshape(len(x), -1)
-    return b.linear(m, normed * b.silu(b.linear(m, x, "attn_gate")), "ssm_out")
+def minimax_m2(m: Model, x: Array) -> Array:
+    q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
+    q = b.rms_norm(m, q.reshape(len(x), -1), "attn_q_norm").reshape(q.shape)
+    k = b.rms_norm(m, k.reshape(len(x), -1), "attn_k_norm").reshape(k.shape)
+    q, k = (b.rope(part, *b.scaled_frequencies(m)) for part in (q, k))
+    x = x + b.linear(m, b.attend(m, q, k, v), "attn_output")
+    normed = b.rms_norm(m, x, "ffn_norm")
+    return x + b.experts(m, normed, b.route(m, normed, b.sigmoid), b.silu)
 
 
-def qwen35(m: Model, x: Array) -> Array:
-    mixer = gated_delta_net if m.has("ssm_a") else gated_attention
-    x = x + mixer(m, b.rms_norm(m, x, "attn_norm"))
-    normed = b.rms_norm(m, x, "post_attention_norm")
-    if m.has("ffn_gate_inp_shexp.weight"):
-        gate = b.sigmoid(b.linear(m, normed, "ffn_gate_inp_shexp"))
-        x = x + gate * b.glu(m, normed, b.silu, "_shexp")
-    return x + b.swiglu_or_moe(m, normed)
+def deepseek2(m: Model, x: Array) -> Array:
+    """As in the paper, every head's keys and values are expanded from the latent vector."""
+    normed, size = b.rms_norm(m, x, "attn_norm"), m.key("attention.key_length_mla")
+    q = b.linear(m, b.rms_norm(m, b.linear(m, normed, "attn_q_a"), "attn_q_a_norm"), "attn_q_b")
+    q, q_rope = np.split(b.split_heads(q, size), [size - m.key("rope.dimension_count")], axis=-1)
+    both = b.linear(m, normed, "attn_kv_a_mqa")
+    latent, k_rope = np.split(both, [m.key("attention.kv_lora_rank")], axis=-1)
+    latent = b.rms_norm(m, latent, "attn_kv_a_norm")
+    k = np.einsum("tr,hrd->thd", latent, m.tensor("attn_k_b.weight"))
+    v = np.einsum("tr,hdr->thd", latent, m.tensor("attn_v_b.weight"))
+
+    radians = b.scaled_frequencies(m)[0]
+    q = np.concatenate([q, b.rope(q_rope, radians, adjacent=True)], axis=-1)
+    k_rope = b.rope(k_rope[:, None], radians, adjacent=True).repeat(k.shape[1], axis=1)
+    k = np.concatenate([k, k_rope], axis=-1)
+    mscale = 1 + m.key("rope.scaling.yarn_log_multiplier") * math.log(m.key("rope.scaling.factor"))
+    x = x + b.linear(m, b.attend(m, q, k, v, scale=mscale**2 / math.sqrt(size)), "attn_output")
+    return x + deepseek_moe(m, b.rms_norm(m, x, "ffn_norm"))
+
+
+def mistral3(m: Model, x: Array) -> Array:
+    q, k, v = b.qkv(m, b.rms_norm(m, x, "attn_norm"))
+    q, k = (b.rope(part, b.scaled_frequencies(m)[0], adjacent=True) for part in (q, k))
+    periods = np.arange(len(x)) // m.key("rope.scaling.original_context_length")
+    q = q * (1 + m.key("attention.temperature_scale") * np.log1p(periods))[:, None, None]
+    x = x + b.linear(m, b.attend(m, q, k, v), "attn_output")
+    return x + b.glu(m, b.rms_norm(m, x, "ffn_norm"), b.silu)
+
+
+def phi3(m: Model, x: Array) -> Array:
+    heads = b.split_heads(b.linear(m, b.rms_norm(m, x, "attn_norm"), "attn_qkv"), b.head_size(m))
+    ends = np.cumsum([m.key("attention.head_count"), m.key("attention.head_count_kv")])
+    q, k, v = np.split(heads, ends, axis=1)
+    q, k = (b.rope(part, *b.scaled_frequencies(m)) for part in (q, k))
+    visible = b.causal(len(x), m.key("attention.sliding_window"))
+    x = x + b.linear(m, b.attend(m, q, k, v, visible), "attn_output")
+    gate, up = np.split(b.linear(m, b.rms_norm(m, x, "ffn_norm"), "ffn_up"), 2, axis=-1)
+    return x + b.linear(m, b.silu(gate) * up, "ffn_down")
 
 
 FAMILIES: dict[str, Callable[[Model, Array], Array]] = {
-    "gemma3": gemma3,
+    "deepseek2": deepseek2,
+    "gemma3": gemma.gemma3,
+    "gemma4": gemma.gemma4,
+    "glm4moe": glm4moe,
+    "gpt-oss": gpt_oss,
     "granitemoe": llama,
     "llama": llama,
+    "minimax-m2": minimax_m2,
+    "mistral3": mistral3,
+    "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3moe": qwen3,
-    "qwen35": qwen35,
-    "qwen35moe": qwen35,
+    "qwen3next": qwen_hybrid.qwen35,
+    "qwen35": qwen_hybrid.qwen35,
+    "qwen35moe": qwen_hybrid.qwen35,
+    "qwen4exp": qwen_hybrid.qwen4exp,
     "smallthinker": smallthinker,
 }
 
 
 def logits(m: Model, tokens: list[int]) -> Array:
     table = m.tensors["token_embd.weight"]
-    scale = math.sqrt(table.shape[1]) if m.architecture == "gemma3" else 1.0
+    scale = math.sqrt(table.shape[1]) if m.architecture.startswith("gemma") else 1.0
     x: Array = table[tokens] * m.key("embedding_scale", scale)
+    m.tokens, m.kept["embeddings"] = tokens, x
+    if streams := m.key("hyper_connection.count"):
+        x = x[:, None].repeat(streams, axis=1)
     for layer in range(m.key("block_count")):
         m.layer = layer
         x = FAMILIES[m.architecture](m, x)
     m.layer = Model.NO_LAYER
-    head = m.tensors.get("output.weight", table)
-    divisor: float = m.key("logit_scale", 1.0)
-    return b.rms_norm(m, x, "output_norm") @ head.T / divisor
+    x = qwen_hybrid.mix_streams(m, x, "output_hc") if streams else b.rms_norm(m, x, "output_norm")
+    out: Array = x @ m.tensors.get("output.weight", table).T / m.key("logit_scale", 1.0)
+    if cap := m.key("final_logit_softcapping"):
+        out = cap * np.tanh(out / cap)
+    return out

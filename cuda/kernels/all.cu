@@ -7,5 +7,7 @@
 #include "elementwise.cu"
 #include "encode.cu"
 #include "experts.cu"
+#include "groups.cu"
+#include "indexer.cu"
 #include "matmul.cu"
 #include "matvec.cu"

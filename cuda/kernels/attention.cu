@@ -1,26 +1,44 @@
-// Attention on the half-precision tensor cores, for decode and prefill alike.
+// Flash attention on the half-precision tensor cores, for decode and prefill alike.
 //
 // A block takes a tile of 16 queries that share a key head. Positions are cut into pieces at
 // multiples of 128; each piece has its own softmax, and the pieces are merged in ascending order.
 // So the result is the same whether one block takes all the pieces, as in prefill, or many blocks
 // share them and the last to finish merges them, as in decode.
+//
+// In sparse attention, a tile has one token, and its positions are counted among those it chose.
 
-#include "heads.cuh"
+#include "kv_cache.cuh"
 
 constexpr int PIECE = 128, QUERIES = 16, WARPS = 8;
-// A warp's fragments: 2 of keys for the scores, and up to 4 of dimensions for the result.
-constexpr int KEY_FRAGMENTS = PIECE / 8 / WARPS, VALUE_FRAGMENTS = LARGEST_HEAD / 8 / WARPS;
+// A head is worked on in slices of this many dimensions, which is what the registers hold.
+constexpr int SLICE = 256;
+// A warp's fragments: 2 of keys for the scores, and 4 of a slice's dimensions for the result.
+constexpr int KEY_FRAGMENTS = PIECE / 8 / WARPS, VALUE_FRAGMENTS = SLICE / 8 / WARPS;
+
+// Each kind of attention is a kernel of its own, so that the usual one stays lean.
+template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE> struct Kind {
+    static constexpr int LARGEST_KEY = KEY_SIZE, VALUE_SLICES = KEY_SIZE / SLICE;
+    static constexpr bool LATENT = IS_LATENT, SPARSE = IS_SPARSE;
+
+    // The dimension in one column of one of this warp's fragments of values.
+    static DEVICE int dimension(int slice, int fragment, int column) {
+        if constexpr (LATENT) return slice * SLICE + (warp() * 8 + column) * VALUE_FRAGMENTS + fragment;
+        else return slice * SLICE + (fragment * WARPS + warp()) * 8 + column;
+    }
+};
 
 // A warp for each token and key head.
 extern "C" __global__ void __launch_bounds__(32) append_kv(const Attend job) {
-    int token = blockIdx.x;
-    const Span* span = job.spans;
-    while (token >= span->first + span->tokens) span++;
-    append_token(job, *span, token, blockIdx.y);
+    append_token(job, span_of(job.spans, blockIdx.x), blockIdx.x, blockIdx.y);
 }
 
 // A softmax over some positions: the largest score, and the sum of the weights relative to it.
 struct alignas(8) Partial { float largest, sum; };
+
+// The softmax of a query before it has seen any position.
+DEVICE Partial initial_softmax(const Attend& job, size_t index) {
+    return job.sinks ? Partial{__ldg(job.sinks + index % job.query_heads), 1.0f} : Partial{NEGATIVE_INFINITY, 0.0f};
+}
 
 // Takes a piece into a running softmax, and then into each weighted sum of values.
 struct Merge {
@@ -38,46 +56,111 @@ struct Merge {
 };
 
 // This block's queries. They run through a span by token, then by head within the group.
-struct Tile {
+template <class K> struct Tile {
     Span span;
-    int group, first, count;
+    // The heads in a group, and the places that each token takes.
+    int group, stride;
+    int first, count;
 
     DEVICE Tile(const Attend& job) : group(job.query_heads / job.kv_heads), first(blockIdx.x * QUERIES) {
+        stride = K::SPARSE ? (group + QUERIES - 1) & ~(QUERIES - 1) : group;
         for (const Span* next = job.spans;; next++) {
             span = *next;
-            count = span.tokens * group - first;
+            count = span.tokens * stride - first;
             if (count > 0) break;
-            first -= (span.tokens * group + QUERIES - 1) & ~(QUERIES - 1);
+            first -= (span.tokens * stride + QUERIES - 1) & ~(QUERIES - 1);
         }
-        count = min(count, QUERIES);
+        count = min(K::SPARSE ? group - first % stride : count, QUERIES);
     }
 
-    DEVICE int token(int query) const { return span.first + (first + query) / group; }
+    DEVICE int token(int query) const { return span.first + (first + query) / stride; }
+    DEVICE int position(int query) const { return span.position + (first + query) / stride; }
     // One past the last position that a query sees.
-    DEVICE int end(int query) const { return span.position + (first + query) / group + 1; }
+    DEVICE int end(const Attend& job, int query) const {
+        int all = position(query) + 1;
+        return K::SPARSE ? min(all, job.top_blocks * BLOCK_POSITIONS + all % BLOCK_POSITIONS) : all;
+    }
     // Its place among all the batch's query heads.
     DEVICE size_t index(const Attend& job, int query) const {
-        return (size_t)token(query) * job.query_heads + blockIdx.y * group + (first + query) % group;
+        return (size_t)token(query) * job.query_heads + blockIdx.y * group + (first + query) % stride;
+    }
+};
+
+// One piece of the positions that a tile sees, of which the first `filled` may be visible.
+template <class K> struct Piece {
+    const Attend& job;
+    const Cache& cache;
+    int token, start, filled;
+
+    // Where the cache has the piece's position number `at`.
+    DEVICE size_t slot(int at) const {
+        if constexpr (K::SPARSE) {
+            const int* blocks = job.blocks + (size_t)token * (job.top_blocks + 1);
+            return __ldg(blocks + min((start + at) / BLOCK_POSITIONS, job.top_blocks)) * BLOCK_POSITIONS + at % BLOCK_POSITIONS;
+        } else {
+            return start % job.capacity + at;
+        }
+    }
+
+    DEVICE const uint16_t* key(int at) const { return cache.keys + slot(at) * job.heads.padded_size(); }
+
+    // Loads this lane's part of a slice of the values: 8 of each 32 positions, in 4 dimensions.
+    DEVICE void load_values(int slice, uint4 (&b)[VALUE_FRAGMENTS][PIECE / 32]) const {
+#pragma unroll
+        for (int step = 0; step < PIECE / 32; step++) {
+            int first = 32 * step + lane() % 4 * 8;
+            auto dimension = [&](int n) { return K::dimension(slice, n, lane() / 4); };
+            auto is_needed = [&](int n) { return dimension(n) < job.value_size && 32 * step < filled; };
+            // In a latent cache the lane's dimensions are neighbours, so it transposes them by itself.
+            uint2 rows[8] = {};
+            if (K::LATENT && is_needed(0)) {
+#pragma unroll
+                for (int i = 0; i < 8; i++) rows[i] = *(const uint2*)(key(first + i) + job.heads.size - job.value_size + dimension(0));
+            }
+#pragma unroll
+            for (int n = 0; n < VALUE_FRAGMENTS; n++) {
+                if constexpr (K::LATENT) b[n][step] = column_of(rows, n);
+                else b[n][step] = is_needed(n) ? eight_values(first, dimension(n)) : uint4{};
+            }
+        }
+    }
+
+    // One dimension of the values at eight positions.
+    DEVICE uint4 eight_values(int first, int dimension) const {
+        auto from = [&](int at) { return cache.value(job, slot(at), dimension); };
+        if constexpr (K::SPARSE) {
+            uint2 low = *(const uint2*)from(first), high = *(const uint2*)from(first + BLOCK_POSITIONS);
+            return {low.x, low.y, high.x, high.y};
+        } else {
+            return *(const uint4*)from(first);
+        }
+    }
+
+    // Half number `column` of each of eight rows of four.
+    static DEVICE uint4 column_of(const uint2 (&rows)[8], int column) {
+        auto word = [&](int row) { return column < 2 ? rows[row].x : rows[row].y; };
+        auto pair = [&](int row) { return permute(word(row), word(row + 1), column % 2 ? 0x7632 : 0x5410); };
+        return {pair(0), pair(2), pair(4), pair(6)};
     }
 };
 
 // The rows' padding spreads each access over all banks.
-struct Shared {
-    alignas(16) uint16_t queries[QUERIES][LARGEST_HEAD + 32];
+template <class K> struct Shared {
+    alignas(16) uint16_t queries[QUERIES][K::LARGEST_KEY + 32];
     alignas(16) uint16_t weights[QUERIES][PIECE + 32];
     alignas(16) float scores[QUERIES][PIECE + 8];
     Partial pieces[QUERIES];
 };
 
-// c[n] += a b[n], where a lane has 8 of each 32 halves. The order within the 32 is not the
-// instruction's own, but it is the same on both sides.
+// c[n] += a b[n], from column `first` of `a` on, where a lane has 8 of each 32 halves. The order
+// within the 32 is not the instruction's own, but it is the same on both sides.
 template <int STRIDE, int N, int STEPS>
-DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (&a)[QUERIES][STRIDE], const uint4 (&b)[N][STEPS], int steps) {
+DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (&a)[QUERIES][STRIDE], int first, const uint4 (&b)[N][STEPS], int steps) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
         if (step >= steps) break;
-        uint4 upper = *(const uint4*)&a[lane() / 4][32 * step + lane() % 4 * 8];
-        uint4 lower = *(const uint4*)&a[lane() / 4 + 8][32 * step + lane() % 4 * 8];
+        uint4 upper = *(const uint4*)&a[lane() / 4][first + 32 * step + lane() % 4 * 8];
+        uint4 lower = *(const uint4*)&a[lane() / 4 + 8][first + 32 * step + lane() % 4 * 8];
 #pragma unroll
         for (int n = 0; n < N; n++) {
             mma_halves(c[n], {upper.x, lower.x}, {upper.y, lower.y}, b[n][step].x, b[n][step].y);
@@ -86,27 +169,34 @@ DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (&a)[QUERIES][STRI
     }
 }
 
-// `keys` are the piece's, of which the first `filled` may be visible.
-DEVICE void score_piece(const Attend& job, Shared& shared, const uint16_t* keys, int filled) {
-    int size = job.padded_size(), first_key = warp() * KEY_FRAGMENTS * 8;
-    if (first_key >= filled) return;
-    uint4 b[KEY_FRAGMENTS][LARGEST_HEAD / 32];
-#pragma unroll
-    for (int n = 0; n < KEY_FRAGMENTS; n++) {
-        const uint4* key = (const uint4*)(keys + (first_key + 8 * n + lane() / 4) * size) + lane() % 4;
-#pragma unroll
-        for (int step = 0; step < LARGEST_HEAD / 32; step++) b[n][step] = 32 * step < size ? key[4 * step] : uint4{};
-    }
+// Of a C fragment's four numbers, each half has one query and two columns.
+DEVICE int fragment_query(int half) { return lane() / 4 + 8 * half; }
+DEVICE int fragment_column() { return lane() % 4 * 2; }
+
+template <class K> DEVICE void score_piece(const Attend& job, Shared<K>& shared, const Piece<K>& piece) {
+    int size = job.heads.padded_size(), first_key = warp() * KEY_FRAGMENTS * 8;
+    if (first_key >= piece.filled) return;
     FragmentC<float> c[KEY_FRAGMENTS] = {};
-    multiply(c, shared.queries, b, size / 32);
+#pragma unroll 1
+    for (int first = 0; first < K::LARGEST_KEY; first += SLICE) {
+        uint4 b[KEY_FRAGMENTS][SLICE / 32];
 #pragma unroll
-    for (int i = 0; i < 2 * KEY_FRAGMENTS; i++)
-        *(float2*)&shared.scores[lane() / 4 + i % 2 * 8][first_key + i / 2 * 8 + lane() % 4 * 2] =
-            {c[i / 2].at[i % 2 * 2], c[i / 2].at[i % 2 * 2 + 1]};
+        for (int n = 0; n < KEY_FRAGMENTS; n++) {
+            const uint4* key = (const uint4*)(piece.key(first_key + 8 * n + lane() / 4) + first) + lane() % 4;
+#pragma unroll
+            for (int step = 0; step < SLICE / 32; step++) b[n][step] = first + 32 * step < size ? key[4 * step] : uint4{};
+        }
+        multiply(c, shared.queries, first, b, (size - first) / 32);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * KEY_FRAGMENTS; i++) {
+        int n = i / 2, half = i % 2, key = first_key + 8 * n + fragment_column();
+        *(float2*)&shared.scores[fragment_query(half)][key] = {c[n].at[2 * half], c[n].at[2 * half + 1]};
+    }
 }
 
 // A warp turns one query's scores into weights. It sees the piece's positions `start` to `end`.
-DEVICE void weigh_piece(const Attend& job, Shared& shared, int query, int start, int end) {
+template <class K> DEVICE void weigh_piece(const Attend& job, Shared<K>& shared, int query, int start, int end) {
     float scores[PIECE / 32], largest = NEGATIVE_INFINITY, sum = 0.0f;
     auto sees = [&](int i) { return 32 * i + lane() >= start && 32 * i + lane() < end; };
 #pragma unroll
@@ -127,21 +217,22 @@ DEVICE void weigh_piece(const Attend& job, Shared& shared, int query, int start,
 
 DEVICE void write_result(const Attend& job, size_t index, int dimension, float total, float sum) {
     float value = total * (1.0f / sum);
-    if (job.gated) value *= sigmoid(__ldg(job.queries + (2 * index + 1) * job.size + dimension));
-    job.out[index * job.size + dimension] = value;
+    if (job.gated) value *= sigmoid(__ldg(job.queries + (2 * index + 1) * job.heads.size + dimension));
+    job.out[index * job.value_size + dimension] = value;
 }
 
 // A piece's weighted values, followed by its `Partial`.
 DEVICE float* partial_of(const Attend& job, size_t index, int piece) {
-    return job.partials + (index * (job.capacity / PIECE + 1) + piece) * (job.size + 4);
+    return job.partials + (index * (job.capacity / PIECE + 1) + piece) * (job.value_size + 4);
 }
 
-DEVICE void merge_partials(const Attend& job, const Tile& tile, int pieces) {
+template <class K> DEVICE void merge_partials(const Attend& job, const Tile<K>& tile, int pieces) {
+    int quads = job.value_size / 4;
 #pragma unroll 1
-    for (int task = threadIdx.x; task < tile.count * (job.size / 4); task += blockDim.x) {
-        size_t index = tile.index(job, task / (job.size / 4));
-        int dimension = task % (job.size / 4) * 4;
-        Partial all = {NEGATIVE_INFINITY, 0.0f};
+    for (int task = threadIdx.x; task < tile.count * quads; task += blockDim.x) {
+        size_t index = tile.index(job, task / quads);
+        int dimension = task % quads * 4;
+        Partial all = initial_softmax(job, index);
         float total[4] = {};
         // The loads of a whole batch are in flight together.
         constexpr int BATCH = 8;
@@ -153,7 +244,7 @@ DEVICE void merge_partials(const Attend& job, const Tile& tile, int pieces) {
             for (int i = 0; i < BATCH; i++) {
                 const float* partial = partial_of(job, index, min(first + i, pieces - 1));
                 mixed[i] = __ldcg((const float4*)(partial + dimension));
-                softmax[i] = __ldcg((const float2*)(partial + job.size));
+                softmax[i] = __ldcg((const float2*)(partial + job.value_size));
             }
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
@@ -168,74 +259,85 @@ DEVICE void merge_partials(const Attend& job, const Tile& tile, int pieces) {
     }
 }
 
+// Writes the tile's queries as halves. The rows that it does not fill become zeros.
+template <class K> DEVICE void prepare_queries(const Attend& job, Shared<K>& shared, const Tile<K>& tile) {
+#pragma unroll 1
+    for (int query = warp(); query < QUERIES; query += WARPS) {
+        uint16_t* out = shared.queries[query];
+        if (query >= tile.count) {
+            for (int at = lane(); at < K::LARGEST_KEY / 8; at += 32) ((uint4*)out)[at] = {};
+            ((uint2*)shared.weights[query])[lane()] = {};
+            continue;
+        }
+        const float* raw = job.queries + tile.index(job, query) * job.heads.size * (job.gated ? 2 : 1);
+        float factor = 1.0f;
+        if (job.temperature != 0.0f) factor += job.temperature * logf(1 + tile.position(query) / job.temperature_period);
+        job.heads.prepare(head_at(raw), job.query_norm, tile.token(query), [&](int at, float x) { out[at] = to_finite_half(x * factor); });
+    }
+}
+
 // x is the tile, y the key head, and z shares out the pieces.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attend(const Attend job) {
-    __shared__ Shared shared;
-    Tile tile(job);
-    int size = job.padded_size(), end = tile.end(tile.count - 1);
-    int first_piece = max(tile.end(0) - job.window, 0) / PIECE, pieces = (end - 1) / PIECE + 1 - first_piece;
+template <class K> DEVICE void attention(const Attend& job) {
+    __shared__ Shared<K> shared;
+    Tile<K> tile(job);
+    int end = tile.end(job, tile.count - 1);
+    int first_piece = max(tile.end(job, 0) - job.window, 0) / PIECE, pieces = (end - 1) / PIECE + 1 - first_piece;
     int blocks = min(pieces, (int)gridDim.z);
     if (blockIdx.z >= blocks) return;
 
     if (job.appends && warp() == WARPS - 1 && (pieces - 1) % blocks == blockIdx.z)
         append_token(job, tile.span, tile.span.first, blockIdx.y);
-#pragma unroll 1
-    for (int query = warp(); query < QUERIES; query += WARPS) {
-        if (query < tile.count) {
-            const float* raw = job.queries + tile.index(job, query) * job.size * (job.gated ? 2 : 1);
-            prepare_head(job, raw, job.query_norm, tile.token(query), shared.queries[query]);
-        } else {
-            ((uint4*)shared.queries[query])[lane()] = {};
-            ((uint2*)shared.weights[query])[lane()] = {};
-        }
-    }
+    prepare_queries(job, shared, tile);
     __syncthreads();
 
     Cache cache(job, tile.span.sequence, blockIdx.y);
-    Partial all[2] = {{NEGATIVE_INFINITY, 0.0f}, {NEGATIVE_INFINITY, 0.0f}};
-    FragmentC<float> totals[VALUE_FRAGMENTS] = {};
-    auto dimension_of = [](int n) { return 8 * (n * WARPS + warp()); };
+    Partial all[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) all[half] = initial_softmax(job, tile.index(job, fragment_query(half)));
+    FragmentC<float> totals[K::VALUE_SLICES][VALUE_FRAGMENTS] = {};
+    // Calls `use` with each of this lane's results for one query and slice: its fragment, its place there, and its dimension.
+    auto for_each_result = [&](int slice, int half, auto use) {
+#pragma unroll
+        for (int i = 0; i < 2 * VALUE_FRAGMENTS; i++) use(i / 2, 2 * half + i % 2, K::dimension(slice, i / 2, fragment_column() + i % 2));
+    };
 #pragma unroll 1
-    for (int piece = blockIdx.z; piece < pieces; piece += blocks) {
-        int start = (first_piece + piece) * PIECE, filled = min(end - start, PIECE);
-        size_t offset = (size_t)(start % job.capacity) * size;
-        score_piece(job, shared, cache.keys + offset, filled);
+    for (int index = blockIdx.z; index < pieces; index += blocks) {
+        int start = (first_piece + index) * PIECE;
+        Piece<K> piece = {job, cache, tile.token(0), start, min(end - start, PIECE)};
+        score_piece(job, shared, piece);
 
-        // The values travel during the softmax.
+        // The first values travel during the softmax.
         uint4 b[VALUE_FRAGMENTS][PIECE / 32];
-#pragma unroll
-        for (int n = 0; n < VALUE_FRAGMENTS; n++) {
-#pragma unroll
-            for (int step = 0; step < PIECE / 32; step++) {
-                const uint4* values = (const uint4*)(cache.values + offset + (step * size + dimension_of(n)) * 32);
-                b[n][step] = dimension_of(n) < job.size && 32 * step < filled ? values[lane()] : uint4{};
-            }
-        }
+        piece.load_values(0, b);
         __syncthreads();
 #pragma unroll 1
         for (int query = warp(); query < tile.count; query += WARPS)
-            weigh_piece(job, shared, query, tile.end(query) - job.window - start, tile.end(query) - start);
+            weigh_piece(job, shared, query, tile.end(job, query) - job.window - start, tile.end(job, query) - start);
         __syncthreads();
-        FragmentC<float> mixed[VALUE_FRAGMENTS] = {};
-        multiply(mixed, shared.weights, b, (filled + 31) / 32);
 
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int query = lane() / 4 + 8 * half;
-            if (query >= tile.count) continue;
-            if (blocks == 1) {
-                Merge merge(all[half], shared.pieces[query]);
+        for (int slice = 0; slice < K::VALUE_SLICES; slice++) {
+            if (slice > 0) piece.load_values(slice, b);
+            FragmentC<float> mixed[VALUE_FRAGMENTS] = {};
+            multiply(mixed, shared.weights, 0, b, (piece.filled + 31) / 32);
 #pragma unroll
-                for (int i = 0; i < 2 * VALUE_FRAGMENTS; i++)
-                    merge(totals[i / 2].at[2 * half + i % 2], mixed[i / 2].at[2 * half + i % 2]);
-                continue;
+            for (int half = 0; half < 2; half++) {
+                int query = fragment_query(half);
+                if (query >= tile.count) continue;
+                if (blocks == 1) {
+                    // Every slice is merged by the same factors, so only the last advances the softmax.
+                    Partial merged = all[half];
+                    Merge merge(merged, shared.pieces[query]);
+                    if (slice == K::VALUE_SLICES - 1) all[half] = merged;
+                    for_each_result(slice, half, [&](int n, int at, int) { merge(totals[slice][n].at[at], mixed[n].at[at]); });
+                    continue;
+                }
+                float* partial = partial_of(job, tile.index(job, query), index);
+                if (slice == 0 && warp() == 0 && lane() % 4 == 0) *(Partial*)(partial + job.value_size) = shared.pieces[query];
+                for_each_result(slice, half, [&](int n, int at, int dimension) {
+                    if (dimension < job.value_size) partial[dimension] = mixed[n].at[at];
+                });
             }
-            float* partial = partial_of(job, tile.index(job, query), piece);
-            if (warp() == 0 && lane() % 4 == 0) *(Partial*)(partial + job.size) = shared.pieces[query];
-#pragma unroll
-            for (int n = 0; n < VALUE_FRAGMENTS; n++)
-                if (dimension_of(n) < job.size)
-                    *(float2*)(partial + dimension_of(n) + lane() % 4 * 2) = {mixed[n].at[2 * half], mixed[n].at[2 * half + 1]};
         }
     }
 
@@ -245,12 +347,20 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) attend(const Attend 
     }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        int query = lane() / 4 + 8 * half;
-        if (query >= tile.count) continue;
-        size_t index = tile.index(job, query);
+        if (fragment_query(half) >= tile.count) continue;
+        size_t index = tile.index(job, fragment_query(half));
 #pragma unroll
-        for (int i = 0; i < 2 * VALUE_FRAGMENTS; i++)
-            if (dimension_of(i / 2) < job.size)
-                write_result(job, index, dimension_of(i / 2) + lane() % 4 * 2 + i % 2, totals[i / 2].at[2 * half + i % 2], all[half].sum);
+        for (int slice = 0; slice < K::VALUE_SLICES; slice++)
+            for_each_result(slice, half, [&](int n, int at, int dimension) {
+                if (dimension < job.value_size) write_result(job, index, dimension, totals[slice][n].at[at], all[half].sum);
+            });
     }
 }
+
+#define ATTEND(NAME, BLOCKS, ...) \
+    extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) NAME(const Attend job) { attention<Kind<__VA_ARGS__>>(job); }
+
+ATTEND(attend, 2, 256, false, false)
+ATTEND(attend_sparse, 1, 256, false, true)
+ATTEND(attend_wide, 1, 512, false, false)
+ATTEND(attend_latent, 1, 576, true, false)

@@ -1,4 +1,4 @@
-// The gated delta net, from its convolution to its gate, in one launch.
+// The gated delta net, from its convolution to its gate, in one launch; and a dilated convolution.
 //
 // A block takes one value head of one span, and holds the head's matrix in registers throughout:
 // four lanes share each column. Every value head keeps its own copy of the history of its query
@@ -9,16 +9,16 @@
 
 constexpr int TAPS = 4, ROUND_TOKENS = 16;
 
-struct Recur {
-    // For each token: the queries, keys and values; the gates; and one step and rate for each head.
+struct DeltaNet {
+    // For each token: the queries, keys and values; the gates; and one alpha and beta for each head.
     const float* channels;
     const float* gates;
-    const float* steps;
-    const float* rates;
+    const float* alphas;
+    const float* betas;
     float* out;
     const float* taps;
     const float* decay_rates;
-    const float* step_biases;
+    const float* alpha_biases;
     const float* norm;
     const Span* spans;
     // Within a sequence, each head's matrix and then its history.
@@ -26,6 +26,9 @@ struct Recur {
     size_t sequence_len;
     float epsilon;
     int key_heads, value_heads, tiled;
+    // The activation of the output gate.
+    Effect gate;
+    int unused;
 };
 
 template <int SIZE> struct DeltaHead {
@@ -38,7 +41,7 @@ template <int SIZE> struct DeltaHead {
         float decays[ROUND_TOKENS], rates[ROUND_TOKENS];
     };
 
-    const Recur& job;
+    const DeltaNet& job;
     Round& round;
     Span span;
     int head;
@@ -81,9 +84,9 @@ template <int SIZE> struct DeltaHead {
     }
 
     DEVICE void prepare_rates(int token) const {
-        float step = softplus(job.steps[index(token)] + job.step_biases[head]);
+        float step = softplus(job.alphas[index(token)] + job.alpha_biases[head]);
         round.decays[token % ROUND_TOKENS] = exponential(job.decay_rates[head] * step);
-        round.rates[token % ROUND_TOKENS] = sigmoid(job.rates[index(token)]);
+        round.rates[token % ROUND_TOKENS] = sigmoid(job.betas[index(token)]);
     }
 
     static DEVICE void accumulate(float4& sums, float4 a, float4 b) {
@@ -123,7 +126,7 @@ template <int SIZE> struct DeltaHead {
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
             int at = 32 * i + lane();
-            job.out[index(token) * SIZE + at] = results[at] * scale * __ldg(job.norm + at) * silu(gates[i]);
+            job.out[index(token) * SIZE + at] = gated(job.gate, gates[i], results[at] * scale * __ldg(job.norm + at));
         }
     }
 
@@ -158,13 +161,47 @@ template <int SIZE> struct DeltaHead {
 };
 
 // x is the value head and y the span.
-template <int SIZE> DEVICE void recur(const Recur& job) {
+template <int SIZE> DEVICE void delta_net(const DeltaNet& job) {
     __shared__ typename DeltaHead<SIZE>::Round round;
     Span span = job.spans[blockIdx.y];
     float* state = job.states + span.sequence * job.sequence_len + (size_t)blockIdx.x * SIZE * (SIZE + 3 * (TAPS - 1));
     DeltaHead<SIZE>{job, round, span, (int)blockIdx.x, state}.run();
 }
 
-extern "C" __global__ void __launch_bounds__(128, 1) recur_32(const Recur job) { recur<32>(job); }
-extern "C" __global__ void __launch_bounds__(256, 1) recur_64(const Recur job) { recur<64>(job); }
-extern "C" __global__ void __launch_bounds__(512, 1) recur_128(const Recur job) { recur<128>(job); }
+extern "C" __global__ void __launch_bounds__(128, 1) delta_net_32(const DeltaNet job) { delta_net<32>(job); }
+extern "C" __global__ void __launch_bounds__(256, 1) delta_net_64(const DeltaNet job) { delta_net<64>(job); }
+extern "C" __global__ void __launch_bounds__(512, 1) delta_net_128(const DeltaNet job) { delta_net<128>(job); }
+
+struct Convolve {
+    const float* values;
+    const float* taps;
+    float* out;
+    const Span* spans;
+    // Within a sequence, the last inputs by position modulo the dilation, then age, then channel.
+    float* states;
+    size_t sequence_len;
+    int channels, dilation;
+};
+
+// A thread for each channel, in x, of each span, in y. Positions that are `dilation` apart make an
+// ordinary convolution of their own.
+extern "C" __global__ void __launch_bounds__(128) convolve(const Convolve job) {
+    int channel = blockIdx.x * 128 + threadIdx.x;
+    if (channel >= job.channels) return;
+    Span span = job.spans[blockIdx.y];
+    float4 taps = __ldg((const float4*)job.taps + channel);
+#pragma unroll 1
+    for (int first = 0; first < min(job.dilation, span.tokens); first++) {
+        size_t phase = (span.position + first) % job.dilation, step = job.channels;
+        float* history = job.states + span.sequence * job.sequence_len + phase * (TAPS - 1) * step + channel;
+        float oldest = history[0], older = history[step], old = history[2 * step];
+#pragma unroll 4
+        for (int token = first; token < span.tokens; token += job.dilation) {
+            size_t at = (span.first + token) * step + channel;
+            float value = __ldg(job.values + at);
+            job.out[at] = silu(fmaf(value, taps.w, fmaf(old, taps.z, fmaf(older, taps.y, fmaf(oldest, taps.x, 0.0f)))));
+            oldest = older, older = old, old = value;
+        }
+        history[0] = oldest, history[step] = older, history[2 * step] = old;
+    }
+}

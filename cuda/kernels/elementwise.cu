@@ -10,6 +10,8 @@ struct Elementwise {
     float* out;
     Effect effect;
     float scale;
+    // So many rows in turn each have their own weights for the norm.
+    int norm_groups, unused;
 };
 
 // A block takes one row.
@@ -20,10 +22,29 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) elementwise(const E
     for (int column = threadIdx.x; column < columns; column += SOURCE_THREADS) {
         size_t index = (size_t)row * columns + column;
         float value = job.source.values[index];
-        if (job.source.norm) value = value * norm_scale * job.source.norm[column];
+        if (job.source.norm) value = value * norm_scale * job.source.norm[row % job.norm_groups * columns + column];
         if (job.row_gates) value *= sigmoid(job.row_gates[row]);
         apply(job.effect, job.scale, value, job.out + index);
     }
+}
+
+struct Map {
+    const float* values;
+    // One number to multiply by. If it is null, the values are soft-capped instead.
+    const float* factor;
+    float* out;
+    size_t len;
+    float cap;
+    int unused;
+};
+
+// A thread for each value.
+extern "C" __global__ void __launch_bounds__(256) map(const Map job) {
+    size_t index = (size_t)blockIdx.x * 256 + threadIdx.x;
+    if (index >= job.len) return;
+    float value = job.values[index];
+    // tanh(x) is 2 sigmoid(2x) - 1.
+    job.out[index] = job.factor ? value * *job.factor : fmaf(sigmoid(value * (2.0f / job.cap)), 2.0f * job.cap, -job.cap);
 }
 
 struct CopyRows {

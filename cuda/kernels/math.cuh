@@ -39,14 +39,21 @@ DEVICE uint32_t sort_key(float x) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
+DEVICE float from_sort_key(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
 // What a kernel does with each value that it computes. The gating effects multiply it by an
 // activation of the gate, which is the number that the output already holds.
-enum Effect : int { STORE, ADD, GATE_SILU, GATE_RELU, GATE_SIGMOID, GATE_GELU };
+enum Effect : int { STORE, ADD, GATE_SILU, GATE_RELU, GATE_SIGMOID, GATE_GELU, GATE_CLAMPED_SWIGLU };
 
 DEVICE float gated(Effect effect, float gate, float value) {
     if (effect == GATE_RELU) return gate <= 0.0f ? 0.0f : value * gate;
     // GELU's tanh approximation is the gate times the sigmoid of this cubic.
     float logit = effect == GATE_GELU ? gate * fmaf(gate * gate, 0.071354814f, 1.5957692f) : gate;
+    if (effect == GATE_CLAMPED_SWIGLU) {
+        gate = gate > 7.0f ? 7.0f : gate;
+        logit = gate * 1.702f;
+        value = clamp(value, 7.0f) + 1.0f;
+    }
     return value * ((effect == GATE_SIGMOID ? 1.0f : gate) / (1.0f + exponential(0.0f - logit)));
 }
 

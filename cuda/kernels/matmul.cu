@@ -16,8 +16,7 @@ constexpr int READ_AHEAD = 2;
 
 struct Matmul {
     const uint8_t* weights;
-    // One number to add to each row's product, or null.
-    const float* bias;
+    Affine affine;
     // Rows of `Encoded`, or of floats for float weights.
     const void* input;
     float* out;
@@ -32,8 +31,7 @@ struct Matmul {
     int rows, columns, tokens, chunk_bytes, unused;
 
     DEVICE void write(int output_row, int row, float product) const {
-        if (bias) product += __ldg(bias + row);
-        apply(effect, scale, product, out + (size_t)output_row * rows + row);
+        apply(effect, scale, affine(product, blockIdx.z, rows, row), out + (size_t)output_row * rows + row);
     }
 };
 

@@ -12,8 +12,7 @@ constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4, MOST_GRIDS = 
 
 struct Operand {
     const uint8_t* weights;
-    // One number to add to each row's product, or null.
-    const float* bias;
+    Affine affine;
     Format format;
     // From one unit of rows to the next.
     int unit_bytes;
@@ -237,7 +236,8 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
                 with_layout(operand.format, [&](auto layout) {
                     value = multiply_tile<decltype(layout)>(job, weights, grid_at(operand.grid_at));
                 });
-            if (operand.bias) value += __ldg(operand.bias + first_row + min(lane() % TILE_ROWS, rows - 1));
+            int expert = job.chosen ? job.chosen[choice] : 0;
+            value = operand.affine(value, expert, product.rows, first_row + min(lane() % TILE_ROWS, rows - 1));
         }
         int row = lane() % TILE_ROWS, token = lane() / TILE_ROWS;
         if (row < rows && token < job.tokens) {

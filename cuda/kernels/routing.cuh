@@ -8,32 +8,61 @@ constexpr int MOST_EXPERTS = 1024;
 
 struct Route {
     const float* logits;
+    // If not null, experts compete by the sigmoid of their logit plus this, and not by their logit.
+    const float* bias;
     // By token, then rank.
     int* chosen;
     float* weights;
-    // `used` is at most 32.
-    int experts, used, sigmoid_gating, unused;
+    float logit_scale, weight_sum;
+    // `used` and `groups` are at most 32.
+    int experts, used, groups, groups_used, sigmoid_gating, unused;
 };
 
-// Takes one token's largest logits, best first and ties by index. The whole block calls it.
+// The place of one of some keys, if they were sorted best first and ties by index.
+DEVICE int rank_of(const uint32_t* keys, int count, int index) {
+    uint32_t key = keys[index];
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < count; other++) rank += keys[other] > key || (keys[other] == key && other < index);
+    return rank;
+}
+
+// Groups compete by the sum of their two best scores. The losers' experts get the lowest key.
+DEVICE void drop_groups(const Route& route, uint32_t* keys) {
+    __shared__ uint32_t group_keys[32];
+    int len = route.experts / route.groups;
+    if (threadIdx.x < route.groups) {
+        uint32_t best = 0, second = 0;
+#pragma unroll 1
+        for (int index = 0; index < len; index++) {
+            uint32_t key = keys[threadIdx.x * len + index];
+            second = max(second, min(best, key)), best = max(best, key);
+        }
+        group_keys[threadIdx.x] = sort_key(from_sort_key(best) + from_sort_key(second));
+    }
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < route.experts; expert += blockDim.x)
+        if (rank_of(group_keys, route.groups, expert / len) >= route.groups_used) keys[expert] = 0;
+    __syncthreads();
+}
+
+// Takes one token's best experts, best first and ties by index. The whole block calls it.
 DEVICE void choose_experts(const Route& route, int token) {
     __shared__ uint32_t keys[MOST_EXPERTS];
     __shared__ float best[32];
-    const float* logits = route.logits + (size_t)token * route.experts;
+    auto logit_of = [&](int expert) { return __ldcg(route.logits + (size_t)token * route.experts + expert) * route.logit_scale; };
     bool damaged = false;
     for (int expert = threadIdx.x; expert < route.experts; expert += blockDim.x) {
-        float logit = __ldcg(logits + expert);
-        keys[expert] = sort_key(logit);
-        damaged |= logit != logit;
+        float score = logit_of(expert);
+        if (route.bias) score = sigmoid(score) + __ldg(route.bias + expert);
+        keys[expert] = sort_key(score);
+        damaged |= score != score;
     }
     damaged = __syncthreads_or(damaged);
+    if (route.groups > 1) drop_groups(route, keys);
     for (int expert = threadIdx.x; expert < route.experts; expert += blockDim.x) {
-        float logit = __ldcg(logits + expert);
-        uint32_t key = keys[expert];
-        int rank = 0;
-#pragma unroll 8
-        for (int other = 0; other < route.experts; other++)
-            rank += keys[other] > key || (keys[other] == key && other < expert);
+        float logit = logit_of(expert);
+        int rank = rank_of(keys, route.experts, expert);
         if (rank < route.used) {
             route.chosen[token * route.used + rank] = expert;
             best[rank] = logit;
@@ -45,9 +74,21 @@ DEVICE void choose_experts(const Route& route, int token) {
         if (lane() < route.used)
             weight = route.sigmoid_gating ? sigmoid(best[lane()]) : softmax_weight(best[lane()] - best[0]);
         weight /= fmaxf(sum_lanes(weight), 1.0f / 16384);
-        if (lane() < route.used) route.weights[token * route.used + lane()] = damaged ? nanf("") : weight;
+        if (lane() < route.used) route.weights[token * route.used + lane()] = damaged ? nanf("") : weight * route.weight_sum;
     }
 }
+
+// What follows a product, for each expert in turn if the matrix is an expert's.
+struct Affine {
+    // One factor for all rows, and one number to add to each row. Either may be null.
+    const float* scales;
+    const float* biases;
+
+    DEVICE float operator()(float product, int expert, int rows, int row) const {
+        if (scales) product *= __ldg(scales + expert);
+        return biases ? product + __ldg(biases + (size_t)expert * rows + row) : product;
+    }
+};
 
 // Where a layer's experts are.
 struct ExpertSlots {

@@ -1,13 +1,17 @@
 //! Launching `kernels/attention.cu`.
 
+use std::ffi::CStr;
+
 use bytemuck::{Pod, Zeroable};
-use nibmul_kernels::{KvHead, Pairing};
+use nibmul_kernels::{KvHead, LatentHead, Pairing};
 
 use crate::launch::Shape;
 use crate::{Gpu, Region, Scratch};
 
 const PIECE: usize = 128;
 const TILE_QUERIES: usize = 16;
+/// Larger heads take a kernel of their own.
+const USUAL_SIZE: usize = 256;
 /// Up to this many tokens, several blocks share out the positions that a query sees.
 pub(crate) const SPLIT_TOKENS: usize = 8;
 
@@ -27,23 +31,90 @@ pub struct KvShape {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub size: usize,
+    /// In latent attention, a key's last so many dimensions are also its value.
+    pub latent: Option<usize>,
     /// The cache is a ring of at least this many.
     pub positions: usize,
 }
 
 impl KvShape {
+    /// The largest head that sparse attention takes.
+    pub const MOST_SPARSE_SIZE: usize = USUAL_SIZE;
+
     fn capacity(&self) -> usize {
         self.positions.next_multiple_of(PIECE)
     }
 
-    /// Of one sequence. They must start as zeros.
-    pub fn cache_bytes(&self) -> usize {
-        2 * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
+    fn value_size(&self) -> usize {
+        self.latent.unwrap_or(self.size)
     }
 
-    /// For the pieces of one token.
+    /// The bytes of one sequence's KV cache in one layer: f16 keys, then any f16 values.
+    /// Zero it before use: masked positions are still multiplied, and a NaN there would spread.
+    pub fn cache_bytes(&self) -> usize {
+        let copies = if self.latent.is_some() { 1 } else { 2 };
+        copies * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
+    }
+
+    /// The floats that the partial softmaxes of one token take, when blocks share its positions.
     pub(crate) fn partial_words(&self) -> usize {
-        self.query_heads * (self.capacity() / PIECE + 1) * (self.size + 4)
+        self.query_heads * (self.capacity() / PIECE + 1) * (self.value_size() + 4)
+    }
+
+    fn kernel(&self, is_sparse: bool) -> &'static CStr {
+        let sizes = [self.size, self.value_size()];
+        assert!(sizes.iter().all(|size| size.is_multiple_of(KvHead::SIZE_STEP)));
+        assert!(
+            self.size <= LatentHead::MAX_SIZE
+                && self.value_size() <= KvHead::MAX_SIZE.min(self.size)
+        );
+        match (self.latent, is_sparse, self.size <= USUAL_SIZE) {
+            (None, false, true) => c"attend",
+            (None, false, false) => c"attend_wide",
+            (None, true, true) => c"attend_sparse",
+            (Some(_), false, _) => c"attend_latent",
+            _ => panic!("sparse attention takes only ordinary heads"),
+        }
+    }
+}
+
+/// How query and key heads are normalized and rotated.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    /// The weights of the RMSNorms of each query head and each key head.
+    pub norms: Option<[Region; 2]>,
+    pub epsilon: f32,
+    /// The leading dimensions that rotate.
+    pub rotated: usize,
+    pub pairing: Pairing,
+}
+
+/// The kernels' `Heads`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct RawHeads {
+    rotations: u64,
+    epsilon: f32,
+    size: i32,
+    rotated: i32,
+    adjacent_pairs: i32,
+}
+
+impl Heads {
+    /// `rotations` are the tables of so many `tokens` from `Rope::fill`.
+    pub(crate) fn raw(&self, size: usize, rotations: Region, tokens: usize) -> RawHeads {
+        assert!(self.rotated <= size);
+        RawHeads {
+            rotations: rotations.holding_words(tokens * 2 * self.rotated),
+            epsilon: self.epsilon,
+            size: size as i32,
+            rotated: self.rotated as i32,
+            adjacent_pairs: (self.pairing == Pairing::Adjacent).into(),
+        }
+    }
+
+    pub(crate) fn raw_norms(&self, size: usize) -> [u64; 2] {
+        self.norms.map_or([0; 2], |norms| norms.map(|norm| norm.holding_words(size)))
     }
 }
 
@@ -51,51 +122,61 @@ impl KvShape {
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub shape: KvShape,
-    /// That of each sequence in turn.
+    /// The KV cache of each sequence in turn.
     pub cache: Region,
     pub scale: f32,
     /// The positions that a token sees, itself included, if not all.
     pub window: Option<usize>,
-    /// Of each query and key head.
-    pub norms: Option<[Region; 2]>,
-    pub epsilon: f32,
-    /// The leading dimensions that rotate.
-    pub rotated: usize,
-    pub pairing: Pairing,
+    pub heads: Heads,
+    /// Whether each value head has an RMSNorm, without weights.
+    pub norms_values: bool,
+    /// The `scale` and `period` in a query's factor, `1 + scale * ln(1 + floor(position / period))`.
+    pub temperature: Option<(f32, usize)>,
+    /// For each head, one more score, whose value is zero.
+    pub sinks: Option<Region>,
     /// Whether each query is followed by a gate for the head's output.
     pub gated: bool,
 }
 
-/// A batch's queries, keys and values, and its tables from `Rope::fill`.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionInputs {
-    pub projected: [Region; 3],
+    pub queries: Region,
+    /// Without keys, nothing is added to the cache. Latent attention needs no values.
+    pub keys: Option<Region>,
+    pub values: Option<Region>,
+    /// For sparse attention, the output of [`Gpu::choose_blocks`], and its `top_blocks`.
+    pub blocks: Option<(Region, usize)>,
+    /// The batch's tables from `Rope::fill`.
     pub rotations: Region,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Attend {
+    heads: RawHeads,
     queries: u64,
     keys: u64,
     values: u64,
     out: u64,
     norms: [u64; 2],
-    rotations: u64,
+    sinks: u64,
+    blocks: u64,
     spans: u64,
     cache: u64,
     partials: u64,
     arrivals: u64,
     scale: f32,
-    epsilon: f32,
+    temperature: f32,
+    temperature_period: i32,
     query_heads: i32,
     kv_heads: i32,
-    size: i32,
+    value_size: i32,
     capacity: i32,
     window: i32,
-    rotated: i32,
-    adjacent_pairs: i32,
+    top_blocks: i32,
     gated: i32,
+    latent: i32,
+    norms_values: i32,
     appends: i32,
     unused: i32,
 }
@@ -116,52 +197,57 @@ impl Gpu {
         inputs: &AttentionInputs,
         out: Region,
     ) {
-        let (shape, [queries, keys, values]) = (attention.shape, inputs.projected);
-        let KvShape { query_heads, kv_heads, size, .. } = shape;
-        assert!(size <= KvHead::MAX_SIZE && size.is_multiple_of(KvHead::SIZE_STEP));
-        assert!(attention.rotated <= size && query_heads.is_multiple_of(kv_heads));
+        let (shape, AttentionInputs { queries, keys, values, blocks, rotations }) =
+            (attention.shape, *inputs);
+        let KvShape { query_heads, kv_heads, size, latent, .. } = shape;
+        assert!(query_heads.is_multiple_of(kv_heads));
+        assert_eq!(values.is_some(), keys.is_some() && latent.is_none());
         let (tokens, sequences) = tokens_and_sequences(spans);
-        let tiles_of =
-            |span: &Span| (span.tokens as usize * query_heads / kv_heads).div_ceil(TILE_QUERIES);
+        // In sparse attention, no tile has the queries of two tokens.
+        let stride = (query_heads / kv_heads).next_multiple_of(blocks.map_or(1, |_| TILE_QUERIES));
+        let tiles_of = |span: &Span| (span.tokens as usize * stride).div_ceil(TILE_QUERIES);
         let tiles: usize = spans.iter().map(tiles_of).sum();
         // Then no block needs a key that another block has to prepare.
-        let appends = tiles == spans.len() && tokens == spans.len();
+        let appends = keys.is_some() && blocks.is_none() && tiles == spans.len() && tokens == tiles;
         let (split_tokens, splits) = match tokens <= SPLIT_TOKENS {
             true => (tokens, 2 * self.info.multiprocessors / (tiles * kv_heads).max(1)),
             false => (0, 1),
         };
 
-        let (outputs, key_words) = (tokens * query_heads * size, tokens * kv_heads * size);
+        let (all_heads, key_words) = (tokens * query_heads, tokens * kv_heads * size);
+        let (temperature, period) = attention.temperature.unwrap_or((0.0, 1));
         let job = Attend {
-            queries: queries.holding_words(outputs * if attention.gated { 2 } else { 1 }),
-            keys: keys.holding_words(key_words),
-            values: values.holding_words(key_words),
-            out: out.holding_words(outputs),
-            norms: attention
-                .norms
-                .map_or([0; 2], |norms| norms.map(|norm| norm.holding_words(size))),
-            rotations: inputs.rotations.holding_words(tokens * 2 * attention.rotated),
+            heads: attention.heads.raw(size, rotations, tokens),
+            queries: queries.holding_words(all_heads * size * if attention.gated { 2 } else { 1 }),
+            keys: keys.map_or(0, |keys| keys.holding_words(key_words)),
+            values: values.map_or(0, |values| values.holding_words(key_words)),
+            out: out.holding_words(all_heads * shape.value_size()),
+            norms: attention.heads.raw_norms(size),
+            sinks: attention.sinks.map_or(0, |sinks| sinks.holding_words(query_heads)),
+            blocks: blocks.map_or(0, |(blocks, top)| blocks.holding_words(tokens * (top + 1))),
             spans: spans_on_gpu.holding(size_of_val(spans)),
             cache: attention.cache.holding(sequences * shape.cache_bytes()),
             partials: scratch.partials.holding_words(split_tokens * shape.partial_words()),
             arrivals: scratch.arrivals.holding_words(split_tokens * query_heads),
             scale: attention.scale,
-            epsilon: attention.epsilon,
+            temperature,
+            temperature_period: period as i32,
             query_heads: query_heads as i32,
             kv_heads: kv_heads as i32,
-            size: size as i32,
+            value_size: shape.value_size() as i32,
             capacity: shape.capacity() as i32,
             window: attention.window.unwrap_or(usize::MAX).min(1 << 30) as i32,
-            rotated: attention.rotated as i32,
-            adjacent_pairs: (attention.pairing == Pairing::Adjacent).into(),
+            top_blocks: blocks.map_or(0, |(_, top)| top as i32),
             gated: attention.gated.into(),
+            latent: latent.is_some().into(),
+            norms_values: attention.norms_values.into(),
             appends: appends.into(),
             unused: 0,
         };
-        if !appends {
+        if keys.is_some() && !appends {
             self.pending.push(Shape::new(c"append_kv", [tokens, kv_heads, 1], 32), &job);
         }
         let grid = [tiles, kv_heads, splits.clamp(1, shape.capacity() / PIECE)];
-        self.pending.push(Shape::new(c"attend", grid, 256), &job);
+        self.pending.push(Shape::new(shape.kernel(blocks.is_some()), grid, 256), &job);
     }
 }

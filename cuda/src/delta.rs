@@ -3,11 +3,11 @@
 use std::ffi::CStr;
 
 use bytemuck::{Pod, Zeroable};
-use nibmul_kernels::Kernels;
+use nibmul_kernels::{Activation, Kernels};
 
 use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
-use crate::{Gpu, Region, Span};
+use crate::{Effect, Gpu, Region, Span};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaShape {
@@ -19,9 +19,9 @@ pub struct DeltaShape {
 impl DeltaShape {
     fn kernel(&self) -> Option<&'static CStr> {
         match self.size {
-            32 => Some(c"recur_32"),
-            64 => Some(c"recur_64"),
-            128 => Some(c"recur_128"),
+            32 => Some(c"delta_net_32"),
+            64 => Some(c"delta_net_64"),
+            128 => Some(c"delta_net_128"),
             _ => None,
         }
     }
@@ -47,22 +47,48 @@ pub struct DeltaNet {
     pub tiled: bool,
     pub taps: Region,
     pub decay_rates: Region,
-    pub step_biases: Region,
+    pub alpha_biases: Region,
     pub norm: Region,
     pub epsilon: f32,
+    /// What the output gate passes through.
+    pub gate: Activation,
+}
+
+/// A causal convolution of each channel, whose taps are `dilation` positions apart, and then SiLU.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub channels: usize,
+    pub dilation: usize,
+    pub taps: Region,
+    /// Starts with the first sequence's last inputs. Each next one's are `stride` floats further on.
+    pub states: Region,
+    pub stride: usize,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Recur {
+struct Convolve {
+    values: u64,
+    taps: u64,
+    out: u64,
+    spans: u64,
+    states: u64,
+    sequence_len: u64,
+    channels: i32,
+    dilation: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RawDeltaNet {
     channels: u64,
     gates: u64,
-    steps: u64,
-    rates: u64,
+    alphas: u64,
+    betas: u64,
     out: u64,
     taps: u64,
     decay_rates: u64,
-    step_biases: u64,
+    alpha_biases: u64,
     norm: u64,
     spans: u64,
     states: u64,
@@ -71,30 +97,32 @@ struct Recur {
     key_heads: i32,
     value_heads: i32,
     tiled: i32,
+    gate: i32,
+    unused: i32,
 }
 
 impl Gpu {
     /// Advances each span's state. `spans` are also on the GPU.
-    pub fn recur(
+    pub fn delta_net(
         &mut self,
         net: &DeltaNet,
         (spans, spans_on_gpu): (&[Span], Region),
-        [channels, gates, steps, rates]: [Region; 4],
+        [channels, gates, alphas, betas]: [Region; 4],
         out: Region,
     ) {
         let DeltaShape { key_heads, value_heads, size } = net.shape;
         let (tokens, sequences) = tokens_and_sequences(spans);
         let width = (2 * key_heads + value_heads) * size;
         let state_words = sequences.saturating_sub(1) * net.stride + net.shape.state_words();
-        let job = Recur {
+        let job = RawDeltaNet {
             channels: channels.holding_words(tokens * width),
             gates: gates.holding_words(tokens * value_heads * size),
-            steps: steps.holding_words(tokens * value_heads),
-            rates: rates.holding_words(tokens * value_heads),
+            alphas: alphas.holding_words(tokens * value_heads),
+            betas: betas.holding_words(tokens * value_heads),
             out: out.holding_words(tokens * value_heads * size),
             taps: net.taps.holding_words(Kernels::CONVOLUTION_TAPS * width),
             decay_rates: net.decay_rates.holding_words(value_heads),
-            step_biases: net.step_biases.holding_words(value_heads),
+            alpha_biases: net.alpha_biases.holding_words(value_heads),
             norm: net.norm.holding_words(size),
             spans: spans_on_gpu.holding(size_of_val(spans)),
             states: net.states.holding_words(state_words),
@@ -103,8 +131,34 @@ impl Gpu {
             key_heads: key_heads as i32,
             value_heads: value_heads as i32,
             tiled: net.tiled.into(),
+            gate: Effect::Gate((), net.gate).raw().0,
+            unused: 0,
         };
         let kernel = net.shape.kernel().expect("the size was checked with `is_supported`");
         self.pending.push(Shape::new(kernel, [value_heads, spans.len(), 1], 4 * size), &job);
+    }
+
+    /// Convolves each span of `values`, and advances its state.
+    pub fn convolve(
+        &mut self,
+        &Convolution { channels, dilation, taps, states, stride }: &Convolution,
+        (spans, spans_on_gpu): (&[Span], Region),
+        values: Region,
+        out: Region,
+    ) {
+        let (tokens, sequences) = tokens_and_sequences(spans);
+        let state_words = (Kernels::CONVOLUTION_TAPS - 1) * dilation * channels;
+        let job = Convolve {
+            values: values.holding_words(tokens * channels),
+            taps: taps.holding_words(Kernels::CONVOLUTION_TAPS * channels),
+            out: out.holding_words(tokens * channels),
+            spans: spans_on_gpu.holding(size_of_val(spans)),
+            states: states.holding_words(sequences.saturating_sub(1) * stride + state_words),
+            sequence_len: stride as u64,
+            channels: channels as i32,
+            dilation: dilation as i32,
+        };
+        self.pending
+            .push(Shape::new(c"convolve", [channels.div_ceil(128), spans.len(), 1], 128), &job);
     }
 }

@@ -22,7 +22,21 @@ pub struct Route {
     pub logits: Region,
     /// Whether logits become weights through a sigmoid, rather than a softmax.
     pub sigmoid: bool,
+    /// Multiplies the logits first.
+    pub logit_scale: f32,
+    /// Without this, the largest logits win.
+    pub balance: Option<Balance>,
+    /// What the chosen experts' weights sum to.
+    pub weight_sum: f32,
     pub out: Routing,
+}
+
+/// Experts compete by `sigmoid(logit) + bias`, within the groups whose two best sum to the most.
+#[derive(Clone, Copy, Debug)]
+pub struct Balance {
+    pub bias: Region,
+    pub groups: usize,
+    pub groups_used: usize,
 }
 
 /// The output of an expert that every token uses.
@@ -46,10 +60,15 @@ pub struct ExpertSlots {
 #[repr(C)]
 pub(crate) struct RawRoute {
     logits: u64,
+    bias: u64,
     chosen: u64,
     weights: u64,
+    logit_scale: f32,
+    weight_sum: f32,
     experts: i32,
     used: i32,
+    groups: i32,
+    groups_used: i32,
     sigmoid_gating: i32,
     unused: i32,
 }
@@ -81,6 +100,7 @@ struct Combine {
 impl Routing {
     pub const MOST_EXPERTS: usize = 1024;
     pub const MOST_USED: usize = 32;
+    pub const MOST_GROUPS: usize = 32;
 
     pub fn choices(&self) -> usize {
         self.tokens * self.used
@@ -95,7 +115,14 @@ impl Route {
     pub(crate) fn raw(&self) -> RawRoute {
         let Routing { tokens, experts, used, weights, .. } = self.out;
         assert!(experts <= Routing::MOST_EXPERTS && used <= Routing::MOST_USED.min(experts));
+        let (groups, groups_used) = self.balance.map_or((1, 1), |it| (it.groups, it.groups_used));
+        assert!(groups <= Routing::MOST_GROUPS && experts.is_multiple_of(groups));
         RawRoute {
+            bias: self.balance.map_or(0, |balance| balance.bias.holding_words(experts)),
+            logit_scale: self.logit_scale,
+            weight_sum: self.weight_sum,
+            groups: groups as i32,
+            groups_used: groups_used as i32,
             logits: self.logits.holding_words(tokens * experts),
             chosen: self.out.chosen_address(),
             weights: weights.holding_words(self.out.choices()),

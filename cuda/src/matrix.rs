@@ -35,8 +35,16 @@ pub struct Matrix {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) address: u64,
-    /// The address of one number to add to each row's product, or 0.
-    pub(crate) bias: u64,
+    scales: Option<Region>,
+    biases: Option<Region>,
+}
+
+/// The kernels' `Affine`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Affine {
+    scales: u64,
+    biases: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,13 +72,17 @@ impl Matrix {
         known && small_enough && columns.is_multiple_of(Self::COLUMN_STEP)
     }
 
+    /// The length of a row of quantized weights or activations on the GPU.
+    pub fn padded_columns(columns: usize) -> usize {
+        columns.next_multiple_of(CHUNK)
+    }
+
     /// What it takes on the GPU: as much as in the file, but for the padding of its last tiles.
     pub fn bytes(format: Format, rows: usize, columns: usize) -> usize {
         match format.encoding() {
             Encoding::F32 => rows * format.bytes(columns),
             _ => {
-                rows.next_multiple_of(Self::TILE_ROWS)
-                    * format.bytes(columns.next_multiple_of(CHUNK))
+                rows.next_multiple_of(Self::TILE_ROWS) * format.bytes(Self::padded_columns(columns))
             }
         }
     }
@@ -78,19 +90,27 @@ impl Matrix {
     pub fn new(format: Format, rows: usize, columns: usize, region: Region) -> Self {
         assert!(Self::is_supported(format, rows, columns));
         let address = region.holding(Self::bytes(format, rows, columns));
-        Self { format, rows, columns, address, bias: 0 }
+        Self { format, rows, columns, address, scales: None, biases: None }
     }
 
-    /// The same matrix, whose products have one float of `bias` added for each row.
-    pub fn with_bias(self, bias: Region) -> Self {
-        Self { bias: bias.holding_words(self.rows), ..self }
+    /// The same matrix, whose products are multiplied by one float of `scales`, and then have one
+    /// of `biases` added for each row. For experts, those have such a part for each in turn.
+    pub fn with(self, scales: Option<Region>, biases: Option<Region>) -> Self {
+        Self { scales, biases, ..self }
     }
 
-    /// Some rows, without their bias. The first must start a tile.
+    pub(crate) fn affine(&self, experts: usize) -> Affine {
+        Affine {
+            scales: self.scales.map_or(0, |scales| scales.holding_words(experts)),
+            biases: self.biases.map_or(0, |biases| biases.holding_words(experts * self.rows)),
+        }
+    }
+
+    /// Some rows, without their biases. The first must start a tile.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.start.is_multiple_of(Self::TILE_ROWS) && rows.end <= self.rows);
         let address = self.address + self.bytes_of(rows.start) as u64;
-        Self { rows: rows.len(), address, bias: 0, ..*self }
+        Self { rows: rows.len(), address, biases: None, ..*self }
     }
 
     pub(crate) fn bytes_of(&self, rows: usize) -> usize {

@@ -61,6 +61,7 @@ impl<G> Effect<G> {
             Self::Gate(_, Activation::Relu) => (3, 1.0),
             Self::Gate(_, Activation::Sigmoid) => (4, 1.0),
             Self::Gate(_, Activation::Gelu) => (5, 1.0),
+            Self::Gate(_, Activation::ClampedSwiglu) => (6, 1.0),
             Self::Gate(_, other) => unreachable!("no architecture uses {other:?}"),
         }
     }

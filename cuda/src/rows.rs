@@ -14,6 +14,19 @@ struct Elementwise {
     out: u64,
     effect: i32,
     scale: f32,
+    norm_groups: i32,
+    unused: i32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Map {
+    values: u64,
+    factor: u64,
+    out: u64,
+    len: u64,
+    cap: f32,
+    unused: i32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,6 +47,14 @@ struct Argmax {
     unused: i32,
 }
 
+impl Elementwise {
+    fn new(source: &Source, effect: Effect<()>, out: Region) -> Self {
+        let ((effect, scale), out) =
+            (effect.raw(), out.holding_words(source.rows * source.columns));
+        Self { source: source.raw(), row_gates: 0, out, effect, scale, norm_groups: 1, unused: 0 }
+    }
+}
+
 impl Gpu {
     /// Applies `effect` to `out` with each number of `source`. With `row_gates`, each row is first
     /// multiplied by the sigmoid of its gate.
@@ -44,15 +65,38 @@ impl Gpu {
         effect: Effect<()>,
         out: Region,
     ) {
-        let (effect, scale) = effect.raw();
+        let row_gates = row_gates.map_or(0, |gates| gates.holding_words(source.rows));
+        let job = Elementwise { row_gates, ..Elementwise::new(source, effect, out) };
+        self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
+    }
+
+    /// Stores the source's norm, where each of the `groups` in a row has its own root mean square.
+    pub fn grouped_rms_norm(&mut self, source: &Source, groups: usize, out: Region) {
+        let (weights, _) = source.norm.expect("the source has a norm");
+        assert!(weights.bytes >= 4 * source.columns && source.columns.is_multiple_of(groups));
+        let source =
+            &Source { rows: source.rows * groups, columns: source.columns / groups, ..*source };
         let job = Elementwise {
-            source: source.raw(),
-            row_gates: row_gates.map_or(0, |gates| gates.holding_words(source.rows)),
-            out: out.holding_words(source.rows * source.columns),
-            effect,
-            scale,
+            norm_groups: groups as i32,
+            ..Elementwise::new(source, Effect::Store(1.0), out)
         };
         self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
+    }
+
+    /// Writes all the `values` times the one float in `factor`.
+    pub fn scale_by(&mut self, values: Region, factor: Region, out: Region) {
+        self.map(values, (factor.holding_words(1), 0.0), out);
+    }
+
+    /// Writes `cap * tanh(value / cap)` for all the `values`.
+    pub fn soft_cap(&mut self, values: Region, cap: f32, out: Region) {
+        self.map(values, (0, cap), out);
+    }
+
+    fn map(&mut self, values: Region, (factor, cap): (u64, f32), out: Region) {
+        let (len, out) = (values.bytes / 4, out.holding(values.bytes));
+        let job = Map { values: values.address, factor, out, len: len as u64, cap, unused: 0 };
+        self.pending.push(Shape::new(c"map", [len.div_ceil(256), 1, 1], 256), &job);
     }
 
     /// Copies all of `from`, in rows of `columns` words. Unlike [`Gpu::copy`], this is a launch that

@@ -3,6 +3,7 @@
 use nibmul_kernels::{Encoding, Format};
 
 use crate::attention::{KvShape, SPLIT_TOKENS};
+use crate::indexer::RANKED_TOKENS;
 use crate::matrix::CHUNK;
 use crate::{Gpu, GpuArena, Region, Result};
 
@@ -26,6 +27,8 @@ pub struct ScratchSizes<'a> {
     pub experts_used: usize,
     pub expert_hidden: usize,
     pub attention: &'a [KvShape],
+    /// The blocks of positions that an indexer ranks.
+    pub ranked_blocks: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +40,7 @@ pub struct Scratch {
     /// The choices of each expert.
     pub(crate) counts: Region,
     pub(crate) picks: Region,
-    /// Attention has these to itself, so they lie over the three forms of the batch.
+    /// Attention or an indexer has these to itself, so they lie over the three forms of the batch.
     pub(crate) partials: Region,
     /// Counters, which are zero between launches.
     pub(crate) arrivals: Region,
@@ -60,7 +63,8 @@ impl Scratch {
         let small_end = if_needed(Encoding::Q8x32, encoded);
         let large_end = small_end + if_needed(Encoding::Q8x256, encoded);
         let end = large_end + if_needed(Encoding::F32, 4 * tokens * sizes.normed_columns);
-        let shared = arena.take(end.max(4 * for_attention(KvShape::partial_words)));
+        let scores = tokens.min(RANKED_TOKENS) * sizes.ranked_blocks;
+        let shared = arena.take(end.max(4 * for_attention(KvShape::partial_words).max(scores)));
         Self {
             small: shared.slice(0..small_end),
             large: shared.slice(small_end..large_end),

@@ -46,7 +46,7 @@ mod simd;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use attention::KvHead;
+pub use attention::{KvHead, LatentHead};
 pub use encoding::{Encoding, Input};
 pub use format::Format;
 pub use grid::Grid;

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use crate::attention::{Cache, Queries};
 use crate::encoding::{Q8x32, Q8x256};
 use crate::format::with_block;
 use crate::scalar::delta::{STRIPE, TAPS};
 use crate::set::dispatch;
-use crate::{Encoding, Grid, Input, Kernels, KvHead, Matrix, Rope};
+use crate::{Encoding, Grid, Input, Kernels, KvHead, LatentHead, Matrix, Rope};
 
 /// The function that a gate passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,9 @@ pub enum Activation {
     Sigmoid,
     /// GELU in its tanh approximation: `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))`.
     Gelu,
+    /// The SwiGLU of gpt-oss: `x * sigmoid(1.702 * x)`, with `x` at most 7. The value that it
+    /// multiplies is first clamped to ±7, and then raised by 1.
+    ClampedSwiglu,
 }
 
 /// Every kernel panics if its arguments disagree in length.
@@ -85,6 +89,11 @@ impl Kernels {
         dispatch!(self, vector::gate(activation, gates, values));
     }
 
+    /// Soft-capping: `values = cap * tanh(values / cap)`.
+    pub fn soft_cap(self, values: &mut [f32], cap: f32) {
+        dispatch!(self, vector::soft_cap(values, cap));
+    }
+
     /// Turns scores into probabilities. One that is over 60 below the largest gets exactly 0.
     pub fn softmax(self, scores: &mut [f32]) {
         let weights = &mut *scores;
@@ -110,6 +119,13 @@ impl Kernels {
         KvHead::write(buffer, position, &halves[0][..key.len()], &halves[1][..key.len()]);
     }
 
+    /// The same for the buffer of a [`LatentHead`].
+    pub fn append_latent(self, buffer: &mut [u16], position: usize, key: &[f32]) {
+        let slot = position % (buffer.len() / key.len());
+        let row = &mut buffer[slot * key.len()..][..key.len()];
+        dispatch!(self, vector::to_halves(key, row));
+    }
+
     /// Attention of several queries, laid end to end, over the positions that each can see.
     ///
     /// A query's result does not depend on the others, but they share each load of a key.
@@ -121,10 +137,47 @@ impl Kernels {
         scale: f32,
         out: &mut [f32],
     ) {
-        assert!(visible.len() <= KvHead::MAX_QUERIES && !visible.iter().any(Range::is_empty));
-        assert!(queries.len() == visible.len() * head.size && out.len() == queries.len());
+        self.attend_to(head.cache(), Queries { values: queries, visible, scale, sinks: &[] }, out);
+    }
+
+    /// The same with an attention sink for each query: one more score, whose value is zero.
+    pub fn attend_with_sinks(
+        self,
+        head: KvHead<'_>,
+        queries: &[f32],
+        visible: &[Range<usize>],
+        scale: f32,
+        sinks: &[f32],
+        out: &mut [f32],
+    ) {
+        assert_eq!(sinks.len(), visible.len());
+        self.attend_to(head.cache(), Queries { values: queries, visible, scale, sinks }, out);
+    }
+
+    /// [`Kernels::attend`] for a compressed cache. Each result has the size of a value.
+    ///
+    /// `scratch` must be as long as the head's buffer for one position.
+    pub fn attend_latent(
+        self,
+        head: LatentHead<'_>,
+        queries: &[f32],
+        visible: &[Range<usize>],
+        scale: f32,
+        scratch: &mut [u16],
+        out: &mut [f32],
+    ) {
+        let queries = Queries { values: queries, visible, scale, sinks: &[] };
+        self.attend_to(head.cache(scratch), queries, out);
+    }
+
+    fn attend_to(self, cache: Cache<'_>, queries: Queries<'_>, out: &mut [f32]) {
+        let count = queries.visible.len();
+        assert!(count <= KvHead::MAX_QUERIES && !queries.visible.iter().any(Range::is_empty));
+        assert!(
+            queries.values.len() == count * cache.size && out.len() == count * cache.value_size
+        );
         out.fill(0.0);
-        dispatch!(self, attention::attend(head, queries, visible, scale, out));
+        dispatch!(self, attention::attend(cache, queries, out));
     }
 
     /// One token of a causal convolution per channel, then SiLU.

@@ -6,6 +6,7 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod lookup;
 mod pool;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::ops::Range;
 pub use pool::Pool;
 
 use crate::error::Result;
+use crate::program::Attention;
 use crate::weights::Traffic;
 
 /// What a device sets memory aside for, besides the model.
@@ -27,8 +29,16 @@ pub struct ContextParams {
     /// The most outputs whose logits are computed at once.
     pub logit_rows: usize,
     pub sequences: usize,
-    /// The recurrent states besides those of the sequences.
+    /// The copies of a sequence's recurrent states and sliding windows, for all sequences together.
     pub snapshots: usize,
+}
+
+impl ContextParams {
+    /// The KV caches that one layer has. A ring forgets, so the snapshots have a copy of it.
+    fn kv_caches(&self, layer: &Attention) -> usize {
+        let is_ring = layer.cached_positions(self.context, self.batch) < self.context;
+        self.sequences + if is_ring { self.snapshots } else { 0 }
+    }
 }
 
 /// The tokens of one pass: those of each span in turn. No two spans share a sequence.
@@ -72,6 +82,16 @@ impl Batch<'_> {
         })
     }
 
+    /// The spans of a batch that has only this one's outputs.
+    fn output_spans(&self) -> impl Iterator<Item = Span> {
+        let has_outputs = |span: &&Span| span.outputs > 0;
+        self.spans.iter().filter(has_outputs).map(|span| Span {
+            position: span.position + span.tokens - span.outputs,
+            tokens: span.outputs,
+            ..*span
+        })
+    }
+
     pub fn outputs(&self) -> usize {
         self.spans.iter().map(|span| span.outputs).sum()
     }
@@ -95,6 +115,7 @@ pub trait Device: Send + Sync {
     /// Zeroes one recurrent state. Each sequence has one, and the snapshots follow them.
     fn clear_state(&mut self, state: usize) -> Result<()>;
 
+    /// Copies the recurrent states, and the KV caches of the layers with a sliding window.
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()>;
 
     /// Drops what a pass left unfinished, so that its error cannot also fail a later pass.

@@ -1,7 +1,8 @@
 //! One sequence's tokens, and how far back the device's memory of them can be cut.
 //!
-//! Keys and values can be cut anywhere, unless a sliding window has overwritten them. A recurrent
-//! state can only return to a snapshot, so snapshots are taken where the next prompt may branch off.
+//! Keys and values can be cut anywhere, unless a sliding window has overwritten them. Then, and
+//! always with a recurrent state, the device can only return to a snapshot. So snapshots are taken
+//! where the next prompt may branch off.
 
 use super::plan::Workload;
 use crate::device::Device;
@@ -29,7 +30,7 @@ pub struct Sequence {
     recurrent: bool,
     /// Whether its recurrent state is known to be zeros.
     is_clear: bool,
-    /// One for each mark, and then one for drafts.
+    /// One for each mark, and with a recurrent state, then one for drafts.
     snapshots: Vec<Snapshot>,
 }
 
@@ -37,13 +38,17 @@ pub struct Sequence {
 struct Snapshot {
     state: usize,
     holds: usize,
+    /// [`Sequence::furthest`] when it was taken.
+    furthest: usize,
     wanted_at: usize,
 }
 
 impl Sequence {
     pub fn new(index: usize, program: &Program, workload: &Workload) -> Self {
-        let recurrent = program.delta_nets().next().is_some();
-        let count = if recurrent { workload.snapshots_per_sequence() } else { 0 };
+        let Workload { recurrent, batch, context, .. } = *workload;
+        let ring = program.smallest_window().map(|window| (window + batch, batch));
+        let ring = ring.filter(|&(positions, _)| positions < context);
+        let count = if recurrent || ring.is_some() { workload.snapshots_per_sequence() } else { 0 };
         let states = (workload.sequences + index * count..).take(count);
         Self {
             index,
@@ -51,10 +56,12 @@ impl Sequence {
             position: 0,
             valid: 0,
             furthest: 0,
-            ring: program.smallest_window().map(|window| (window + workload.batch, workload.batch)),
+            ring,
             recurrent,
             is_clear: true,
-            snapshots: states.map(|state| Snapshot { state, holds: 0, wanted_at: 0 }).collect(),
+            snapshots: states
+                .map(|state| Snapshot { state, holds: 0, furthest: 0, wanted_at: 0 })
+                .collect(),
         }
     }
 
@@ -78,13 +85,18 @@ impl Sequence {
 
     /// The nearest position, at or before `limit`, that the device can return to.
     fn reachable(&self, limit: usize) -> usize {
-        let mut position = limit.min(self.position);
-        if self.recurrent && position < self.position {
-            let held = self.snapshots.iter().map(|snapshot| snapshot.holds);
-            position = held.filter(|&held| held <= limit).max().unwrap_or(0);
+        let position = limit.min(self.position);
+        if self.can_cut_at(position) {
+            return position;
         }
+        let held = self.snapshots.iter().map(|snapshot| snapshot.holds);
+        held.filter(|&held| held <= limit).max().unwrap_or(0)
+    }
+
+    /// Whether the device can go on from `position` as it is, without a snapshot.
+    fn can_cut_at(&self, position: usize) -> bool {
         let overwritten = |(ring, slack)| self.furthest > ring && self.furthest - position > slack;
-        if self.ring.is_some_and(overwritten) { 0 } else { position }
+        (!self.recurrent || position == self.position) && !self.ring.is_some_and(overwritten)
     }
 
     /// Becomes `prompt`, keeps what it can, and plans the first `marks` snapshots.
@@ -135,7 +147,7 @@ impl Sequence {
         for snapshot in &mut self.snapshots {
             if snapshot.wanted_at == self.position && snapshot.holds != self.position {
                 device.copy_state(self.index, snapshot.state)?;
-                snapshot.holds = self.position;
+                (snapshot.holds, snapshot.furthest) = (self.position, self.furthest);
             }
         }
         Ok(())
@@ -143,7 +155,7 @@ impl Sequence {
 
     /// Prepares to take back some of the next pass.
     pub fn save_for_drafts(&mut self, device: &mut dyn Device) -> Result<()> {
-        if let Some(snapshot) = self.snapshots.last_mut() {
+        if let Some(snapshot) = self.snapshots.last_mut().filter(|_| self.recurrent) {
             snapshot.wanted_at = self.position;
         }
         self.advance(device, 0)
@@ -164,10 +176,11 @@ impl Sequence {
                 device.clear_state(self.index)?;
             }
             (self.furthest, self.is_clear) = (0, true);
-        } else if position < self.position
+        } else if !self.can_cut_at(position)
             && let Some(snapshot) = self.snapshots.iter().find(|saved| saved.holds == position)
         {
             device.copy_state(snapshot.state, self.index)?;
+            self.furthest = snapshot.furthest;
         }
         for snapshot in self.snapshots.iter_mut().filter(|snapshot| snapshot.holds > position) {
             snapshot.holds = 0;

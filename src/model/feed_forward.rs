@@ -4,7 +4,7 @@ use nibmul_kernels::Activation;
 
 use super::recorder::Recorder;
 use crate::error::{Result, fail};
-use crate::program::{Gating, Routing, Value};
+use crate::program::{Balance, Gating, Router, Routing, Value};
 
 impl Recorder<'_> {
     /// `ffn_down(activation(ffn_gate(x)) * ffn_up(x))`: SwiGLU with SiLU, and GeGLU with GELU.
@@ -14,7 +14,12 @@ impl Recorder<'_> {
 
     /// The same for the expert that every token uses, whose tensors' names end in `_shexp`.
     pub fn shared_expert(&mut self, x: Value, activation: Activation) -> Result<Value> {
-        self.glu_named(x, activation, "_shexp", self.size("expert_shared_feed_forward_length")?)
+        let hidden = match self.optional_size("expert_shared_feed_forward_length")? {
+            Some(hidden) => hidden,
+            // Several shared experts are stored as one wide one.
+            None => self.size("expert_shared_count")? * self.expert_hidden()?,
+        };
+        self.glu_named(x, activation, "_shexp", hidden)
     }
 
     fn glu_named(
@@ -36,16 +41,50 @@ impl Recorder<'_> {
     }
 
     /// Chooses each token's top `expert_used_count` experts by the router `ffn_gate_inp`.
-    pub fn route(&mut self, x: Value, gating: Gating) -> Result<Routing> {
+    pub fn route(&mut self, x: Value, router: impl Into<Router>) -> Result<Routing> {
+        let router = router.into();
         let (count, used) = (self.size("expert_count")?, self.size("expert_used_count")?);
         let logits = self.linear(x, "ffn_gate_inp", count)?;
         if used > count {
             fail!(InvalidModel, "the model uses {used} experts for a token but has only {count}");
         }
         // GGUF numbers softmax 1 and sigmoid 2. A file that leaves the choice to its family says 0.
-        let code = if gating == Gating::Softmax { 1.0 } else { 2.0 };
+        let code = if router.gating == Gating::Softmax { 1.0 } else { 2.0 };
         self.keys.expect("expert_gating_func", &[0.0, code])?;
-        Ok(self.ops.route(logits, used, gating))
+        Ok(self.ops.route(logits, used, router))
+    }
+
+    /// The router of DeepSeek-V3 and its followers: sigmoid weights that sum to
+    /// `expert_weights_scale`, and a choice that `exp_probs_b` balances, perhaps in groups.
+    pub fn balanced_router(&mut self) -> Result<Router> {
+        let (count, used) = (self.size("expert_count")?, self.size("expert_used_count")?);
+        let groups = self.optional_size("expert_group_count")?.unwrap_or(1);
+        let groups_used = if groups > 1 { self.size("expert_group_used_count")? } else { 1 };
+        let (group_len, is_even) = (count / groups, count.is_multiple_of(groups));
+        if groups > 1
+            && (!is_even || group_len < 2 || groups_used > groups || groups_used * group_len < used)
+        {
+            fail!(
+                InvalidModel,
+                "the model cannot choose {used} of {count} experts from {groups_used} of {groups} groups"
+            );
+        }
+        Ok(Router {
+            balance: Some(Balance {
+                bias: self.vector("exp_probs_b.bias", &[count])?,
+                groups,
+                groups_used,
+            }),
+            weight_sum: self.keys.factor("expert_weights_scale", 1.0)?,
+            ..Gating::Sigmoid.into()
+        })
+    }
+
+    fn expert_hidden(&self) -> Result<usize> {
+        match self.optional_size("expert_feed_forward_length")? {
+            Some(hidden) => Ok(hidden),
+            None => self.size("feed_forward_length"),
+        }
     }
 
     /// The weighted sum of the chosen `ffn_*_exps` experts of `x`, added to any `shared` output.
@@ -56,11 +95,8 @@ impl Recorder<'_> {
         activation: Activation,
         shared: Option<Value>,
     ) -> Result<Value> {
-        let hidden = match self.optional_size("expert_feed_forward_length")? {
-            Some(hidden) => hidden,
-            None => self.size("feed_forward_length")?,
-        };
-        let (ffn, count) = (self.full_name("ffn"), self.size("expert_count")?);
+        let (hidden, count) = (self.expert_hidden()?, self.size("expert_count")?);
+        let ffn = self.full_name("ffn");
         let stem = |part: &str| format!("{ffn}_{part}_exps");
         let weights = self.catalog.expert_weights(stem, x.width, hidden, count)?;
         Ok(self.ops.experts(x, routing, (weights, activation), shared))
@@ -73,5 +109,34 @@ impl Recorder<'_> {
         }
         let routing = self.route(x, Gating::Softmax)?;
         self.experts(x, routing, Activation::Silu, None)
+    }
+
+    /// DeepSeekMoE: a few dense layers, and then balanced experts beside any shared one.
+    pub fn deepseek_moe(&mut self, x: Value) -> Result<Value> {
+        if self.layer < self.optional_size("leading_dense_block_count")?.unwrap_or(0) {
+            return self.glu(x, Activation::Silu);
+        }
+        // The converter leaves this key out when it is false, as it is for DeepSeek-V2.
+        if self.keys.optional_flag("expert_weights_norm", self.layer)? != Some(true) {
+            return self.keys.unsupported("expert_weights_norm", false);
+        }
+        // Early GLM-4.7-Flash files do not name their gating, so the bias is what tells.
+        let router = match self.has("exp_probs_b.bias") {
+            true => self.balanced_router()?,
+            false => Gating::Softmax.into(),
+        };
+        let routing = self.route(x, router)?;
+        let has_shared = self.has("ffn_up_shexp.weight");
+        let shared = has_shared.then(|| self.shared_expert(x, Activation::Silu)).transpose()?;
+        self.experts(x, routing, Activation::Silu, shared)
+    }
+
+    /// Softmax-routed SwiGLU experts beside a shared one that has a gate, as in Qwen3-Next.
+    pub fn moe_with_gated_shared_expert(&mut self, x: Value) -> Result<Value> {
+        let routing = self.route(x, Gating::Softmax)?;
+        let gate = self.linear(x, "ffn_gate_inp_shexp", 1)?;
+        let shared = self.shared_expert(x, Activation::Silu)?;
+        let shared = self.ops.gate_tokens(gate, shared);
+        self.experts(x, routing, Activation::Silu, Some(shared))
     }
 }

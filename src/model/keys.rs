@@ -44,12 +44,34 @@ impl<'a> Keys<'a> {
         self.metadata.get(&self.name_to_read(key))
     }
 
+    /// The same, for a key that the file must have.
+    pub fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        self.metadata.require(&self.name_to_read(key))
+    }
+
     /// The numbers of a key that is given for each layer, or `None` if it is not an array.
     pub fn per_layer(&self, key: &str) -> Option<impl Iterator<Item = Number> + use<'a>> {
         match self.metadata.value(&self.name_to_read(key))? {
             Value::Numbers(numbers) => Some(numbers.iter().take(MAX_LAYERS)),
             _ => None,
         }
+    }
+
+    /// An array of up to [`MAX_LAYERS`] integers that are not negative. Absence means none.
+    pub fn integers(&self, key: &str) -> Result<Vec<u64>> {
+        let name = self.name_to_read(key);
+        let integer = |number: Number| u64::try_from(number.integer()?).ok();
+        let integers = match self.metadata.value(&name) {
+            None => Some(vec![]),
+            Some(Value::Numbers(all)) if all.iter().len() <= MAX_LAYERS => {
+                all.iter().map(integer).collect()
+            }
+            Some(_) => None,
+        };
+        let Some(integers) = integers else {
+            fail!(InvalidModel, "the model's {name} is not a short list of unsigned integers");
+        };
+        Ok(integers)
     }
 
     /// An integer, which may be given for each layer. Zero and absence are both `None`.
@@ -85,7 +107,7 @@ impl<'a> Keys<'a> {
 
     /// The same, for a key that the file must have. Only a zero then means the default.
     pub fn required_factor(&self, key: &str, default: f32) -> Result<f32> {
-        self.metadata.require::<f32>(&self.name(key))?;
+        self.require::<f32>(key)?;
         self.factor(key, default)
     }
 

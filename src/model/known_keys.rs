@@ -9,17 +9,23 @@ const CONDITIONAL: &[&str] = &[
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",
+    "attention.key_length_swa",
     "attention.recurrent_layers",
     "attention.scale",
     "attention.sliding_window_pattern",
+    "attention.temperature_length",
     "attention.value_length",
+    "attention.value_length_swa",
     "expert_count",
     "expert_feed_forward_length",
     "expert_gating_func",
+    "expert_group_used_count",
+    "expert_shared_count",
     "expert_shared_feed_forward_length",
     "expert_used_count",
     "feed_forward_length",
     "full_attention_interval",
+    "rope.dimension_count_swa",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
@@ -35,7 +41,6 @@ const CONDITIONAL: &[&str] = &[
     "ssm.time_step_rank",
     "ssm.v_head_reordered",
     // Those that only repeat what the tensors' names and shapes say.
-    "expert_shared_count",
     "ssm.inner_size",
     "vocab_size",
 ];
@@ -43,9 +48,8 @@ const CONDITIONAL: &[&str] = &[
 /// The architecture's keys that cannot change the logits of a text. One that ends in a dot stands
 /// for all that start with it.
 const IRRELEVANT: &[&str] = &[
-    // These belong to a LayerNorm, to groups of experts and to sentence embeddings, which we lack.
+    // These belong to a LayerNorm and to sentence embeddings, which we lack.
     "attention.layer_norm_epsilon",
-    "expert_group_used_count",
     "pooling_type",
     // This is a remark in early Llama files.
     "tensor_data_layout",
@@ -61,6 +65,7 @@ const IRRELEVANT: &[&str] = &[
     "image_token_id",
     "mm.",
     "n_deepstack_layers",
+    "ple.image_token_id",
     "video_token_id",
     "vision.",
     "vision_end_token_id",

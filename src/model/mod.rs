@@ -2,6 +2,7 @@
 
 mod architectures;
 mod attention;
+mod delta_net;
 mod feed_forward;
 mod keys;
 mod known_keys;
@@ -51,6 +52,9 @@ impl Model {
         let window = keys.optional_size("attention.sliding_window", 0)?;
         if window.is_some() && !keys.was_read("rope.freq_base_swa") {
             keys.expect("rope.freq_base_swa", &[rope.freq_base])?;
+        }
+        if rope.yarn.is_some() && !keys.was_read(rope::LOG_MULTIPLIER) {
+            keys.expect(rope::LOG_MULTIPLIER, &[0.0])?;
         }
         let warnings = [known_keys::check_unread(&keys)?, rope_warnings].concat();
         refuse_unused(catalog, skipped_blocks, architecture)?;

@@ -1,7 +1,7 @@
 //! What an architecture writes its forward pass with.
 //!
 //! A [`Recorder`] finds tensors by name, checks their shapes, and appends operations to the
-//! program. `attention.rs` and `feed_forward.rs` add the blocks that many families share.
+//! program. `attention.rs`, `delta_net.rs` and `feed_forward.rs` add the blocks that families share.
 
 use super::keys::Keys;
 use crate::error::Result;
@@ -25,7 +25,8 @@ pub struct Recorder<'a> {
     /// That of every RMSNorm.
     pub epsilon: f32,
     pub(super) catalog: &'a mut Catalog,
-    pub(super) rope: Rope,
+    /// As the `rope.*` keys describe it.
+    pub rope: Rope,
     prefix: String,
     residual_scale: f32,
     embeddings: Extent,
@@ -47,7 +48,7 @@ impl<'a> Recorder<'a> {
             layer_count,
             layer: 0,
             epsilon: keys.required_factor("attention.layer_norm_rms_epsilon", 0.0)?,
-            embeddings: catalog.table("token_embd.weight", width)?,
+            embeddings: catalog.embeddings("token_embd.weight", width)?,
             catalog,
             rope,
             prefix: String::new(),
@@ -75,6 +76,20 @@ impl<'a> Recorder<'a> {
     /// Whether the file has a tensor, such as `ffn_gate_inp.weight`, that nothing has used yet.
     pub fn has(&self, name: &str) -> bool {
         self.catalog.contains(&self.full_name(name))
+    }
+
+    /// Lets the file have a tensor that plays no part in the model.
+    pub fn skip(&mut self, name: &str) {
+        self.catalog.skip(&self.full_name(name));
+    }
+
+    /// A table whose rows are `width` wide, for [`ProgramBuilder::lookup`].
+    pub fn table(&mut self, name: &str, width: usize) -> Result<Extent> {
+        self.catalog.table(&self.full_name(name), width)
+    }
+
+    pub fn vocabulary_len(&self) -> usize {
+        self.embeddings.rows
     }
 
     /// A small tensor, such as `ssm_norm.weight`. Its `shape` starts with the length of a row.
@@ -111,14 +126,47 @@ impl<'a> Recorder<'a> {
 
     /// `x / rms(x) * STEM.weight`.
     pub fn rms_norm(&mut self, x: Value, stem: &str) -> Result<Value> {
+        self.grouped_rms_norm(x, stem, 1)
+    }
+
+    /// The same, where each of some equal `groups` of `x` has its own root mean square.
+    pub fn grouped_rms_norm(&mut self, x: Value, stem: &str, groups: usize) -> Result<Value> {
         let norm = self.norm(stem, x.width)?;
-        Ok(self.ops.rms_norm(x, norm))
+        Ok(self.ops.rms_norm(x, norm, groups))
     }
 
     /// `STEM.weight * x`, plus `STEM.bias` if the file has one. The result is `width` wide.
     pub fn linear(&mut self, x: Value, stem: &str, width: usize) -> Result<Value> {
-        let [matrix] = self.catalog.find(&self.full_name(stem), x.width, [width])?;
-        Ok(self.multiply(x, matrix))
+        self.split_linear(x, stem, [width]).map(|[product]| product)
+    }
+
+    /// Multiplies each of the `heads` of `x` by its own matrix in `STEM.weight`, which gives a head
+    /// of `size`.
+    pub fn linear_by_head(
+        &mut self,
+        x: Value,
+        stem: &str,
+        heads: usize,
+        size: usize,
+    ) -> Result<Value> {
+        let stack = self.matrix(stem, &[x.width / heads, size, heads])?;
+        Ok(self.multiply(x, stack))
+    }
+
+    /// Finds `STEM.weight` without using it yet. Its `shape` starts with the length of a row.
+    pub fn matrix(&mut self, stem: &str, shape: &[usize]) -> Result<Found> {
+        self.catalog.find_unbiased(&self.full_name(stem), shape)
+    }
+
+    /// A [`Self::linear`] of `x` whose result is cut into parts of these `widths`.
+    pub fn split_linear<const N: usize>(
+        &mut self,
+        x: Value,
+        stem: &str,
+        widths: [usize; N],
+    ) -> Result<[Value; N]> {
+        let matrices = self.catalog.find(&self.full_name(stem), x.width, widths)?;
+        Ok(matrices.map(|matrix| self.multiply(x, matrix)))
     }
 
     /// A [`Self::linear`] of `x` for each stem and width in `parts`. A file may instead hold all
@@ -130,9 +178,7 @@ impl<'a> Recorder<'a> {
         parts: [(&str, usize); N],
     ) -> Result<[Value; N]> {
         if self.has(&format!("{merged}.weight")) {
-            let widths = parts.map(|(_, width)| width);
-            let matrices = self.catalog.find(&self.full_name(merged), x.width, widths)?;
-            return Ok(matrices.map(|matrix| self.multiply(x, matrix)));
+            return self.split_linear(x, merged, parts.map(|(_, width)| width));
         }
         let mut products = [x; N];
         for (product, (stem, width)) in products.iter_mut().zip(parts) {
@@ -142,7 +188,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// The matrix takes its place in the order of weight streaming as it takes one in the program.
-    fn multiply(&mut self, x: Value, matrix: Found) -> Value {
+    pub fn multiply(&mut self, x: Value, matrix: Found) -> Value {
         self.ops.linear(x, self.catalog.add_dense(matrix))
     }
 
@@ -151,11 +197,16 @@ impl<'a> Recorder<'a> {
         self.ops.add(residual, branch, self.residual_scale)
     }
 
-    /// The final norm and the logits, which the key `logit_scale` divides. A file without
-    /// `output.weight` has tied embeddings, which serve as that matrix too.
+    /// The final norm and the [`Self::logits`].
     pub fn lm_head(&mut self, residual: Value) -> Result<Value> {
         self.ops.start_head(residual);
         let x = self.rms_norm(residual, "output_norm")?;
+        self.logits(x)
+    }
+
+    /// The logits, which the key `logit_scale` divides. A file without `output.weight` has tied
+    /// embeddings, which serve as that matrix too.
+    pub fn logits(&mut self, x: Value) -> Result<Value> {
         let logits = match self.has("output.weight") {
             true => self.linear(x, "output", self.embeddings.rows)?,
             false => self.multiply(x, self.embeddings.into()),

@@ -1,4 +1,4 @@
-//! The `rope.*` keys, and the tensor that rescales RoPE's frequencies.
+//! The `rope.*` keys, and the tensors that rescale RoPE's frequencies.
 
 use nibmul_kernels::{KvHead, Pairing};
 
@@ -6,6 +6,14 @@ use super::keys::Keys;
 use crate::error::Result;
 use crate::program::{Rope, Yarn};
 use crate::weights::Catalog;
+
+/// YaRN's `mscale_all_dim`. Only the architectures that have one know how their files store it.
+pub const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
+
+/// YaRN's factor for a context that is `stretch` times as long. The usual `multiplier` is 1.
+pub fn yarn_mscale(stretch: f32, multiplier: f32) -> f32 {
+    1.0 + 0.1 * multiplier * libm::logf(stretch.max(1.0))
+}
 
 /// The RoPE that a model's layers start from. Its pairing is for the architecture to set.
 pub fn read_rope(
@@ -16,6 +24,7 @@ pub fn read_rope(
     warnings: &mut Vec<String>,
 ) -> Result<Rope> {
     const FACTORS: &str = "rope_freqs.weight";
+    const LONG_FACTORS: &str = "rope_factors_long.weight";
     let dimensions = match keys.optional_size("rope.dimension_count", 0)? {
         Some(dimensions) => dimensions,
         None => smallest_head(keys, layers)?,
@@ -24,6 +33,10 @@ pub fn read_rope(
         Rope::unscaled(Pairing::Halves, dimensions, keys.factor("rope.freq_base", 10_000.0)?);
     if catalog.contains(FACTORS) {
         rope.freq_factors = Some(catalog.vector(FACTORS, &[dimensions / 2])?);
+    } else if catalog.contains(LONG_FACTORS) || keys.get("rope.scaling.type")? == Some("longrope") {
+        rope.freq_factors = Some(catalog.vector("rope_factors_short.weight", &[dimensions / 2])?);
+        let short_context = keys.size("rope.scaling.original_context_length", 0)?;
+        rope.long_factors = Some((short_context, catalog.vector(LONG_FACTORS, &[dimensions / 2])?));
     }
     scaled(rope, keys, context, warnings)
 }
@@ -47,7 +60,7 @@ fn scaled(rope: Rope, keys: &Keys<'_>, context: usize, warnings: &mut Vec<String
         ..rope
     };
     match keys.get::<&str>("rope.scaling.type")? {
-        Some("none") => Ok(Rope { scaling_factor: 1.0, ..linear }),
+        Some("none" | "longrope") => Ok(Rope { scaling_factor: 1.0, ..linear }),
         Some("linear") | None => Ok(linear),
         Some("yarn") => Ok(Rope {
             yarn: Some(yarn(keys, context)?),
@@ -62,7 +75,6 @@ fn scaled(rope: Rope, keys: &Keys<'_>, context: usize, warnings: &mut Vec<String
 fn yarn(keys: &Keys<'_>, context: usize) -> Result<Yarn> {
     // In llama.cpp, -1 means "not set".
     keys.expect("rope.scaling.yarn_ext_factor", &[1.0, -1.0])?;
-    keys.expect("rope.scaling.yarn_log_multiplier", &[0.0])?;
     let original_context = keys.optional_size("rope.scaling.original_context_length", 0)?;
     Ok(Yarn {
         original_context: original_context.unwrap_or(context),
@@ -77,7 +89,7 @@ fn yarn(keys: &Keys<'_>, context: usize) -> Result<Yarn> {
 /// is never below 1, so only a value above that is surely the first.
 fn yarn_attention_factor(keys: &Keys<'_>, stretch: f32, warnings: &mut Vec<String>) -> Result<f32> {
     const KEY: &str = "rope.scaling.yarn_attn_factor";
-    let usual = 1.0 + 0.1 * libm::logf(stretch.max(1.0));
+    let usual = yarn_mscale(stretch, 1.0);
     let given = keys.factor(KEY, usual)?;
     if given > 1.0 || given == usual {
         return Ok(given);
@@ -108,7 +120,7 @@ mod tests {
         let (keys, plain) =
             (Keys::new(&metadata, "qwen3"), Rope::unscaled(Pairing::Halves, 16, 1e4));
         let (rope, mut table) = (scaled(plain, &keys, 4096, &mut warnings).unwrap(), [0.0; 32]);
-        RopeTables::new(&[rope], |_| unreachable!()).unwrap().fill(1..2, &mut table);
+        RopeTables::new(&[rope], 4096, |_| unreachable!()).unwrap().fill(1..2, &mut table);
         for (pair, frequency) in frequencies.into_iter().enumerate() {
             let (cos, sin) = (table[pair], table[24 + pair]);
             assert!((sin.atan2(cos) / frequency - 1.0).abs() < 1e-5, "pair {pair}: {table:?}");

@@ -2,12 +2,14 @@
 
 use nibmul_kernels::Activation;
 
+use super::attention::{Attention, AttentionOp, Indexer, IndexerOp};
 use super::list::Program;
-use super::ops::{
-    Attention, AttentionOp, DeltaNet, DeltaNetOp, Embed, Experts, Gating, Linear, Moe, Norm, Op,
-    Route, Routing, Value, ValueIds,
-};
-use crate::weights::{Dense, ExpertWeights, Extent};
+use super::moe::{Experts, Moe, Route, Router, Routing};
+use super::ngrams::NgramHash;
+use super::ops::{Concat, Embed, Inject, Linear, Lookup, Norm, Op};
+use super::recurrent::{Convolution, DeltaNet, DeltaNetOp};
+use super::value::{Columns, Value, ValueIds};
+use crate::weights::{Dense, ExpertWeights, Extent, Vector};
 
 /// Each method appends one [`Op`], and returns what that writes.
 ///
@@ -18,7 +20,9 @@ pub struct ProgramBuilder {
     ops: Vec<Op>,
     ids: ValueIds,
     kv_caches: usize,
+    index_caches: usize,
     recurrent_states: usize,
+    ngram_hash: Option<NgramHash>,
     /// The index of the head's first operation, and its input.
     head: Option<(usize, Value)>,
 }
@@ -35,18 +39,38 @@ impl ProgramBuilder {
         self.push(table.columns, |out| Op::Embed(Embed { table, scale, out }))
     }
 
-    pub fn rms_norm(&mut self, x: Value, norm: Norm) -> Value {
-        self.push(x.width, |out| Op::RmsNorm { x, norm, out })
+    /// With a `hash`, that chooses the rows. Otherwise they are the tokens' own.
+    pub fn lookup(&mut self, table: Extent, hash: Option<NgramHash>, scale: f32) -> Value {
+        assert_eq!(self.ops.len(), 1, "a program has at most one lookup, after its embedding");
+        let (rows, hashed) = (hash.as_ref().map_or(1, |hash| hash.heads.len()), hash.is_some());
+        self.ngram_hash = hash;
+        self.push(rows * table.columns, |out| Op::Lookup(Lookup { table, hashed, scale, out }))
     }
 
+    pub fn rms_norm(&mut self, x: Value, norm: Norm, groups: usize) -> Value {
+        assert!(x.width.is_multiple_of(groups));
+        self.push(x.width, |out| Op::RmsNorm { x, norm, groups, out })
+    }
+
+    /// If `x` is several times as wide as the matrix, that is a stack with a part for each group.
     pub fn linear(&mut self, x: Value, matrix: Dense) -> Value {
-        assert_eq!(x.width, matrix.extent.columns);
+        let Extent { rows, columns, .. } = matrix.extent;
+        assert!(x.width.is_multiple_of(columns) && rows.is_multiple_of(x.width / columns));
+        assert!(x.width == columns || matrix.bias.is_none());
         self.push(matrix.extent.rows, |out| Op::Linear(Linear { x, matrix, out }))
     }
 
     /// A factor of 1 records nothing.
     pub fn scale(&mut self, x: Value, factor: f32) -> Value {
         if factor == 1.0 { x } else { self.push(x.width, |out| Op::Scale { x, factor, out }) }
+    }
+
+    pub fn scale_by(&mut self, x: Value, factor: Vector) -> Value {
+        self.push(x.width, |out| Op::ScaleBy { x, factor, out })
+    }
+
+    pub fn soft_cap(&mut self, x: Value, cap: f32) -> Value {
+        self.push(x.width, |out| Op::SoftCap { x, cap, out })
     }
 
     pub fn add(&mut self, x: Value, y: Value, scale: f32) -> Value {
@@ -64,24 +88,121 @@ impl ProgramBuilder {
         self.push(x.width, |out| Op::GateTokens { gate, x, out })
     }
 
-    pub fn attention(&mut self, qkv: [Value; 3], attention: Attention) -> Value {
-        assert_eq!(qkv.map(|value| value.width), attention.qkv_widths());
-        let (cache, width) = (self.kv_caches, attention.heads * attention.head_size);
-        self.kv_caches += 1;
-        self.push(width, |out| Op::Attention(AttentionOp { qkv, attention, cache, out }))
+    /// `x * sigmoid(x)`.
+    pub fn silu(&mut self, x: Value) -> Value {
+        self.gate(Activation::Sigmoid, x, x)
+    }
+
+    /// Some columns of each of a value's `groups`.
+    pub fn slice(&mut self, groups: usize, columns: Columns) -> Value {
+        self.concat(groups, columns, None)
+    }
+
+    /// All of `first`, and then all of `second`.
+    pub fn join(&mut self, first: Value, second: Value) -> Value {
+        self.concat(1, first.columns(0, first.width), second.columns(0, second.width))
+    }
+
+    pub fn concat(
+        &mut self,
+        groups: usize,
+        first: Columns,
+        second: impl Into<Option<Columns>>,
+    ) -> Value {
+        let second = second.into();
+        for Columns { x, start, len } in [first].into_iter().chain(second) {
+            assert!(x.width.is_multiple_of(groups) && start + len <= x.width / groups && len > 0);
+        }
+        let width = groups * (first.len + second.map_or(0, |second| second.len));
+        self.push(width, |out| Op::Concat(Concat { groups, first, second, out }))
+    }
+
+    pub fn mean(&mut self, x: Value, groups: usize) -> Value {
+        assert!(x.width.is_multiple_of(groups));
+        self.push(x.width / groups, |out| Op::Mean { x, out })
+    }
+
+    pub fn inject(&mut self, total: Option<Value>, gates: Value, y: Value, scale: f32) -> Value {
+        let width = gates.width * y.width;
+        assert!(total.is_none_or(|total| total.width == width));
+        self.push(width, |out| Op::Inject(Inject { total, gates, y, scale, out }))
+    }
+
+    pub fn similarity(&mut self, x: Value, y: Value, groups: usize) -> Value {
+        assert!(x.width == y.width && x.width.is_multiple_of(groups));
+        self.push(groups, |out| Op::Similarity { x, y, out })
+    }
+
+    /// With the `blocks` of an indexer, the attention is sparse.
+    pub fn attention(
+        &mut self,
+        [queries, keys, values]: [Value; 3],
+        attention: Attention,
+        blocks: Option<Value>,
+    ) -> Value {
+        assert_eq!([queries.width, keys.width, values.width], attention.qkv_widths());
+        assert!(attention.latent.is_none() && (blocks.is_none() || attention.window.is_none()));
+        let cache = next(&mut self.kv_caches);
+        self.attend(queries, [Some(keys), Some(values), blocks], attention, cache)
+    }
+
+    /// Attention whose values are the ends of its keys.
+    pub fn latent_attention(&mut self, queries: Value, keys: Value, attention: Attention) -> Value {
+        assert_eq!([queries.width, keys.width], attention.qkv_widths()[..2]);
+        assert!(attention.latent.is_some() && attention.sinks.is_none() && !attention.gated);
+        let cache = next(&mut self.kv_caches);
+        self.attend(queries, [Some(keys), None, None], attention, cache)
+    }
+
+    /// The last attention so far that passes a test.
+    pub fn last_attention(&self, test: impl Fn(&Attention) -> bool) -> Option<AttentionOp> {
+        self.ops.iter().rev().find_map(|op| match op {
+            Op::Attention(op) if test(&op.attention) => Some(*op),
+            _ => None,
+        })
+    }
+
+    /// Attends to the KV cache of an `earlier` layer, with its parameters, and appends nothing.
+    pub fn attend_again(&mut self, queries: Value, earlier: AttentionOp) -> Value {
+        assert_eq!(queries.width, earlier.queries.width);
+        self.attend(queries, [None; 3], earlier.attention, earlier.cache)
+    }
+
+    fn attend(
+        &mut self,
+        queries: Value,
+        [keys, values, blocks]: [Option<Value>; 3],
+        attention: Attention,
+        cache: usize,
+    ) -> Value {
+        self.push(attention.heads * attention.value_size(), |out| {
+            Op::Attention(AttentionOp { queries, keys, values, blocks, attention, cache, out })
+        })
+    }
+
+    pub fn indexer(&mut self, queries: Value, key: Value, indexer: Indexer) -> Value {
+        assert!(key.width == indexer.head_size && queries.width == indexer.heads * key.width);
+        let (cache, state) = (next(&mut self.index_caches), next(&mut self.recurrent_states));
+        self.push(indexer.top_blocks + 1, |out| {
+            Op::Indexer(IndexerOp { queries, key, indexer, cache, state, out })
+        })
     }
 
     pub fn delta_net(&mut self, inputs: [Value; 4], net: DeltaNet) -> Value {
         assert_eq!(inputs.map(|value| value.width), net.input_widths());
-        let (state, width) = (self.recurrent_states, net.value_heads * net.head_size);
-        self.recurrent_states += 1;
+        let (state, width) = (next(&mut self.recurrent_states), net.value_heads * net.head_size);
         self.push(width, |out| Op::DeltaNet(DeltaNetOp { inputs, net, state, out }))
     }
 
-    pub fn route(&mut self, logits: Value, used: usize, gating: Gating) -> Routing {
+    pub fn convolution(&mut self, x: Value, taps: Vector, dilation: usize) -> Value {
+        let state = next(&mut self.recurrent_states);
+        self.push(x.width, |out| Op::Convolution(Convolution { x, taps, dilation, state, out }))
+    }
+
+    pub fn route(&mut self, logits: Value, used: usize, router: Router) -> Routing {
         assert!((1..=logits.width).contains(&used));
         let out = Routing { ids: self.ids.fresh(used), weights: self.ids.fresh(used) };
-        self.ops.push(Op::Route(Route { logits, gating, out }));
+        self.ops.push(Op::Route(Route { logits, router, out }));
         out
     }
 
@@ -106,6 +227,11 @@ impl ProgramBuilder {
 
     pub fn finish(self, logits: Value) -> Program {
         let (head_start, hidden) = self.head.expect("a program ends with a head");
-        Program::new(self.ops, self.ids, head_start, hidden, logits)
+        Program::new(self.ops, self.ids, (head_start, hidden), logits, self.ngram_hash)
     }
+}
+
+/// Returns a counter, and advances it.
+fn next(counter: &mut usize) -> usize {
+    std::mem::replace(counter, *counter + 1)
 }

@@ -4,8 +4,12 @@ use std::ops::Range;
 
 use nibmul_kernels::Activation;
 
-use super::ops::{Attention, DeltaNet, Embed, Linear, Moe, Op, Value, ValueIds};
+use super::attention::{Attention, AttentionOp, Indexer};
+use super::moe::Moe;
+use super::ngrams::NgramHash;
+use super::ops::{Embed, Linear, Lookup, Op};
 use super::rope::Rope;
+use super::value::{Value, ValueIds};
 
 /// A forward pass. It serves prefill and decode, on any device.
 pub struct Program {
@@ -14,7 +18,7 @@ pub struct Program {
     /// For each value, the operation that writes it, and those that read it.
     writers: Vec<usize>,
     readers: Vec<Vec<usize>>,
-    /// These operations run on every token of a batch. They end with the last stateful one.
+    /// These operations run on every token of a batch. They end with the last that needs to.
     pub all_tokens: Range<usize>,
     /// These run only on the *outputs*: the tokens whose logits may be asked for.
     pub outputs_only: Range<usize>,
@@ -23,15 +27,16 @@ pub struct Program {
     /// The last hidden state, which is the head's input.
     pub hidden: Value,
     pub logits: Value,
+    pub ngram_hash: Option<NgramHash>,
 }
 
 impl Program {
     pub(super) fn new(
         ops: Vec<Op>,
         ids: ValueIds,
-        head_start: usize,
-        hidden: Value,
+        (head_start, hidden): (usize, Value),
         logits: Value,
+        ngram_hash: Option<NgramHash>,
     ) -> Self {
         let (mut writers, mut readers) = (vec![0; ids.0], vec![Vec::new(); ids.0]);
         for (index, op) in ops.iter().enumerate() {
@@ -40,13 +45,25 @@ impl Program {
         }
         let in_head = |value: &Value| writers[value.id] >= head_start;
         let stands_alone = |op: &Op| {
-            !op.is_stateful() && op.inputs().iter().all(|value| *value == hidden || in_head(value))
+            let sees_positions = op.needs_all_tokens() || matches!(op, Op::Attention(_));
+            !sees_positions && op.inputs().iter().all(|value| *value == hidden || in_head(value))
         };
         assert!(in_head(&logits) && ops[head_start..].iter().all(stands_alone), "a wrong head");
 
-        let cut = 1 + ops.iter().rposition(Op::is_stateful).unwrap_or(0);
+        let cut = 1 + ops.iter().rposition(Op::needs_all_tokens).unwrap_or(0);
         let (all_tokens, outputs_only, head) = (0..cut, cut..head_start, head_start..ops.len());
-        Self { ops, ids, writers, readers, all_tokens, outputs_only, head, hidden, logits }
+        Self {
+            ops,
+            ids,
+            writers,
+            readers,
+            all_tokens,
+            outputs_only,
+            head,
+            hidden,
+            logits,
+            ngram_hash,
+        }
     }
 
     pub fn ops(&self) -> &[Op] {
@@ -84,7 +101,8 @@ impl Program {
         let &[Op::Linear(a), Op::Linear(b), Op::Gate { activation, gate, x, out }, ..] = ops else {
             return None;
         };
-        let is_glu = a.x == b.x && (gate, x) == (a.out, b.out);
+        let is_glu =
+            a.x == b.x && [a, b].iter().all(|it| it.groups() == 1) && (gate, x) == (a.out, b.out);
         (is_glu && self.is_read_once(gate) && self.is_read_once(x))
             .then_some((a, b, activation, out))
     }
@@ -94,6 +112,10 @@ impl Program {
             unreachable!("the first operation has no earlier value to read")
         };
         embed
+    }
+
+    pub fn lookup(&self) -> Option<&Lookup> {
+        if let Op::Lookup(lookup) = &self.ops[1] { Some(lookup) } else { None }
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
@@ -106,20 +128,31 @@ impl Program {
         self.linears().filter(move |linear| self.readers(linear.out).any(routes))
     }
 
+    pub fn attention_ops(&self) -> impl Iterator<Item = &AttentionOp> {
+        self.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(op) } else { None })
+    }
+
     /// One for each KV cache, in order.
-    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+    pub fn kv_caches(&self) -> impl Iterator<Item = &Attention> {
+        self.attention_ops().filter(|op| op.keys.is_some()).map(|op| &op.attention)
+    }
+
+    /// Whether a layer attends to an earlier one's KV cache when only the outputs are left.
+    pub fn attends_from_outputs(&self) -> bool {
+        self.ops[self.outputs_only.clone()].iter().any(|op| matches!(op, Op::Attention(_)))
+    }
+
+    /// One for each cache of pooled keys, in order.
+    pub fn indexers(&self) -> impl Iterator<Item = &Indexer> {
         self.ops.iter().filter_map(|op| match op {
-            Op::Attention(op) => Some(&op.attention),
+            Op::Indexer(op) => Some(&op.indexer),
             _ => None,
         })
     }
 
-    /// One for each recurrent state, in order.
-    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
-        self.ops.iter().filter_map(|op| match op {
-            Op::DeltaNet(op) => Some(&op.net),
-            _ => None,
-        })
+    /// The operation of each recurrent state, in order.
+    pub fn recurrent_ops(&self) -> impl Iterator<Item = &Op> {
+        self.ops.iter().filter(|op| op.is_recurrent())
     }
 
     pub fn moes(&self) -> impl Iterator<Item = &Moe> {
@@ -134,7 +167,7 @@ impl Program {
         self.moes().map(size).max().unwrap_or(0)
     }
 
-    /// The most columns of any matrix that is multiplied by a value.
+    /// The width of the widest value that is multiplied by a matrix.
     pub fn widest_matmul_input(&self) -> usize {
         let dense = self.linears().map(|linear| linear.x.width);
         dense.fold(self.largest_moe(|moe| moe.weights.gate.first.columns), usize::max)
@@ -143,7 +176,8 @@ impl Program {
     /// Each kind of RoPE that some layer uses, once.
     pub fn ropes(&self) -> Vec<Rope> {
         let mut ropes = Vec::new();
-        for rope in self.attentions().filter_map(|attention| attention.rope) {
+        let of_indexers = self.indexers().flat_map(|indexer| [indexer.rope, indexer.key_rope()]);
+        for rope in self.kv_caches().filter_map(|attention| attention.rope).chain(of_indexers) {
             if !ropes.contains(&rope) {
                 ropes.push(rope);
             }
@@ -153,6 +187,6 @@ impl Program {
 
     /// The fewest positions that a layer with a sliding window sees.
     pub fn smallest_window(&self) -> Option<usize> {
-        self.attentions().filter_map(|attention| attention.window).min()
+        self.kv_caches().filter_map(|attention| attention.window).min()
     }
 }

@@ -4,17 +4,24 @@
 //! cache, the order of weight streaming and the memory plan are all derived from it, and each
 //! device turns it into a [`Schedule`] of its own.
 
+mod attention;
 mod builder;
 mod list;
+mod moe;
+mod ngrams;
 mod ops;
+mod recurrent;
 mod rope;
 mod schedule;
+mod value;
 
+pub use attention::{Attention, AttentionOp, Indexer, IndexerOp, QkNorm, Temperature};
 pub use builder::ProgramBuilder;
 pub use list::Program;
-pub use ops::{
-    Attention, AttentionOp, DeltaNet, DeltaNetOp, Embed, Experts, Gating, Linear, Moe, Norm, Op,
-    QkNorm, Route, Routing, Value, ValueIds,
-};
+pub use moe::{Balance, Experts, Gating, Moe, Route, Router, Routing};
+pub use ngrams::NgramHash;
+pub use ops::{Concat, Embed, Inject, Linear, Lookup, Norm, Op};
+pub use recurrent::{Convolution, DeltaNet, DeltaNetOp};
 pub use rope::{Rope, RopeTables, Yarn};
 pub use schedule::{Access, Layout, Schedule, Scheduled, Step};
+pub use value::{Columns, Value, ValueIds};

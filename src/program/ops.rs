@@ -1,36 +1,24 @@
 //! The operations. Each reads values that earlier ones wrote, and writes new ones.
+//!
+//! Some cut each row into `groups` of equal width, which are heads or parallel residual streams.
 
-use nibmul_kernels::{Activation, Kernels};
+use nibmul_kernels::Activation;
 
-use super::rope::Rope;
-use crate::weights::{Dense, ExpertWeights, Extent, Vector};
+use super::attention::{AttentionOp, IndexerOp};
+use super::moe::{Experts, Route};
+use super::recurrent::{Convolution, DeltaNetOp};
+use super::value::{Columns, Value};
+use crate::weights::{Dense, Extent, Vector};
 
-/// An activation: one row of `width` numbers for each token of a batch. It is written once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Value {
-    pub(super) id: usize,
-    pub width: usize,
-}
-
-/// Hands out values that differ from all earlier ones.
-#[derive(Clone, Debug, Default)]
-pub struct ValueIds(pub(super) usize);
-
-impl ValueIds {
-    pub fn fresh(&mut self, width: usize) -> Value {
-        self.0 += 1;
-        Value { id: self.0 - 1, width }
-    }
-}
-
-/// Only attention and the delta net look at other tokens. The rest work on each row alone.
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
     Embed(Embed),
-    /// `out = x / rms(x) * weight`.
+    Lookup(Lookup),
+    /// `out = x / rms(x) * weight`, where each group has its own root mean square.
     RmsNorm {
         x: Value,
         norm: Norm,
+        groups: usize,
         out: Value,
     },
     Linear(Linear),
@@ -38,6 +26,18 @@ pub enum Op {
     Scale {
         x: Value,
         factor: f32,
+        out: Value,
+    },
+    /// The same with a learned factor, which is the one number in a vector.
+    ScaleBy {
+        x: Value,
+        factor: Vector,
+        out: Value,
+    },
+    /// `out = cap * tanh(x / cap)`.
+    SoftCap {
+        x: Value,
+        cap: f32,
         out: Value,
     },
     /// `out = x + scale * y`, rounded once.
@@ -60,8 +60,23 @@ pub enum Op {
         x: Value,
         out: Value,
     },
+    Concat(Concat),
+    /// `out` is the mean of the groups of `x`, each of which is as wide as `out`.
+    Mean {
+        x: Value,
+        out: Value,
+    },
+    Inject(Inject),
+    /// For each group, the signed square root of `dot(x, y) / sqrt(the group's width)`.
+    Similarity {
+        x: Value,
+        y: Value,
+        out: Value,
+    },
     Attention(AttentionOp),
+    Indexer(IndexerOp),
     DeltaNet(DeltaNetOp),
+    Convolution(Convolution),
     Route(Route),
     Experts(Experts),
 }
@@ -70,13 +85,24 @@ impl Op {
     /// The values that it reads. One that it reads twice is there twice.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed(_) => vec![],
-            Self::RmsNorm { x, .. } | Self::Linear(Linear { x, .. }) | Self::Scale { x, .. } => {
-                vec![x]
-            }
-            Self::Add { x, y, .. } => vec![x, y],
+            Self::Embed(_) | Self::Lookup(_) => vec![],
+            Self::RmsNorm { x, .. }
+            | Self::Linear(Linear { x, .. })
+            | Self::Scale { x, .. }
+            | Self::ScaleBy { x, .. }
+            | Self::SoftCap { x, .. }
+            | Self::Mean { x, .. }
+            | Self::Convolution(Convolution { x, .. }) => vec![x],
+            Self::Add { x, y, .. } | Self::Similarity { x, y, .. } => vec![x, y],
             Self::Gate { gate, x, .. } | Self::GateTokens { gate, x, .. } => vec![gate, x],
-            Self::Attention(op) => op.qkv.into(),
+            Self::Concat(concat) => concat.parts().map(|(part, _)| part.x).collect(),
+            Self::Inject(Inject { total, gates, y, .. }) => {
+                [gates, y].into_iter().chain(total).collect()
+            }
+            Self::Attention(AttentionOp { queries, keys, values, blocks, .. }) => {
+                [Some(queries), keys, values, blocks].into_iter().flatten().collect()
+            }
+            Self::Indexer(op) => vec![op.queries, op.key],
             Self::DeltaNet(op) => op.inputs.into(),
             Self::Route(route) => vec![route.logits],
             Self::Experts(Experts { x, routing, shared, .. }) => {
@@ -88,22 +114,40 @@ impl Op {
     pub fn outputs(&self) -> Vec<Value> {
         match *self {
             Self::Embed(Embed { out, .. })
+            | Self::Lookup(Lookup { out, .. })
             | Self::RmsNorm { out, .. }
             | Self::Linear(Linear { out, .. })
             | Self::Scale { out, .. }
+            | Self::ScaleBy { out, .. }
+            | Self::SoftCap { out, .. }
             | Self::Add { out, .. }
             | Self::Gate { out, .. }
             | Self::GateTokens { out, .. }
+            | Self::Concat(Concat { out, .. })
+            | Self::Mean { out, .. }
+            | Self::Inject(Inject { out, .. })
+            | Self::Similarity { out, .. }
             | Self::Attention(AttentionOp { out, .. })
+            | Self::Indexer(IndexerOp { out, .. })
             | Self::DeltaNet(DeltaNetOp { out, .. })
+            | Self::Convolution(Convolution { out, .. })
             | Self::Experts(Experts { out, .. }) => vec![out],
             Self::Route(Route { out, .. }) => vec![out.ids, out.weights],
         }
     }
 
-    /// Whether it keeps something of each token for later ones, so that it must see them all.
-    pub fn is_stateful(&self) -> bool {
-        matches!(self, Self::Attention(_) | Self::DeltaNet(_))
+    /// Whether it must see every token, because it reads their ids or keeps something of them.
+    pub fn needs_all_tokens(&self) -> bool {
+        match self {
+            Self::Embed(_) | Self::Lookup(_) => true,
+            Self::Attention(op) => op.keys.is_some(),
+            _ => self.is_recurrent(),
+        }
+    }
+
+    /// Whether it has a state that each token changes, and that cannot be cut back.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::Indexer(_) | Self::DeltaNet(_) | Self::Convolution(_))
     }
 }
 
@@ -115,6 +159,17 @@ pub struct Embed {
     pub out: Value,
 }
 
+/// `out = scale *` some rows of a table, side by side. The table is read by the row, and never kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub table: Extent,
+    /// Whether the program's [`NgramHash`](super::NgramHash) chooses the rows. Otherwise a token
+    /// has one row of its own.
+    pub hashed: bool,
+    pub scale: f32,
+    pub out: Value,
+}
+
 /// The parameters of an RMSNorm.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
@@ -122,7 +177,8 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
-/// `out = matrix * x`, with the matrix's scale and bias if it has them.
+/// `out = matrix * x`, with the matrix's scale and bias if it has them. With several groups, the
+/// matrix is a stack, and each group of `x` meets its own part of that.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
     pub x: Value,
@@ -130,134 +186,35 @@ pub struct Linear {
     pub out: Value,
 }
 
-/// Appends the batch's keys and values to KV cache number `cache`, and attends to that cache.
+impl Linear {
+    pub fn groups(&self) -> usize {
+        self.x.width / self.matrix.extent.columns
+    }
+}
+
+/// Each group of `out` is some columns of the same group of one value, and then any of another.
 #[derive(Clone, Copy, Debug)]
-pub struct AttentionOp {
-    pub qkv: [Value; 3],
-    pub attention: Attention,
-    pub cache: usize,
+pub struct Concat {
+    pub groups: usize,
+    pub first: Columns,
+    pub second: Option<Columns>,
     pub out: Value,
 }
 
-/// Causal grouped-query attention (GQA), without its projections.
+impl Concat {
+    /// Each part, and the column of a group of `out` at which it starts.
+    pub fn parts(&self) -> impl Iterator<Item = (Columns, usize)> + use<> {
+        let second = self.second.map(|second| (second, self.first.len));
+        [(self.first, 0)].into_iter().chain(second)
+    }
+}
+
+/// Group `g` of `out` is `scale * sigmoid(gates[g]) * y`, added to that group of any `total`.
 #[derive(Clone, Copy, Debug)]
-pub struct Attention {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// Multiplies the scores before the softmax.
+pub struct Inject {
+    pub total: Option<Value>,
+    pub gates: Value,
+    pub y: Value,
     pub scale: f32,
-    /// Comes before RoPE.
-    pub qk_norm: Option<QkNorm>,
-    pub rope: Option<Rope>,
-    /// For sliding-window attention (SWA), the positions that a token sees, itself included.
-    pub window: Option<usize>,
-    /// Whether each query head is followed by a gate, whose sigmoid multiplies the head's output.
-    pub gated: bool,
-}
-
-/// An RMSNorm of each query head and each key head.
-#[derive(Clone, Copy, Debug)]
-pub struct QkNorm {
-    pub query: Vector,
-    pub key: Vector,
-    pub epsilon: f32,
-}
-
-impl Attention {
-    /// The widths of its queries, keys and values.
-    pub fn qkv_widths(&self) -> [usize; 3] {
-        let query_heads = if self.gated { 2 * self.heads } else { self.heads };
-        [query_heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_size)
-    }
-
-    /// The positions in its KV cache. A sliding window also keeps what a batch's first token sees.
-    pub fn cached_positions(&self, context: usize, batch: usize) -> usize {
-        self.window.map_or(context, |window| context.min(window + batch))
-    }
-}
-
-/// Advances recurrent state number `state` over the batch.
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaNetOp {
-    /// The queries, keys and values side by side; the output gate `z`; and `alpha` and `beta`,
-    /// which set each head's decay and learning rate.
-    pub inputs: [Value; 4],
-    pub net: DeltaNet,
-    pub state: usize,
     pub out: Value,
-}
-
-/// A gated delta net, without its projections: a causal convolution, the delta rule, and a gated norm.
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaNet {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub head_size: usize,
-    /// Whether value head `h` uses key head `h % key_heads`. Otherwise neighbours share one.
-    pub tiled: bool,
-    pub conv_taps: Vector,
-    /// For each head, the `A` and the bias in `decay = exp(A * softplus(alpha + bias))`.
-    pub decay_rates: Vector,
-    pub alpha_biases: Vector,
-    pub norm: Norm,
-}
-
-impl DeltaNet {
-    /// The width of the queries, keys and values together.
-    pub fn channels(&self) -> usize {
-        (2 * self.key_heads + self.value_heads) * self.head_size
-    }
-
-    /// The widths of [`DeltaNetOp::inputs`].
-    pub fn input_widths(&self) -> [usize; 4] {
-        [self.channels(), self.value_heads * self.head_size, self.value_heads, self.value_heads]
-    }
-
-    /// The floats that the convolution keeps of the last few tokens.
-    pub fn conv_state_len(&self) -> usize {
-        (Kernels::CONVOLUTION_TAPS - 1) * self.channels()
-    }
-}
-
-/// Top-k routing: chooses each token's experts from a router's logits.
-#[derive(Clone, Copy, Debug)]
-pub struct Route {
-    pub logits: Value,
-    pub gating: Gating,
-    pub out: Routing,
-}
-
-/// How the chosen experts' logits become weights, which then sum to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gating {
-    Softmax,
-    Sigmoid,
-}
-
-/// Each token's experts, best first, and their weights. The ids are integers, not floats.
-#[derive(Clone, Copy, Debug)]
-pub struct Routing {
-    pub ids: Value,
-    pub weights: Value,
-}
-
-/// `out = shared +` the weighted sum of the chosen experts of `x`, added in the router's order.
-#[derive(Clone, Copy, Debug)]
-pub struct Experts {
-    pub x: Value,
-    pub routing: Routing,
-    pub moe: Moe,
-    /// The output of an expert that every token uses.
-    pub shared: Option<Value>,
-    pub out: Value,
-}
-
-/// One layer's mixture of experts (MoE). Each expert is `down(activation(gate x) * up x)`.
-#[derive(Clone, Copy, Debug)]
-pub struct Moe {
-    pub weights: ExpertWeights,
-    /// The experts that one token uses.
-    pub used: usize,
-    pub activation: Activation,
 }

@@ -1,4 +1,4 @@
-//! Rotary position embedding (RoPE), with linear and YaRN scaling.
+//! Rotary position embedding (RoPE), with linear, YaRN and LongRoPE scaling.
 //!
 //! The host writes each position's cosines and sines, so every device scales RoPE the same way.
 
@@ -25,6 +25,10 @@ pub struct Rope {
     pub attention_factor: f32,
     /// One divisor for each frequency, as in Llama 3.
     pub freq_factors: Option<Vector>,
+    /// In LongRoPE, these divisors take their place in a context of more than so many positions.
+    pub long_factors: Option<(usize, Vector)>,
+    /// Positions are rounded down to a multiple of this, which is usually 1.
+    pub position_step: usize,
 }
 
 /// YaRN stretches only the slow pairs of dimensions, since the fast ones tell neighbours apart.
@@ -70,6 +74,8 @@ impl Rope {
             yarn: None,
             attention_factor: 1.0,
             freq_factors: None,
+            long_factors: None,
+            position_step: 1,
         }
     }
 
@@ -98,9 +104,15 @@ pub struct RopeTables(Vec<(Rope, Vec<f64>)>);
 
 impl RopeTables {
     /// `vector` gives the values of any [`Rope::freq_factors`].
-    pub fn new(ropes: &[Rope], mut vector: impl FnMut(Vector) -> Result<Vec<f32>>) -> Result<Self> {
+    pub fn new(
+        ropes: &[Rope],
+        context: usize,
+        mut vector: impl FnMut(Vector) -> Result<Vec<f32>>,
+    ) -> Result<Self> {
         let entry = |rope: &Rope| {
-            let factors = rope.freq_factors.map(&mut vector).transpose()?;
+            let long = rope.long_factors.filter(|&(short_context, _)| context > short_context);
+            let factors = long.map(|(_, factors)| factors).or(rope.freq_factors);
+            let factors = factors.map(&mut vector).transpose()?;
             Ok((*rope, rope.frequencies(factors.as_deref())))
         };
         ropes.iter().map(entry).collect::<Result<_>>().map(Self)
@@ -127,6 +139,7 @@ impl RopeTables {
         for (rope, frequencies) in &self.0 {
             for position in positions.clone() {
                 let table = out.split_off_mut(..rope.table_len()).expect("the batch has room");
+                let position = position - position % rope.position_step;
                 nibmul_kernels::Rope::fill(rope.pairing, frequencies, position, table);
                 table.iter_mut().for_each(|value| *value *= rope.attention_factor);
             }

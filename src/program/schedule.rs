@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::list::Program;
-use super::ops::Value;
+use super::value::Value;
 
 /// A device's unit of work.
 pub trait Step {

@@ -22,6 +22,14 @@ impl From<Extent> for Found {
     }
 }
 
+impl Found {
+    /// Some rows of a matrix that has no bias.
+    pub fn slice(self, first_row: usize, rows: usize) -> Self {
+        assert!(self.bias.is_none());
+        Self { extent: self.extent.slice(first_row, rows), ..self }
+    }
+}
+
 /// Recording a program fills it in, so the dense matrices are in the order in which a token uses
 /// them, and can be read ahead. A tensor that is never asked for costs no memory.
 pub struct Catalog {
@@ -34,8 +42,6 @@ pub struct Catalog {
     pub routers: Vec<usize>,
     pub vectors: Vec<Extent>,
     pub experts: Vec<ExpertWeights>,
-    /// Whether any dense matrix or expert has a scale.
-    pub has_scales: bool,
     /// The bytes of one token's embedding.
     pub(super) table_row_bytes: usize,
 }
@@ -50,7 +56,6 @@ impl Catalog {
             routers: vec![],
             vectors: vec![],
             experts: vec![],
-            has_scales: false,
             table_row_bytes: 0,
         };
         tensors.into_iter().for_each(|tensor| catalog.insert(tensor));
@@ -82,6 +87,11 @@ impl Catalog {
         self.unused.keys().map(String::as_str)
     }
 
+    /// Lets the file have a tensor that plays no part in the model.
+    pub fn skip(&mut self, name: &str) {
+        self.unused.remove(name);
+    }
+
     /// Takes a tensor whose shape, row length first, is `shape` but for trailing ones.
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Extent> {
         let Some(tensor) = self.unused.remove(name) else {
@@ -109,11 +119,10 @@ impl Catalog {
         let extent = self.take(&format!("{stem}.weight"), shape)?;
         // These tell other engines how to round activations and the KV cache to 4 or 8 bits.
         for hint in ["input_scale", "k_scale", "v_scale"] {
-            self.unused.remove(&format!("{stem}.{hint}"));
+            self.skip(&format!("{stem}.{hint}"));
         }
         let scale = format!("{stem}.scale");
         let scale = self.contains(&scale).then(|| self.vector(&scale, &[count])).transpose()?;
-        self.has_scales |= scale.is_some();
         Ok(Found { extent, scale, bias: None })
     }
 
@@ -148,6 +157,11 @@ impl Catalog {
         }))
     }
 
+    /// Finds `STEM.weight`, which has no bias. It may be a stack of matrices, to be read as one.
+    pub fn find_unbiased(&mut self, stem: &str, shape: &[usize]) -> Result<Found> {
+        self.take_scaled(stem, shape, 1)
+    }
+
     /// Makes a matrix the next that a token uses.
     pub fn add_dense(&mut self, Found { extent, scale, bias }: Found) -> Dense {
         self.dense.push(extent);
@@ -163,10 +177,15 @@ impl Catalog {
         self.take(name, shape).map(|extent| self.add_vector(extent))
     }
 
-    /// The embeddings, which have a row for each token of the vocabulary.
+    /// A table of any number of rows, which are looked up and never multiplied.
     pub fn table(&mut self, name: &str, width: usize) -> Result<Extent> {
         let rows = self.unused.get(name).and_then(|tensor| tensor.shape.get(1).copied());
-        let table = self.take(name, &[width, rows.unwrap_or(1) as usize])?;
+        self.take(name, &[width, rows.unwrap_or(1) as usize])
+    }
+
+    /// The embeddings, which have a row for each token of the vocabulary.
+    pub fn embeddings(&mut self, name: &str, width: usize) -> Result<Extent> {
+        let table = self.table(name, width)?;
         self.table_row_bytes = table.row_bytes();
         Ok(table)
     }
@@ -180,8 +199,12 @@ impl Catalog {
         count: usize,
     ) -> Result<ExpertWeights> {
         let fused = self.contains(&(stem("gate_up") + ".weight"));
-        let mut take = |part: &str, columns, rows| {
-            self.take_scaled(&stem(part), &[columns, rows, count], count)
+        let mut take = |part: &str, columns, rows| -> Result<Found> {
+            let found = self.take_scaled(&stem(part), &[columns, rows, count], count)?;
+            let name = stem(part) + ".bias";
+            let has_bias = part != "gate_up" && self.contains(&name);
+            let bias = has_bias.then(|| self.vector(&name, &[rows, count])).transpose()?;
+            Ok(Found { bias, ..found })
         };
         let (gate, up) = if fused {
             let both = take("gate_up", width, 2 * hidden)?;
@@ -194,6 +217,7 @@ impl Catalog {
                 |(all, rows)| ExpertMatrices {
                     first: all.extent.slice(0, rows),
                     scales: all.scale,
+                    biases: all.bias,
                 },
             );
         let weights = ExpertWeights { layer: self.experts.len(), count, gate, up, down, fused };

@@ -7,6 +7,7 @@ mod placement;
 pub mod policy;
 pub mod readers;
 mod resident;
+mod rows;
 mod slots;
 mod stream;
 mod tensors;
@@ -24,10 +25,11 @@ use disk::Disk;
 pub use placement::Placement;
 use resident::Kept;
 pub use resident::Resident;
+pub use rows::RowReader;
 pub use slots::SizeClass;
 use slots::Slot;
 use stream::Stream;
-pub use tensors::{Dense, ExpertPart, ExpertWeights, Extent, Vector};
+pub use tensors::{Dense, ExpertMatrices, ExpertPart, ExpertWeights, Extent, Vector};
 
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
@@ -166,6 +168,10 @@ impl Weights {
     /// The factor of a dense matrix (`index` 0) or of expert number `index`, which is usually 1.
     pub fn scale(&self, scales: Option<Vector>, index: usize) -> f32 {
         scales.map_or(1.0, |scales| self.vector(scales)[index])
+    }
+
+    pub fn disks(&self) -> &Arc<[Disk]> {
+        &self.disks
     }
 
     /// Writes one row of the embeddings. A tied head is the same tensor, and may have it in memory.

@@ -57,6 +57,8 @@ pub struct ExpertMatrices {
     pub first: Extent,
     /// One factor for each expert's weights.
     pub scales: Option<Vector>,
+    /// For each expert in turn, one number to add to each row's product.
+    pub biases: Option<Vector>,
 }
 
 /// One layer's experts.

@@ -120,7 +120,7 @@ fn metadata_that_is_wrong_or_would_change_the_answer() {
         ("qwen3moe.attention.layer_norm_rms_epsilon", float(-1e-9), "is negative"),
         ("qwen3moe.block_count", int(1 << 20), "1048576 layers"),
         ("tokenizer.ggml.eos_token_id", int(258), "out of range"),
-        ("qwen3moe.rope.scaling.type", text("longrope"), "rope.scaling.type"),
+        ("qwen3moe.rope.scaling.type", text("longrope"), "lacks the tensor rope_factors_short"),
         ("prism.hadamard.version", int(1), "prism.hadamard.version"),
         ("qwen3moe.swiglu_clamp_exp", ints([0, 0, 7]), "swiglu_clamp_exp to 7"),
         ("qwen3moe.attention.rope_pattern", flags([true, false, true]), "rope_pattern"),

@@ -80,17 +80,10 @@ fn a_shape_that_the_gpu_lacks_is_refused() {
 }
 
 #[test]
-fn scale_tensors_are_refused_and_auto_takes_the_cpu() {
-    let fixture = Fixture::new(&with_scales(model("granitemoe")));
-    fixture.refuses(&format!("run hi {CUDA}"), "`.scale` tensors");
-    assert_eq!(fixture.json("run hi -n 1 --device auto --gpu-memory 1G")["device"], "cpu");
-}
-
-#[test]
 #[ignore = "needs a CUDA driver"]
-fn merged_tensors_give_the_same_bits() {
+fn merged_and_scaled_tensors_give_the_same_bits() {
     let expected = Fixture::new(&model("qwen35moe")).logits(&tokens(5), CUDA);
-    let fixture = Fixture::new(&merged(model("qwen35moe")));
+    let fixture = Fixture::new(&with_scales(merged(model("qwen35moe"))));
     let paged = format!("{CUDA} --gpu-memory {}", least_gpu_memory(&fixture, ""));
     for flags in [CUDA, &paged] {
         assert!(fixture.logits(&tokens(5), flags) == expected, "{flags}");
@@ -100,7 +93,7 @@ fn merged_tensors_give_the_same_bits() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn every_architecture_matches_float64() {
-    PRESETS.into_iter().for_each(|preset| assert_matches_float64(preset, CUDA));
+    PRESETS.iter().for_each(|preset| assert_matches_float64(preset, CUDA));
 }
 
 #[test]
@@ -108,13 +101,16 @@ fn every_architecture_matches_float64() {
 fn no_batch_or_budget_changes_a_bit() {
     for preset in [
         "smallthinker-window",
-        "qwen2",
-        "gemma3",
         "qwen35moe",
+        "qwen4exp",
+        "gpt-oss",
+        "gemma4",
+        "gemma4-e",
+        "deepseek2",
         "llama-quantized",
         "granitemoe-quantized",
     ] {
-        let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(11));
+        let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(17));
         let expected = fixture.logits(&tokens, CUDA);
         let (least, host) = (least_gpu_memory(&fixture, ""), fixture.minimum(CUDA));
         for flags in [
@@ -232,7 +228,7 @@ fn the_receipt_describes_the_gpu() {
 fn sequences_that_share_batches_get_their_own_answers() {
     use crate::serve::client::{Reply, Server};
 
-    for preset in ["smallthinker-window", "qwen35moe"] {
+    for preset in ["gemma4-e", "qwen4exp"] {
         let fixture = Fixture::new(&model(preset));
         let requests = ["a", "some more words", "the longest prompt of the three"].map(|prompt| {
             serde_json::json!({"prompt": prompt, "n_predict": 6, "temperature": 0, "ignore_eos": true, "n_probs": 2})
@@ -298,15 +294,20 @@ mod emulated {
     #[test]
     #[ignore = "needs the emulator"]
     fn no_kernel_leaves_its_buffer_or_depends_on_the_order_of_blocks() {
-        let list = tokens(11).iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        for preset in
-            ["smallthinker-window", "qwen2", "gemma3", "qwen35moe", "granitemoe-quantized"]
-        {
+        let list = tokens(13).iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        for preset in [
+            "smallthinker-window",
+            "qwen4exp",
+            "gpt-oss",
+            "gemma4-e",
+            "deepseek2",
+            "granitemoe-quantized",
+        ] {
             let fixture = Fixture::new(&model(preset));
-            let expected = fixture.logits(&tokens(11), CUDA);
-            let least = least_gpu_memory(&fixture, "--ctx 11");
+            let expected = fixture.logits(&tokens(13), CUDA);
+            let least = least_gpu_memory(&fixture, "--ctx 13");
             for flags in ["-b 7".into(), format!("--gpu-memory {least}")] {
-                let line = format!("logits apart.npy --tokens {list} --ctx 11 {CUDA} {flags}");
+                let line = format!("logits apart.npy --tokens {list} --ctx 13 {CUDA} {flags}");
                 let mut command = fixture.command(&line);
                 command.env("NIBMUL_CUDA_ALLOCATE_APART", "1");
                 command.env("NIBMUL_EMULATOR_ORDER", "reverse");

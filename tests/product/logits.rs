@@ -25,14 +25,14 @@ fn write_presets() {
     let folder = scratch_folder().join("presets");
     std::fs::create_dir_all(&folder).unwrap();
     let inputs =
-        serde_json::json!({"presets": PRESETS[..], "tokens": tokens(280), "positions": POSITIONS});
+        serde_json::json!({"presets": PRESETS, "tokens": tokens(280), "positions": POSITIONS});
     std::fs::write(folder.join("inputs.json"), inputs.to_string()).unwrap();
     PRESETS.iter().for_each(|preset| model(preset).write(&folder.join(format!("{preset}.gguf"))));
 }
 
 #[test]
 fn every_architecture_matches_float64() {
-    PRESETS.into_iter().for_each(|preset| assert_matches_float64(preset, ""));
+    PRESETS.iter().for_each(|preset| assert_matches_float64(preset, ""));
 }
 
 pub fn assert_matches_float64(preset: &'static str, flags: &str) {
@@ -57,10 +57,13 @@ pub fn assert_matches_float64(preset: &'static str, flags: &str) {
 
 #[test]
 fn no_setting_changes_a_bit() {
-    for preset in PRESETS {
+    for &preset in PRESETS {
         // The long ones wrap the sliding window's ring.
-        let tokens =
-            tokens(if matches!(preset, "smallthinker-window" | "gemma3") { 280 } else { 40 });
+        let tokens = tokens(if matches!(preset, "smallthinker-window" | "gemma4-e" | "gpt-oss") {
+            280
+        } else {
+            40
+        });
         let fixture = Fixture::new(&model(preset));
         let expected = fixture.logits(&tokens, "-t 1");
         let minimum = fixture.minimum("-t 2");
@@ -122,7 +125,8 @@ fn other_layouts_of_the_same_weights_give_the_same_bits() {
 /// The same weights, merged in every way that llama.cpp's converter can. Only matrices of one
 /// format share a tensor.
 pub fn merged(mut file: File) -> File {
-    let merges: [(&str, &[&str]); 4] = [
+    let merges: [(&str, &[&str]); 5] = [
+        ("hc_ffn_down_inject", &["hc_ffn_down", "hc_ffn_inject"]),
         ("attn_qkv_gate", &["attn_qkv", "attn_gate"]),
         ("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
         ("attn_qkv", &["attn_q", "attn_k", "attn_v"]),
@@ -166,9 +170,16 @@ fn assert_same_bits(plain: &File, changed: &File) {
 
 #[test]
 fn merged_tensors_give_the_same_bits() {
-    for preset in
-        ["llama", "granitemoe", "smallthinker", "qwen2", "qwen3moe", "qwen35", "qwen35moe"]
-    {
+    for preset in [
+        "llama",
+        "granitemoe",
+        "smallthinker",
+        "qwen2",
+        "qwen3moe",
+        "qwen35",
+        "qwen35moe",
+        "qwen4exp",
+    ] {
         assert_same_bits(&model(preset), &merged(model(preset)));
     }
     let quantized = all_in("qwen35moe-quantized", Format::Q5_0);
@@ -241,6 +252,37 @@ fn gemma_s_local_layers_follow_a_period_or_a_list_and_have_their_own_base() {
     assert!(with(pattern, int(6)) == usual && with(pattern, listed(6)) == usual);
     assert!(with(pattern, int(2)) == with(pattern, listed(2)) && with(pattern, int(2)) != usual);
     assert!(with("rope.freq_base_swa", float(500.0)) != usual);
+}
+
+#[test]
+fn qwen3next_s_first_packing_gives_the_same_bits() {
+    let mut legacy = model("qwen3next");
+    for layer in 0..3 {
+        let name = |stem: &str| format!("blk.{layer}.{stem}.weight");
+        let [qkv, z] =
+            ["attn_qkv", "attn_gate"].map(|stem| legacy.tensors.remove(&name(stem)).unwrap());
+        // There are two key heads, each with two value heads, and every head is 32 rows.
+        let [qkv, z] = [&qkv, &z].map(|tensor| Vec::from_iter(tensor.data.chunks(32 * 64 * 4)));
+        let of_key_head =
+            |k: usize| [qkv[k], qkv[2 + k], qkv[4 + 2 * k], qkv[5 + 2 * k], z[2 * k], z[2 * k + 1]];
+        let data = [of_key_head(0), of_key_head(1)].concat().concat();
+        legacy.tensors.insert(name("ssm_in"), Tensor { shape: vec![64, 384], kind: 0, data });
+    }
+    assert_same_bits(&model("qwen3next"), &legacy);
+}
+
+#[test]
+fn longrope_takes_the_short_factors_in_a_context_that_they_were_made_for() {
+    let with_only = |kept: &str| {
+        let mut file = model("phi3");
+        let factors = file.tensors[&format!("rope_factors_{kept}.weight")].clone();
+        file.tensors.retain(|name, _| !name.starts_with("rope_factors"));
+        file.tensors.insert("rope_freqs.weight".into(), factors);
+        Fixture::new(&file).logits(&tokens(9), "")
+    };
+    let fixture = Fixture::new(&model("phi3"));
+    assert!(fixture.logits(&tokens(9), "--ctx 64") == with_only("short"));
+    assert!(fixture.logits(&tokens(9), "--ctx 65") == with_only("long"));
 }
 
 /// Only a matrix of several chunks is streamed in part, and only then do rows of its bias differ

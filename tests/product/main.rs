@@ -19,9 +19,11 @@ mod logits;
 #[path = "../../src/hub/tests/mock.rs"]
 mod mock;
 mod models;
+mod odd_keys;
 mod ollama;
 mod program;
 mod remote;
+mod reuse;
 mod scene;
 #[cfg(feature = "serve")]
 mod serve;

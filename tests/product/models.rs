@@ -1,9 +1,12 @@
 //! Small models of every architecture, with weights that depend only on each tensor's name.
 
+#[path = "families.rs"]
+mod families;
+
 use half::f16;
 use nibmul_kernels::Format::{self, *};
 
-use crate::gguf::{File, Tensor, flag, float, int, ints, text, texts};
+use crate::gguf::{File, Tensor, Value, flag, float, int, ints, text, texts};
 
 /// Every byte, one merge, and the end token.
 pub const VOCABULARY: usize = 258;
@@ -11,8 +14,8 @@ pub const END: u32 = 257;
 /// In place of a byte that UTF-8 never has.
 pub const END_THINK: u32 = 255;
 
-/// A name that ends in `-quantized` gets each of `FORMATS`; the others are all F32.
-pub const PRESETS: [&str; 13] = [
+/// An architecture, and perhaps a variant. `-quantized` gets each of `FORMATS`, and the rest F32.
+pub const PRESETS: &[&str] = &[
     "llama",
     "granitemoe",
     "smallthinker",
@@ -24,6 +27,16 @@ pub const PRESETS: [&str; 13] = [
     "qwen3moe",
     "qwen35",
     "qwen35moe",
+    "qwen3next",
+    "qwen4exp",
+    "gpt-oss",
+    "gemma4",
+    "gemma4-e",
+    "glm4moe",
+    "minimax-m2",
+    "deepseek2",
+    "mistral3",
+    "phi3",
     "llama-quantized",
     "granitemoe-quantized",
 ];
@@ -106,6 +119,9 @@ fn blocks(random: &mut Random, format: Format, len: usize, deviation: f32) -> Ve
 struct Builder {
     file: File,
     architecture: &'static str,
+    variant: &'static str,
+    /// `blk.N.` inside a layer.
+    prefix: String,
     /// The matrices take these in turn.
     formats: Vec<(Format, u32)>,
     width: usize,
@@ -163,91 +179,60 @@ fn sized(
     hidden: Option<usize>,
     formats: &[(Format, u32)],
 ) -> File {
-    let (architecture, variant) = preset.split_once('-').unwrap_or((preset, ""));
+    let variant_of = |name| match preset.strip_prefix(name)? {
+        "" => Some(""),
+        rest => rest.strip_prefix('-'),
+    };
+    let (architecture, variant, family) = families::ALL
+        .iter()
+        .find_map(|&(name, family)| Some((name, variant_of(name)?, family)))
+        .expect("`ALL` in families.rs has the preset's architecture");
     let quantized = variant == "quantized";
     let width = if quantized { 256 } else { 64 };
-    let hidden = hidden.unwrap_or(width);
     let mut model = Builder {
         file: File::default(),
         architecture,
+        variant,
+        prefix: String::new(),
         formats: if quantized { formats.into() } else { vec![(F32, 0)] },
         width,
-        hidden,
+        hidden: hidden.unwrap_or(width),
         experts,
         matrices: 0,
     };
-    let layers = match architecture {
-        "gemma3" => 7,
-        "qwen35" | "qwen35moe" => 4,
-        _ => 3,
-    };
-    model.metadata(layers, variant);
+    model.file.set("general.architecture", text(architecture));
+    model.keys([
+        ("context_length", int(512)),
+        ("embedding_length", int(width)),
+        ("feed_forward_length", int(model.hidden)),
+        ("attention.head_count", int(width / 16)),
+        ("attention.head_count_kv", int(2)),
+        ("attention.key_length", int(32)),
+        ("attention.layer_norm_rms_epsilon", float(1e-5)),
+        ("rope.freq_base", float(5000.0)),
+    ]);
     model.tokenizer();
     model.matrix("token_embd", &[width, VOCABULARY], 2.0);
-    if !matches!(architecture, "granitemoe" | "gemma3") {
-        model.matrix("output", &[width, VOCABULARY], 2.0);
-    }
-    model.vector("output_norm.weight", &[width], 0.6, 1.5);
-    if architecture == "llama" {
-        model.vector("rope_freqs.weight", &[16], 1.0, 4.0);
-    }
-    (0..layers).for_each(|layer| model.layer(layer));
+    family(&mut model);
     model.file
 }
 
 impl Builder {
-    fn metadata(&mut self, layers: usize, variant: &str) {
-        let mut keys = vec![
-            ("block_count", int(layers)),
-            ("context_length", int(512)),
-            ("embedding_length", int(self.width)),
-            ("feed_forward_length", int(self.hidden)),
-            ("attention.head_count", int(self.width / 16)),
-            ("attention.head_count_kv", int(2)),
-            ("attention.key_length", int(32)),
-            ("attention.layer_norm_rms_epsilon", float(1e-5)),
-            ("rope.freq_base", float(5000.0)),
-        ];
-        if self.has_experts() {
-            keys.extend([("expert_count", int(self.experts)), ("expert_used_count", int(3))]);
-        }
-        match self.architecture {
-            "granitemoe" => keys.extend([
-                ("embedding_scale", float(3.0)),
-                ("residual_scale", float(0.6)),
-                ("attention.scale", float(0.125)),
-                ("logit_scale", float(2.0)),
-            ]),
-            "smallthinker" if variant == "window" => {
-                keys.extend([("expert_gating_func", int(1)), ("attention.sliding_window", int(8))])
-            }
-            "qwen3" if variant == "yarn" => keys.extend([
-                ("context_length", int(2048)),
-                ("rope.scaling.type", text("yarn")),
-                ("rope.scaling.factor", float(4.0)),
-                ("rope.scaling.original_context_length", int(512)),
-            ]),
-            "gemma3" => keys.extend([
-                ("attention.sliding_window", int(8)),
-                ("rope.scaling.type", text("linear")),
-                ("rope.scaling.factor", float(8.0)),
-            ]),
-            "smallthinker" => keys.push(("expert_gating_func", int(2))),
-            "qwen35" | "qwen35moe" => keys.extend([
-                ("rope.dimension_count", int(8)),
-                ("full_attention_interval", int(4)),
-                ("expert_shared_feed_forward_length", int(96)),
-                ("ssm.conv_kernel", int(4)),
-                ("ssm.state_size", int(32)),
-                ("ssm.group_count", int(2)),
-                ("ssm.time_step_rank", int(4)),
-            ]),
-            _ => {}
-        }
-        self.file.set("general.architecture", text(self.architecture));
+    /// Sets keys, which are named without the architecture's prefix.
+    fn keys<const N: usize>(&mut self, keys: [(&str, Value); N]) {
         for (key, value) in keys {
             self.file.set(&format!("{}.{key}", self.architecture), value);
         }
+    }
+
+    /// Inside `layer`, tensors are named without `blk.N.`.
+    fn layers(&mut self, count: usize, layer: impl Fn(&mut Self, usize)) {
+        self.keys([("block_count", int(count))]);
+        for index in 0..count {
+            self.prefix = format!("blk.{index}.");
+            layer(self, index);
+        }
+        self.prefix.clear();
     }
 
     fn tokenizer(&mut self) {
@@ -266,76 +251,74 @@ impl Builder {
         }
     }
 
-    fn has_experts(&self) -> bool {
-        self.architecture.ends_with("moe") || self.architecture == "smallthinker"
+    /// The final norm, and a matrix of logits that is not tied to the embeddings.
+    fn head(&mut self) {
+        self.matrix("output", &[self.width, VOCABULARY], 2.0);
+        self.norms(["output_norm"]);
     }
 
-    fn layer(&mut self, layer: usize) {
-        let (name, width) = (|part: &str| format!("blk.{layer}.{part}"), self.width);
-        let hybrid = self.architecture.starts_with("qwen35");
-        self.vector(&name("attn_norm.weight"), &[width], 0.6, 1.5);
-        self.vector(
-            &name(if hybrid { "post_attention_norm.weight" } else { "ffn_norm.weight" }),
-            &[width],
-            0.6,
-            1.5,
-        );
-        if hybrid && layer < 3 {
-            for (part, rows) in
-                [("attn_qkv", 256), ("attn_gate", 128), ("ssm_alpha", 4), ("ssm_beta", 4)]
-            {
-                self.matrix(&name(part), &[width, rows], 1.0);
-            }
-            self.matrix(&name("ssm_out"), &[128, width], 0.3);
-            self.vector(&name("ssm_conv1d.weight"), &[4, 256], -1.0, 1.0);
-            self.vector(&name("ssm_a"), &[4], -1.0, -0.03);
-            self.vector(&name("ssm_dt.bias"), &[4], -2.0, 0.0);
-            self.vector(&name("ssm_norm.weight"), &[32], 0.6, 1.5);
-        } else {
-            self.matrix(&name("attn_q"), &[width, if hybrid { 4 * width } else { 2 * width }], 1.5);
-            self.matrix(&name("attn_k"), &[width, 64], 1.0);
-            self.matrix(&name("attn_v"), &[width, 64], 1.0);
-            self.matrix(&name("attn_output"), &[2 * width, width], 0.3);
-            if self.architecture == "qwen2" {
-                for (part, len) in [("attn_q", 2 * width), ("attn_k", 64), ("attn_v", 64)] {
-                    self.vector(&name(&format!("{part}.bias")), &[len], -1.0, 1.0);
-                }
-            }
-            if self.architecture == "gemma3" {
-                self.vector(&name("post_attention_norm.weight"), &[width], 0.3, 0.9);
-                self.vector(&name("post_ffw_norm.weight"), &[width], 0.3, 0.9);
-            }
-            if self.architecture.starts_with("qwen3") || self.architecture == "gemma3" {
-                self.vector(&name("attn_q_norm.weight"), &[32], 0.6, 1.9);
-                self.vector(&name("attn_k_norm.weight"), &[32], 0.6, 1.9);
+    /// Norms as wide as the residual.
+    fn norms<const N: usize>(&mut self, stems: [&str; N]) {
+        stems.into_iter().for_each(|stem| self.norm(stem, self.width));
+    }
+
+    fn norm(&mut self, stem: &str, width: usize) {
+        self.vector(&format!("{stem}.weight"), &[width], 0.6, 1.5);
+    }
+
+    fn bias(&mut self, stem: &str, shape: &[usize]) {
+        self.vector(&format!("{stem}.bias"), shape, -1.0, 1.0);
+    }
+
+    /// The four projections for the usual heads: `width / 16` of 32, which share two KV heads.
+    fn attention(&mut self) {
+        self.projections([2 * self.width, 64, 64, 2 * self.width]);
+    }
+
+    /// The same for queries, keys, values and results of these widths. One of 0 has no matrix.
+    fn projections(&mut self, [q, k, v, results]: [usize; 4]) {
+        for (stem, rows, gain) in [("attn_q", q, 1.5), ("attn_k", k, 1.0), ("attn_v", v, 1.0)] {
+            if rows > 0 {
+                self.matrix(stem, &[self.width, rows], gain);
             }
         }
-        if !self.has_experts() {
-            return self.glu(layer, "", self.hidden, &[]);
-        }
-        self.vector(&name("ffn_gate_inp.weight"), &[width, self.experts], -0.3, 0.3);
-        self.glu(layer, "_exps", self.hidden, &[self.experts]);
-        if hybrid {
-            self.vector(&name("ffn_gate_inp_shexp.weight"), &[width], -0.3, 0.3);
-            self.glu(layer, "_shexp", 96, &[]);
+        self.matrix("attn_output", &[results, self.width], 0.3);
+    }
+
+    fn qkv_biases(&mut self) {
+        for (stem, len) in [("attn_q", 2 * self.width), ("attn_k", 64), ("attn_v", 64)] {
+            self.bias(stem, &[len]);
         }
     }
 
-    fn glu(&mut self, layer: usize, suffix: &str, hidden: usize, stack: &[usize]) {
+    fn qk_norms(&mut self, size: usize) {
+        self.vector("attn_q_norm.weight", &[size], 0.6, 1.9);
+        self.vector("attn_k_norm.weight", &[size], 0.6, 1.9);
+    }
+
+    fn dense(&mut self) {
+        self.glu("", self.hidden, &[]);
+    }
+
+    /// A router that chooses three, and its experts.
+    fn experts(&mut self) {
+        self.keys([("expert_count", int(self.experts)), ("expert_used_count", int(3))]);
+        self.vector("ffn_gate_inp.weight", &[self.width, self.experts], -0.3, 0.3);
+        self.glu("_exps", self.hidden, &[self.experts]);
+    }
+
+    fn glu(&mut self, suffix: &str, hidden: usize, stack: &[usize]) {
         let (widening, narrowing) = ([self.width, hidden], [hidden, self.width]);
         for (part, shape, gain) in
             [("gate", widening, 1.0), ("up", widening, 1.0), ("down", narrowing, 0.3)]
         {
-            self.matrix(
-                &format!("blk.{layer}.ffn_{part}{suffix}"),
-                &[&shape, stack].concat(),
-                gain,
-            );
+            self.matrix(&format!("ffn_{part}{suffix}"), &[&shape, stack].concat(), gain);
         }
     }
 
     /// `gain` is the size of its output, for an input of size 1.
     fn matrix(&mut self, name: &str, shape: &[usize], gain: f32) {
+        let name = &format!("{}{name}", self.prefix);
         let (format, kind) = self.formats[self.matrices % self.formats.len()];
         self.matrices += 1;
         let data = blocks(
@@ -350,10 +333,11 @@ impl Builder {
     }
 
     fn vector(&mut self, name: &str, shape: &[usize], low: f32, high: f32) {
-        let mut random = Random::new(name);
+        let name = format!("{}{name}", self.prefix);
+        let mut random = Random::new(&name);
         let data = (0..shape.iter().product())
             .flat_map(|_: usize| random.between(low, high).to_le_bytes())
             .collect();
-        self.file.tensors.insert(name.into(), Tensor { shape: shape.into(), kind: 0, data });
+        self.file.tensors.insert(name, Tensor { shape: shape.into(), kind: 0, data });
     }
 }

@@ -6,7 +6,7 @@ use nibmul_kernels::Encoding;
 use super::{RawSlots, Work};
 use crate::grids::GridCopy;
 use crate::launch::Shape;
-use crate::matrix::CHUNK;
+use crate::matrix::{Affine, CHUNK};
 use crate::operands::{Effect, RawSource, SOURCE_THREADS};
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix};
@@ -24,7 +24,7 @@ struct Encode {
 #[repr(C)]
 struct Matmul {
     weights: u64,
-    bias: u64,
+    affine: Affine,
     input: u64,
     out: u64,
     counts: u64,
@@ -81,7 +81,7 @@ impl Gpu {
         out: u64,
     ) {
         let (block_tokens, warp_rows) = if matrix.is_float() { (8, 4) } else { (64, 16) };
-        let experts = work.experts.map_or(1, |(_, routing)| routing.experts);
+        let experts = work.expert_count();
         // Enough for an expert's usual share. The blocks of a busier one go round again.
         let token_blocks = work.output_rows().div_ceil(experts * block_tokens);
         let row_blocks = |warps: usize| matrix.rows.div_ceil(warps * warp_rows);
@@ -96,7 +96,7 @@ impl Gpu {
         let grid = self.grid(matrix.format).unwrap_or_default();
         let job = Matmul {
             weights: matrix.address,
-            bias: matrix.bias,
+            affine: matrix.affine(experts),
             input: match matrix.format.encoding() {
                 Encoding::Q8x32 => inputs.small,
                 Encoding::Q8x256 => inputs.large,

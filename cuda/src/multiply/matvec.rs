@@ -9,7 +9,7 @@ use super::{Product, RawSlots, Work};
 use crate::experts::{RawRoute, Route};
 use crate::grids::GridCopy;
 use crate::launch::Shape;
-use crate::matrix::CHUNK;
+use crate::matrix::{Affine, CHUNK};
 use crate::operands::{RawSource, SOURCE_THREADS};
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix, Region};
@@ -29,7 +29,7 @@ const MOST_AHEAD_BYTES: usize = 8 << 20;
 #[repr(C)]
 struct Operand {
     weights: u64,
-    bias: u64,
+    affine: Affine,
     format: i32,
     unit_bytes: i32,
     grid_at: i32,
@@ -98,7 +98,7 @@ fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Share
     for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
         *operand = Operand {
             weights: matrix.address,
-            bias: matrix.bias,
+            affine: matrix.affine(work.expert_count()),
             format: matrix.format_code(),
             unit_bytes: matrix.bytes_of(unit_rows) as i32,
             grid_at: gpu.grid(matrix.format).map_or(0, |grid| shared.place(grid)),

@@ -47,6 +47,11 @@ impl Work<'_> {
         self.experts.map_or(self.source.rows, |(_, routing)| routing.tokens)
     }
 
+    /// A dense matrix counts as one expert.
+    fn expert_count(&self) -> usize {
+        self.experts.map_or(1, |(_, routing)| routing.experts)
+    }
+
     fn output_rows(&self) -> usize {
         self.experts.map_or(self.source.rows, |(_, routing)| routing.choices())
     }

@@ -2,8 +2,8 @@
 //! softmax weights are rounded to halves. How the tokens are batched changes no bit.
 
 use fastrand::Rng;
-use nibmul_cuda::{Attention, AttentionInputs, KvShape, ScratchSizes};
-use nibmul_kernels::{Activation, KvHead, Pairing, Rope};
+use nibmul_cuda::{Attention, AttentionInputs, Heads, KvShape, ScratchSizes};
+use nibmul_kernels::{Activation, KvHead, LatentHead, Pairing, Rope};
 
 use crate::passes::{batches, gather, rows, scatter};
 use crate::problems::{uniform, updated};
@@ -21,6 +21,10 @@ struct Case {
     rotated: usize,
     pairing: Pairing,
     normed_and_gated: bool,
+    latent: Option<usize>,
+    has_sinks: bool,
+    /// For sparse attention, how many whole blocks each token sees.
+    top_blocks: Option<usize>,
 }
 
 struct Problem {
@@ -28,6 +32,9 @@ struct Problem {
     projected: [Vec<f32>; 3],
     rotations: Vec<f32>,
     norms: [Vec<f32>; 2],
+    sinks: Vec<f32>,
+    /// Each token's blocks, which are integers.
+    blocks: Vec<f32>,
 }
 
 impl Problem {
@@ -41,8 +48,17 @@ impl Problem {
                 Rope::fill(case.pairing, &frequencies, row % case.len, table)
             })
         };
+        let blocks_of = |row: usize| {
+            let (position, top) = (row % case.len, case.top_blocks.unwrap_or(0));
+            let mut blocks = rng.choose_multiple(0..(position + 1) / KvHead::BLOCK, top);
+            blocks.sort_unstable();
+            blocks.resize(top + 1, position / KvHead::BLOCK);
+            blocks.into_iter().map(|block| f32::from_bits(block as u32))
+        };
         Self {
             case,
+            blocks: (0..2 * case.len).flat_map(blocks_of).collect(),
+            sinks: uniform(rng, queries, 4.0),
             projected: heads.map(|heads| uniform(rng, 2 * case.len * heads * size, 2.0)),
             rotations: (0..2 * case.len).flat_map(table).collect(),
             norms: [(); 2].map(|()| uniform(rng, size, 2.0)),
@@ -54,8 +70,8 @@ impl Problem {
     }
 
     fn on_cpu(&self) -> Vec<f32> {
-        let Case { heads: [queries, keys, size], len, window, rotated, pairing, normed_and_gated } =
-            self.case;
+        let Case { heads: [queries, keys, size], len, window, rotated, pairing, .. } = self.case;
+        let Case { normed_and_gated, latent, has_sinks, top_blocks, .. } = self.case;
         let part = |kind: usize, index: usize| &self.projected[kind][index * size..][..size];
         let prepared = |kind: usize, row: usize, index: usize| {
             updated(part(kind, index), |head| {
@@ -69,23 +85,39 @@ impl Problem {
             })
         };
         let mut caches = vec![vec![0; KvHead::buffer_len(size, len)]; keys];
-        let mut out = vec![0.0; 2 * len * queries * size];
-        for (row, out) in out.chunks_mut(queries * size).enumerate() {
+        let mut gathered = caches.clone();
+        let (value_size, mut scratch) = (latent.unwrap_or(size), caches[0].clone());
+        let mut out = vec![0.0; 2 * len * queries * value_size];
+        for (row, out) in out.chunks_mut(queries * value_size).enumerate() {
             let end = row % len + 1;
             for (index, cache) in (row * keys..).zip(&mut caches) {
-                SCALAR.remember(cache, end - 1, &prepared(1, row, index), part(2, index));
+                let key = &prepared(1, row, index);
+                match latent {
+                    Some(_) => SCALAR.append_latent(cache, end - 1, key),
+                    None => SCALAR.remember(cache, end - 1, key, part(2, index)),
+                }
             }
-            let visible = end.saturating_sub(window.unwrap_or(end))..end;
-            for (head, out) in out.chunks_mut(size).enumerate() {
+            let (mut seen, mut visible) = (&caches, end.saturating_sub(window.unwrap_or(end))..end);
+            if let Some(top) = top_blocks {
+                let blocks = gather(&self.blocks, len, &[row]);
+                for (cache, gathered) in caches.iter().zip(&mut gathered) {
+                    KvHead::new(cache, size).gather(bytemuck::cast_slice(&blocks), gathered);
+                }
+                (seen, visible) =
+                    (&gathered, 0..end.min(top * KvHead::BLOCK + end % KvHead::BLOCK));
+            }
+            for (head, out) in out.chunks_mut(value_size).enumerate() {
                 let index = (row * queries + head) * if normed_and_gated { 2 } else { 1 };
-                let cache = KvHead::new(&caches[head / (queries / keys)], size);
-                SCALAR.attend(
-                    cache,
-                    &prepared(0, row, index),
-                    std::slice::from_ref(&visible),
-                    self.scale(),
-                    out,
-                );
+                let cache = &seen[head / (queries / keys)];
+                let (query, visible) = (&prepared(0, row, index), std::slice::from_ref(&visible));
+                let sink = if has_sinks { self.sinks[head] } else { f32::NEG_INFINITY };
+                if latent.is_some() {
+                    let head = LatentHead::new(cache, size, value_size);
+                    SCALAR.attend_latent(head, query, visible, self.scale(), &mut scratch, out);
+                } else {
+                    let head = KvHead::new(cache, size);
+                    SCALAR.attend_with_sinks(head, query, visible, self.scale(), &[sink], out);
+                }
                 if normed_and_gated {
                     SCALAR.gate(Activation::Sigmoid, part(0, index + 1), out);
                 }
@@ -98,19 +130,25 @@ impl Problem {
         let Case { heads: [query_heads, kv_heads, size], len, window, rotated, pairing, .. } =
             self.case;
         let positions = window.map_or(len, |window| window + LONGEST_SPAN);
-        let shape = KvShape { query_heads, kv_heads, size, positions };
+        let (latent, width) = (self.case.latent, query_heads * self.case.latent.unwrap_or(size));
+        let shape = KvShape { query_heads, kv_heads, size, latent, positions };
         let attention = Attention {
             shape,
             cache: rig.put(&vec![0u8; 2 * shape.cache_bytes()]),
             scale: self.scale(),
             window,
-            norms: self
-                .case
-                .normed_and_gated
-                .then(|| self.norms.each_ref().map(|norm| rig.put(norm))),
-            epsilon: EPSILON,
-            rotated,
-            pairing,
+            heads: Heads {
+                norms: self
+                    .case
+                    .normed_and_gated
+                    .then(|| self.norms.each_ref().map(|norm| rig.put(norm))),
+                epsilon: EPSILON,
+                rotated,
+                pairing,
+            },
+            norms_values: false,
+            temperature: None,
+            sinks: self.case.has_sinks.then(|| rig.put(&self.sinks)),
             gated: self.case.normed_and_gated,
         };
         let scratch = rig.scratch(ScratchSizes {
@@ -118,18 +156,19 @@ impl Problem {
             attention: &[shape],
             ..Default::default()
         });
-        let mut all = vec![f32::NAN; 2 * len * query_heads * size];
+        let mut all = vec![f32::NAN; 2 * len * width];
         for spans in batches(rng, len, LONGEST_SPAN) {
             let rows = rows(&spans, len);
+            let mut put = |values: &Vec<f32>| rig.put(&gather(values, len, &rows));
+            let [queries, keys, values] = self.projected.each_ref().map(&mut put);
             let inputs = AttentionInputs {
-                projected: self
-                    .projected
-                    .each_ref()
-                    .map(|values| rig.put(&gather(values, len, &rows))),
-                rotations: rig.put(&gather(&self.rotations, len, &rows)),
+                queries,
+                keys: Some(keys),
+                values: latent.is_none().then_some(values),
+                blocks: self.case.top_blocks.map(|top| (put(&self.blocks), top)),
+                rotations: put(&self.rotations),
             };
-            let (spans_on_gpu, out) =
-                (rig.put(&spans), rig.poison(rows.len() * query_heads * size));
+            let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(rows.len() * width));
             rig.0.attend(&scratch, &attention, (&spans, spans_on_gpu), &inputs, out);
             scatter(&mut all, &rows, &rig.get(out));
         }
@@ -152,6 +191,9 @@ const PLAIN: Case = Case {
     rotated: 64,
     pairing: Pairing::Adjacent,
     normed_and_gated: false,
+    latent: None,
+    has_sinks: false,
+    top_blocks: None,
 };
 
 #[test]
@@ -176,7 +218,7 @@ fn large_heads_have_norms_gates_and_partial_rope() {
 #[ignore = "needs a CUDA driver"]
 fn a_window_wraps_its_ring() {
     check(Case { heads: [3, 1, 128], len: 400, window: Some(150), rotated: 0, ..PLAIN });
-    check(Case { len: 300, window: Some(5), ..PLAIN });
+    check(Case { len: 300, window: Some(5), has_sinks: true, ..PLAIN });
 }
 
 #[test]
@@ -184,4 +226,24 @@ fn a_window_wraps_its_ring() {
 fn odd_sizes_and_groups_fit() {
     check(Case { heads: [20, 1, 48], len: 135, rotated: 24, ..PLAIN });
     check(Case { heads: [3, 3, 16], rotated: 16, pairing: Pairing::Halves, ..PLAIN });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn the_widest_heads_take_two_slices() {
+    check(Case { heads: [2, 1, 512], len: 140, normed_and_gated: true, has_sinks: true, ..PLAIN });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_latent_cache_has_its_values_in_its_keys() {
+    check(Case { heads: [3, 1, 576], len: 140, latent: Some(512), ..PLAIN });
+    check(Case { heads: [20, 1, 80], rotated: 32, latent: Some(48), ..PLAIN });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn sparse_attention_sees_only_its_blocks() {
+    check(Case { heads: [3, 1, 64], len: 170, top_blocks: Some(35), ..PLAIN });
+    check(Case { heads: [40, 2, 32], len: 30, rotated: 32, top_blocks: Some(2), ..PLAIN });
 }

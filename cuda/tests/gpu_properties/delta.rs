@@ -16,9 +16,9 @@ const EPSILON: f32 = 1e-6;
 struct Problem {
     shape: DeltaShape,
     tiled: bool,
-    /// Channels, gates, steps and rates.
+    /// Channels, gates, alphas and betas.
     projected: [Vec<f32>; 4],
-    /// Taps, decay rates, step biases and the norm.
+    /// Taps, decay rates, biases of alpha and the norm.
     vectors: [Vec<f32>; 4],
 }
 
@@ -35,7 +35,7 @@ impl Problem {
 
     fn on_cpu(&self) -> Vec<f32> {
         let DeltaShape { key_heads, value_heads, size } = self.shape;
-        let ([_, gates, steps, rates], [taps, decay_rates, biases, norm]) =
+        let ([_, gates, alphas, betas], [taps, decay_rates, biases, norm]) =
             (&self.projected, &self.vectors);
         let (mut history, mut states, mut out) = (vec![], vec![], vec![]);
         for row in 0..2 * LEN {
@@ -56,8 +56,8 @@ impl Problem {
                 let [query, key, value] = [key_head, key_heads + key_head, 2 * key_heads + head]
                     .map(|at| &channels[at * size..][..size]);
                 let (at, mut value) = (row * value_heads + head, value.to_vec());
-                let decay = exp(decay_rates[head] * exp(steps[at] + biases[head]).ln_1p());
-                SCALAR.delta_step(state, [query, key], &mut value, decay, sigmoid(rates[at]));
+                let decay = exp(decay_rates[head] * exp(alphas[at] + biases[head]).ln_1p());
+                SCALAR.delta_step(state, [query, key], &mut value, decay, sigmoid(betas[at]));
                 SCALAR.rms_norm(&mut value, norm, EPSILON);
                 SCALAR.gate(Activation::Silu, &gates[at * size..][..size], &mut value);
                 out.extend(value);
@@ -68,7 +68,7 @@ impl Problem {
 
     fn on_gpu(&self, rig: &mut Rig, rng: &mut Rng) -> Vec<f32> {
         let (shape, stride) = (self.shape, self.shape.state_words() + 64);
-        let [taps, decay_rates, step_biases, norm] =
+        let [taps, decay_rates, alpha_biases, norm] =
             self.vectors.each_ref().map(|values| rig.put(values));
         let states = rig.put(&vec![0f32; stride + shape.state_words()]);
         let net = DeltaNet {
@@ -78,9 +78,10 @@ impl Problem {
             tiled: self.tiled,
             taps,
             decay_rates,
-            step_biases,
+            alpha_biases,
             norm,
             epsilon: EPSILON,
+            gate: Activation::Silu,
         };
         let mut all = vec![f32::NAN; self.projected[1].len()];
         for spans in batches(rng, LEN, LEN) {
@@ -88,7 +89,7 @@ impl Problem {
             let inputs =
                 self.projected.each_ref().map(|values| rig.put(&gather(values, LEN, &rows)));
             let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(inputs[1].bytes() / 4));
-            rig.0.recur(&net, (&spans, spans_on_gpu), inputs, out);
+            rig.0.delta_net(&net, (&spans, spans_on_gpu), inputs, out);
             scatter(&mut all, &rows, &rig.get(out));
         }
         all

@@ -3,9 +3,9 @@
 //! They need a driver, real or emulated, so they run only with `--ignored`.
 
 mod attention;
-
 mod delta;
 mod experts;
+mod indexer;
 mod passes;
 #[allow(dead_code, reason = "the CPU's tests use the rest")]
 #[path = "../../../kernels/tests/properties/problems.rs"]

@@ -107,7 +107,7 @@ proptest! {
                 let (weights, bias) = (Weights::random(rng, format, rows, 256), uniform(rng, rows, 1.0));
                 let mut expected = store(rig, &x, None, &weights);
                 expected.chunks_mut(rows).for_each(|token| SCALAR.add_scaled(token, 1.0, &bias));
-                (rig.matrix(&weights).with_bias(rig.put(&bias)), expected)
+                (rig.matrix(&weights).with(None, Some(rig.put(&bias))), expected)
             });
             let scratch = rig.scratch(ScratchSizes { tokens, columns: 256, ..Default::default() });
             let source = Source { values: rig.put(&x), rows: tokens, columns: 256, norm: None };

@@ -1,36 +1,33 @@
 //! Attention, one query and one piece at a time.
 
-use std::ops::Range;
-
 use half::f16;
 
 use super::vector::exponentiate;
 use crate::KvHead;
-use crate::attention::{KEY_TILE, PIECE, Partial, pieces, within_piece};
+use crate::attention::{Cache, KEY_TILE, Keys, PIECE, Queries, pieces, within_piece};
 
-pub fn attend(
-    head: KvHead<'_>,
-    queries: &[f32],
-    visible: &[Range<usize>],
-    scale: f32,
-    out: &mut [f32],
-) {
-    let size = head.size;
-    for ((query, visible), out) in queries.chunks(size).zip(visible).zip(out.chunks_mut(size)) {
-        let mut softmax = Partial::EMPTY;
+pub fn attend(cache: Cache<'_>, queries: Queries<'_>, out: &mut [f32]) {
+    let Cache { size, value_size, .. } = cache;
+    for (index, out) in out.chunks_mut(value_size).enumerate() {
+        let (query, visible) = (&queries.values[index * size..][..size], &queries.visible[index]);
+        let mut softmax = queries.start(index);
         for piece in pieces(visible) {
-            let (keys, values) = head.piece(piece);
+            let (rows, seen) = (&cache.rows[cache.piece(piece)], within_piece(visible, piece));
             let mut weights = [f32::NEG_INFINITY; PIECE];
-            for position in within_piece(visible, piece) {
-                let tile = &keys[position / KEY_TILE * KEY_TILE * size..];
-                let key = tile[position % KEY_TILE..].iter().step_by(KEY_TILE);
-                weights[position] = scale * dot(query, key);
+            for position in seen.clone() {
+                let key = match cache.keys {
+                    Keys::Tiles(tiles) => {
+                        let tile = cache.piece(piece).start + position / KEY_TILE * KEY_TILE * size;
+                        tiles[tile + position % KEY_TILE..].iter().step_by(KEY_TILE)
+                    }
+                    Keys::InRows { .. } => rows[position * size..].iter().step_by(1),
+                };
+                weights[position] = queries.scale * dot(query, key);
             }
             let partial = exponentiate(&mut weights);
-            let seen = within_piece(visible, piece);
             let mut mixed = [0.0; KvHead::MAX_SIZE];
-            for (dimension, mixed) in mixed[..size].iter_mut().enumerate() {
-                let column = values[seen.start * size + dimension..].iter().step_by(size);
+            for (dimension, mixed) in (size - value_size..size).zip(&mut mixed) {
+                let column = rows[seen.start * size + dimension..].iter().step_by(size);
                 *mixed = dot(&weights[seen.clone()], column);
             }
             softmax.merge(out, partial, &mixed);

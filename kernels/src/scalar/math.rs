@@ -60,6 +60,18 @@ pub fn gelu(x: f32) -> f32 {
     x / (1.0 + exp(0.0 - x * (x * x).mul_add(GELU_CUBIC[0], GELU_CUBIC[1])))
 }
 
+/// The limit and the slope of [`Activation::ClampedSwiglu`](crate::Activation::ClampedSwiglu).
+pub const SWIGLU_LIMIT: f32 = 7.0;
+pub const SWIGLU_SLOPE: f32 = 1.702;
+
+#[inline(always)]
+pub fn clamped_swiglu(gate: f32, value: f32) -> f32 {
+    // Unlike `min`, `clamp` keeps a NaN.
+    let gate = gate.clamp(f32::NEG_INFINITY, SWIGLU_LIMIT);
+    let value = value.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1.0;
+    value * (gate / (1.0 + exp(0.0 - gate * SWIGLU_SLOPE)))
+}
+
 /// The weight of a score that is `-x` below the largest.
 #[inline(always)]
 pub fn softmax_weight(x: f32) -> f32 {

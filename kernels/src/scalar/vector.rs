@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::math::{SUM_LANES, fold_lanes, gelu, sigmoid, silu, softmax_weight};
+use super::math::{SUM_LANES, clamped_swiglu, fold_lanes, gelu, sigmoid, silu, softmax_weight};
 use crate::attention::Partial;
 use crate::{Activation, Rope};
 
@@ -39,9 +39,18 @@ pub fn gate(activation: Activation, gates: &[f32], values: &mut [f32]) {
             Activation::Silu => *value * silu(gate),
             Activation::Sigmoid => *value * sigmoid(gate),
             Activation::Gelu => *value * gelu(gate),
+            Activation::ClampedSwiglu => clamped_swiglu(gate, *value),
             Activation::Relu if gate <= 0.0 => 0.0,
             Activation::Relu => *value * gate,
         };
+    }
+}
+
+/// `tanh(x)` is `2 * sigmoid(2 * x) - 1`.
+#[inline(always)]
+pub fn soft_cap(values: &mut [f32], cap: f32) {
+    for value in values {
+        *value = sigmoid(*value * (2.0 / cap)).mul_add(2.0 * cap, -cap);
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::Simd;
 use super::vector::exponentiate;
 use crate::KvHead;
-use crate::attention::{KEY_TILE, PIECE, Partial, pieces, within_piece};
+use crate::attention::{Cache, KEY_TILE, Keys, PIECE, Partial, Queries, pieces, within_piece};
 use crate::scalar::math::SUM_LANES;
 
 /// The most queries in a tile.
@@ -18,38 +18,45 @@ const TILE: usize = 6;
 struct Piece<'a> {
     index: usize,
     keys: &'a [u16],
+    /// A row of `size` for each position, which ends with its value.
     values: &'a [u16],
     /// The next piece's keys, to fetch while this one's values are mixed.
     next_keys: &'a [u16],
     size: usize,
+    value_size: usize,
     scale: f32,
-    weights: [[f32; PIECE]; TILE],
-    mixed: [[f32; KvHead::MAX_SIZE]; TILE],
+    weights: &'a mut [[f32; PIECE]; TILE],
+    mixed: &'a mut [[f32; KvHead::MAX_SIZE]; TILE],
 }
 
 #[inline(always)]
-pub fn attend<S: Simd>(
-    s: S,
-    head: KvHead<'_>,
-    queries: &[f32],
-    visible: &[Range<usize>],
-    scale: f32,
-    out: &mut [f32],
-) {
-    let size = head.size;
-    let (weights, mixed) = ([[0.0; _]; _], [[0.0; _]; _]);
-    let mut piece =
-        Piece { index: 0, keys: &[], values: &[], next_keys: &[], size, scale, weights, mixed };
+pub fn attend<S: Simd>(s: S, mut cache: Cache<'_>, queries: Queries<'_>, out: &mut [f32]) {
+    let Cache { size, value_size, rows, .. } = cache;
+    let (weights, mixed) = (&mut [[0.0; _]; _], &mut [[0.0; _]; _]);
     let mut softmaxes = [Partial::EMPTY; KvHead::MAX_QUERIES];
-    for index in pieces(&span(visible)) {
-        (piece.index, (piece.keys, piece.values)) = (index, head.piece(index));
-        piece.next_keys = head.piece(index + 1).0;
+    for query in 0..queries.visible.len() {
+        softmaxes[query] = queries.start(query);
+    }
+    let Queries { values: queries, visible, scale, .. } = queries;
+    let positions = span(visible);
+    for index in pieces(&positions) {
+        let (own, next) = (cache.piece(index), cache.piece(index + 1));
+        let values = &rows[own.clone()];
+        let (keys, next_keys) = match &mut cache.keys {
+            Keys::Tiles(tiles) => (&tiles[own], &tiles[next]),
+            Keys::InRows { tiles } => {
+                transpose(s, values, widen(&within_piece(&positions, index), KEY_TILE), tiles);
+                (&**tiles, &rows[next])
+            }
+        };
+        let mut piece =
+            Piece { index, keys, values, next_keys, size, value_size, scale, weights, mixed };
         let mut first = 0;
         // Each shape keeps 8 or 12 sums in 16 registers, and twice as many in 32.
         macro_rules! tiles_of {
             ($count:literal, $narrow:literal, $wide:literal) => {
                 while let Some(visible) = visible[first..].first_chunk::<$count>() {
-                    let (queries, out) = (&queries[first * size..], &mut out[first * size..]);
+                    let (queries, out) = (&queries[first * size..], &mut out[first * value_size..]);
                     let softmaxes = &mut softmaxes[first..];
                     if S::REGISTERS >= 32 {
                         piece.tile::<S, $count, $wide>(s, queries, visible, softmaxes, out);
@@ -65,8 +72,27 @@ pub fn attend<S: Simd>(
         tiles_of!(2, 4, 4);
         tiles_of!(1, 4, 4);
     }
-    for (softmax, out) in softmaxes.iter().zip(out.chunks_exact_mut(size)) {
+    for (softmax, out) in softmaxes.iter().zip(out.chunks_exact_mut(value_size)) {
         softmax.normalize(out);
+    }
+}
+
+/// Turns some `positions` of one piece's `rows` into tiles of keys.
+#[inline(always)]
+fn transpose<S: Simd>(s: S, rows: &[u16], positions: Range<usize>, tiles: &mut [u16]) {
+    let size = rows.len() / PIECE;
+    for first in positions.step_by(S::LANES) {
+        let rows = &rows[first * size..][..S::LANES * size];
+        let tile = &mut tiles[first / KEY_TILE * KEY_TILE * size + first % KEY_TILE..];
+        for eighth in 0..size / 8 {
+            // SAFETY: `rows` has `size` halves for each lane, and these eight are among them.
+            let pairs = unsafe { s.load_transposed(rows[8 * eighth..].as_ptr().cast(), 2 * size) };
+            for pair in 0..4 {
+                let out = &mut tile[(8 * eighth + 2 * pair) * KEY_TILE..];
+                s.store_f16(out, s.widen_f16(pairs[pair]));
+                s.store_f16(&mut out[KEY_TILE..], s.widen_f16(s.shift_right(pairs[pair], 16)));
+            }
+        }
     }
 }
 
@@ -121,16 +147,16 @@ impl Piece<'_> {
             weights[summed.end..positions.end.max(summed.end)].fill(0.0);
             partials[q] = exponentiate(s, &mut weights[summed]);
         }
-        let wide = self.size - self.size % (W * S::LANES);
+        let wide = self.value_size - self.value_size % (W * S::LANES);
         for first in (0..wide).step_by(W * S::LANES) {
             self.mix::<S, Q, W>(s, positions.clone(), first);
         }
-        for first in (wide..self.size).step_by(S::LANES) {
+        for first in (wide..self.value_size).step_by(S::LANES) {
             self.mix::<S, Q, 1>(s, positions.clone(), first);
         }
         for q in 0..Q {
             if !seen[q].is_empty() {
-                let out = &mut out[q * self.size..][..self.size];
+                let out = &mut out[q * self.value_size..][..self.value_size];
                 softmaxes[q].merge(out, partials[q], &self.mixed[q]);
             }
         }
@@ -185,14 +211,14 @@ impl Piece<'_> {
         positions: Range<usize>,
         first: usize,
     ) {
-        let size = self.size;
-        assert!(positions.end <= PIECE && first <= size && W * S::LANES <= size - first);
+        let (size, start) = (self.size, self.size - self.value_size + first);
+        assert!(positions.end <= PIECE && start <= size && W * S::LANES <= size - start);
         let next_keys = self.next_keys[first * PIECE..].as_ptr();
         let rows = self.values[positions.start * size..].chunks_exact(size);
         let mut sums = [[s.splat(0.0); W]; Q];
         for (position, row) in positions.zip(rows) {
             fetch::<S, W>(s, next_keys.wrapping_add(position * W * S::LANES));
-            let row = &row[first..][..W * S::LANES];
+            let row = &row[start..][..W * S::LANES];
             let mut values = [s.splat(0.0); W];
             for w in 0..W {
                 values[w] = s.load_f16(bytemuck::cast_slice(&row[w * S::LANES..]));

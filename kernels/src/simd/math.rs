@@ -2,7 +2,8 @@
 
 use super::Simd;
 use crate::scalar::math::{
-    EXP_LIMIT, EXP_SERIES, GELU_CUBIC, LN_2, ROUNDER, SOFTMAX_FLOOR, SUM_LANES,
+    EXP_LIMIT, EXP_SERIES, GELU_CUBIC, LN_2, ROUNDER, SOFTMAX_FLOOR, SUM_LANES, SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
 };
 
 #[inline(always)]
@@ -33,6 +34,13 @@ pub fn logistic<S: Simd>(s: S, numerator: S::Float, x: S::Float) -> S::Float {
 pub fn gelu<S: Simd>(s: S, x: S::Float) -> S::Float {
     let slope = s.fma(s.mul(x, x), s.splat(GELU_CUBIC[0]), s.splat(GELU_CUBIC[1]));
     logistic(s, x, s.mul(x, slope))
+}
+
+#[inline(always)]
+pub fn clamped_swiglu<S: Simd>(s: S, gate: S::Float, value: S::Float) -> S::Float {
+    let gate = s.min(s.splat(SWIGLU_LIMIT), gate);
+    let value = s.min(s.splat(SWIGLU_LIMIT), s.max(s.splat(-SWIGLU_LIMIT), value));
+    s.mul(s.add(value, s.splat(1.0)), logistic(s, gate, s.mul(gate, s.splat(SWIGLU_SLOPE))))
 }
 
 /// `x` is never positive, and what lies below the floor is discarded, so it needs no clamp.

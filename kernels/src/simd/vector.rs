@@ -1,7 +1,7 @@
 //! Operations on one vector.
 
 use super::Simd;
-use super::math::{Sum, gelu, logistic, softmax_weight};
+use super::math::{Sum, clamped_swiglu, gelu, logistic, softmax_weight};
 use crate::attention::Partial;
 use crate::scalar::math::SUM_LANES;
 use crate::scalar::vector as scalar;
@@ -53,11 +53,22 @@ pub fn gate<S: Simd>(s: S, activation: Activation, gates: &[f32], values: &mut [
         Activation::Silu => update!(s, values, gates, |x, g| s.mul(x, logistic(s, g, g))),
         Activation::Sigmoid => update!(s, values, gates, |x, g| s.mul(x, logistic(s, one, g))),
         Activation::Gelu => update!(s, values, gates, |x, g| s.mul(x, gelu(s, g))),
+        Activation::ClampedSwiglu => update!(s, values, gates, |x, g| clamped_swiglu(s, g, x)),
         Activation::Relu => {
             update!(s, values, gates, |x, g| s.zero_if_at_most(g, zero, s.mul(x, g)))
         }
     };
     scalar::gate(activation, rest.1, rest.0);
+}
+
+#[inline(always)]
+pub fn soft_cap<S: Simd>(s: S, values: &mut [f32], cap: f32) {
+    let mut registers = values.chunks_exact_mut(S::LANES);
+    for values in &mut registers {
+        let sigmoid = logistic(s, s.splat(1.0), s.mul(s.load(values), s.splat(2.0 / cap)));
+        s.store(values, s.fma(sigmoid, s.splat(2.0 * cap), s.splat(-cap)));
+    }
+    scalar::soft_cap(registers.into_remainder(), cap);
 }
 
 #[inline(always)]

@@ -1,6 +1,6 @@
 use fastrand::Rng;
 use half::f16;
-use nibmul_kernels::{Kernels, KvHead};
+use nibmul_kernels::{Kernels, KvHead, LatentHead};
 use proptest::prelude::*;
 
 use crate::problems::{assert_close, dot, same_everywhere, seeded, uniform};
@@ -12,16 +12,17 @@ proptest! {
     #[test]
     fn attention(
         seed: u64,
-        size in prop::sample::select(vec![16, 64, 80, 128, 256]),
+        size in prop::sample::select(vec![16, 64, 80, 128, 256, 512]),
         first in prop::sample::select(vec![0, 9, 250, 505, 700]),
         count in 1..16usize,
         window in prop::sample::select(vec![1, 3, 40, 270, 1000]),
         scale in prop::sample::select(vec![0.1, 8.0]),
+        has_sinks: bool,
     ) {
         let rng = &mut Rng::with_seed(seed);
         let end = first + count;
         let (keys, values) = (uniform(rng, end * size, 2.0), uniform(rng, end * size, 2.0));
-        let queries = uniform(rng, count * size, 2.0);
+        let (queries, sinks) = (uniform(rng, count * size, 2.0), uniform(rng, count, 30.0 * scale));
         let visible: Vec<_> = (first + 1..=end).map(|end| end.saturating_sub(window)..end).collect();
         let actual = same_everywhere(|kernels| {
             let mut buffer = vec![0; KvHead::buffer_len(size, end.min(window + count))];
@@ -29,14 +30,19 @@ proptest! {
                 kernels.remember(&mut buffer, position, key, value);
             }
             let mut out = vec![f32::NAN; queries.len()];
-            kernels.attend(KvHead::new(&buffer, size), &queries, &visible, scale, &mut out);
+            let head = KvHead::new(&buffer, size);
+            match has_sinks {
+                true => kernels.attend_with_sinks(head, &queries, &visible, scale, &sinks, &mut out),
+                false => kernels.attend(head, &queries, &visible, scale, &mut out),
+            }
             out
         });
 
         let rounded = |floats: &[f32]| -> Vec<f32> { floats.iter().map(|&x| f16::from_f32(x).to_f32()).collect() };
         let (keys, values) = (rounded(&keys), rounded(&values));
-        for ((query, visible), actual) in queries.chunks(size).zip(visible).zip(actual.chunks(size)) {
-            let scores: Vec<_> = visible.clone().map(|p| f64::from(scale) * dot(query, &keys[p * size..])).collect();
+        for (((query, visible), actual), sink) in queries.chunks(size).zip(visible).zip(actual.chunks(size)).zip(sinks) {
+            let mut scores: Vec<_> = visible.clone().map(|p| f64::from(scale) * dot(query, &keys[p * size..])).collect();
+            scores.extend(has_sinks.then_some(f64::from(sink)));
             let max = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - max).exp()).collect();
             let (sum, mut expected) = (weights.iter().sum::<f64>(), vec![0.0; size]);
@@ -47,6 +53,53 @@ proptest! {
             }
             assert_close(actual, |i| expected[i], 1e-4 * f64::from(scale));
         }
+    }
+
+    /// An ordinary head whose values are its keys has the latent values at the end of each result.
+    #[test]
+    fn a_latent_head_is_an_ordinary_one_without_the_copy(
+        seed: u64,
+        (size, value_size) in prop::sample::select(vec![(16, 16), (48, 32), (144, 80), (512, 448)]),
+        first in prop::sample::select(vec![0usize, 9, 250, 505]),
+        count in 1..16usize,
+        window in prop::sample::select(vec![40, 1000]),
+    ) {
+        let (rng, end) = (&mut Rng::with_seed(seed), first + count);
+        let (keys, queries) = (uniform(rng, end * size, 2.0), uniform(rng, count * size, 2.0));
+        let visible: Vec<_> = (first + 1..=end).map(|end| end.saturating_sub(window)..end).collect();
+        let actual = same_everywhere(|kernels| {
+            let mut buffer = vec![0; LatentHead::buffer_len(size, end.min(window + count))];
+            keys.chunks(size).enumerate().for_each(|(at, key)| kernels.append_latent(&mut buffer, at, key));
+            let (mut scratch, mut out) = (vec![u16::MAX; LatentHead::buffer_len(size, 1)], vec![f32::NAN; count * value_size]);
+            kernels.attend_latent(LatentHead::new(&buffer, size, value_size), &queries, &visible, 0.1, &mut scratch, &mut out);
+            out
+        });
+
+        let (kernels, mut buffer) = (Kernels::best(), vec![0; KvHead::buffer_len(size, end)]);
+        keys.chunks(size).enumerate().for_each(|(at, key)| kernels.remember(&mut buffer, at, key, key));
+        let mut whole = vec![0.0; count * size];
+        kernels.attend(KvHead::new(&buffer, size), &queries, &visible, 0.1, &mut whole);
+        let expected: Vec<_> = whole.chunks(size).flat_map(|result| &result[size - value_size..]).copied().collect();
+        prop_assert_eq!(actual, expected);
+    }
+
+    #[test]
+    fn gathering_blocks_is_appending_their_positions(seed: u64, count in 0..70usize) {
+        let (rng, size) = (&mut Rng::with_seed(seed), 48);
+        let rows = [(); 2].map(|()| uniform(rng, 400 * size, 2.0));
+        let filled = |positions: Vec<usize>| {
+            let mut buffer = vec![0; KvHead::buffer_len(size, 400)];
+            for (to, from) in positions.into_iter().enumerate() {
+                let [key, value] = rows.each_ref().map(|rows| &rows[from * size..][..size]);
+                Kernels::best().remember(&mut buffer, to, key, value);
+            }
+            buffer
+        };
+        let blocks: Vec<_> = (0..count).map(|_| rng.u32(..100)).collect();
+        let mut gathered = filled(vec![]);
+        KvHead::new(&filled((0..400).collect()), size).gather(&blocks, &mut gathered);
+        let positions = blocks.iter().flat_map(|&block| 4 * block as usize..4 * block as usize + 4);
+        prop_assert!(gathered == filled(positions.collect()));
     }
 }
 

@@ -54,6 +54,25 @@ proptest! {
     }
 
     #[test]
+    fn clamped_swiglu(seed: u64, len in 1..70usize) {
+        let rng = &mut Rng::with_seed(seed);
+        let (x, gates) = (uniform(rng, len, 12.0), uniform(rng, len, 12.0));
+        let actual = same_everywhere(|k| updated(&x, |x| k.gate(Activation::ClampedSwiglu, &gates, x)));
+        let expected = |i: usize| {
+            let gate = f64::from(gates[i]).min(7.0);
+            (f64::from(x[i]).clamp(-7.0, 7.0) + 1.0) * gate / (1.0 + (-1.702 * gate).exp())
+        };
+        assert_close(&actual, expected, 1e-6);
+    }
+
+    #[test]
+    fn soft_cap(seed: u64, len in 1..70usize) {
+        let x = uniform(&mut Rng::with_seed(seed), len, 200.0);
+        let actual = same_everywhere(|k| updated(&x, |x| k.soft_cap(x, 30.0)));
+        assert_close(&actual, |i| 30.0 * (f64::from(x[i]) / 30.0).tanh(), 1e-5);
+    }
+
+    #[test]
     fn softmax(seed: u64, len in 1..200usize, limit in 0.0..70f32) {
         let x = uniform(&mut Rng::with_seed(seed), len, limit);
         let actual = same_everywhere(|k| updated(&x, |x| k.softmax(x)));

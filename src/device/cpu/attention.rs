@@ -1,16 +1,50 @@
 //! Grouped-query attention (GQA), shared between threads by KV head and by runs of tokens. The
 //! kernel is flash attention: it keeps an online softmax, and never stores all the scores.
 
-use nibmul_kernels::{Activation, Grid, KvHead, Rope};
+use std::ops::Range;
+
+use nibmul_kernels::{Activation, Grid, Kernels, KvHead, LatentHead};
 
 use super::buffers::View;
 use super::cores::Cores;
+use super::heads::HeadPreparer;
 use crate::device::Batch;
-use crate::program::Attention;
-use crate::sys::Buffer;
+use crate::program::{Attention, AttentionOp, Indexer, Program};
+use crate::sys::{Arena, Buffer};
 
-/// The floats that one thread needs for its queries, and for as many results.
-pub(super) const TILE_LEN: usize = 2 * KvHead::MAX_QUERIES * KvHead::MAX_SIZE;
+/// What one thread works in.
+pub(super) struct Tile {
+    /// Its queries, and as many results.
+    floats: Buffer<f32>,
+    /// The positions that sparse attention gathers, or the keys that latent attention transposes.
+    halves: Buffer<u16>,
+}
+
+impl Tile {
+    pub fn new(arena: &mut Arena, program: &Program, context: usize) -> Self {
+        let largest = |len: &dyn Fn(&AttentionOp) -> usize| {
+            program.attention_ops().map(len).max().unwrap_or(0)
+        };
+        let halves = |op: &AttentionOp| match (op.blocks, op.attention.head_size) {
+            (Some(blocks), size) => {
+                KvHead::buffer_len(size, context.min(blocks.width * Indexer::BLOCK))
+            }
+            (None, size) => op.attention.latent.map_or(0, |_| LatentHead::buffer_len(size, 1)),
+        };
+        Self {
+            floats: arena.take(2 * KvHead::MAX_QUERIES * largest(&|op| op.attention.head_size)),
+            halves: arena.take(largest(&halves)),
+        }
+    }
+}
+
+/// The halves in one KV head's cache.
+pub(super) fn head_len(attention: &Attention, positions: usize) -> usize {
+    match attention.latent {
+        Some(_) => LatentHead::buffer_len(attention.head_size, positions),
+        None => KvHead::buffer_len(attention.head_size, positions),
+    }
+}
 
 /// Some query heads that share a KV head, for a run of one sequence's tokens.
 struct Task<'a> {
@@ -21,58 +55,83 @@ struct Task<'a> {
     out: Grid<'a>,
 }
 
-pub(super) struct Inputs<'a> {
+/// The batch, and each token's table for this layer's RoPE if it has one.
+#[derive(Clone, Copy)]
+pub(super) struct Positions<'a> {
     pub batch: Batch<'a>,
-    pub qkv: [View<'a>; 3],
-    /// Each token's table for this layer's RoPE, if it has one.
     pub rotations: &'a [f32],
 }
 
 impl Cores {
-    /// Appends the batch's keys and values to one layer's `caches`, and attends to them.
-    pub fn attend(
+    /// Appends the batch's keys and any values to one layer's `caches`.
+    pub fn append_kv(
         &mut self,
         attention: &Attention,
-        Inputs { batch, qkv: [queries, keys, values], rotations }: Inputs<'_>,
+        Positions { batch, rotations }: Positions<'_>,
+        (keys, values): (View<'_>, Option<View<'_>>),
         caches: &mut [Buffer<u16>],
-        tiles: &mut [f32],
-        out: &mut [f32],
     ) {
         let Self { kernels, weights, pool } = self;
-        let &Attention { heads, kv_heads, head_size: size, qk_norm, rope, .. } = attention;
-        let head_len = caches[0].len() / kv_heads;
-        let query_norm = qk_norm.map(|norm| (weights.vector(norm.query), norm.epsilon));
-        let key_norm = qk_norm.map(|norm| (weights.vector(norm.key), norm.epsilon));
-        let norm_and_rotate = |norm, token: usize, raw: &[f32], head: &mut [f32]| {
-            head.copy_from_slice(raw);
-            if let Some((weight, epsilon)) = norm {
-                kernels.rms_norm(head, weight, epsilon);
-            }
-            if let Some(rope) = rope {
-                let table = &rotations[token * rope.table_len()..][..rope.table_len()];
-                kernels.rotate(Rope::new(rope.pairing, table), head);
-            }
-        };
+        let &Attention { kv_heads, head_size: size, qk_norm, rope, .. } = attention;
+        let norm = qk_norm.map(|norm| (weights.vector(norm.key), norm.epsilon));
+        let preparer = HeadPreparer { kernels: *kernels, norm, rope, rotations };
+        let value_norm = qk_norm.filter(|norm| norm.values);
 
         for (span, tokens) in batch.span_rows() {
             let append = |(head, buffer): (usize, &mut [u16])| {
-                let key = &mut [0.0; KvHead::MAX_SIZE][..size];
+                let [key, normed] = &mut [[0.0; LatentHead::MAX_SIZE]; 2];
+                let (key, normed) = (&mut key[..size], &mut normed[..size]);
                 for (token, position) in tokens.clone().zip(span.position..) {
-                    norm_and_rotate(key_norm, token, keys.part(token, head, size), key);
-                    kernels.remember(buffer, position, key, values.part(token, head, size));
+                    preparer.prepare(token, keys.part(token, head, size), key);
+                    match (values.map(|values| values.part(token, head, size)), value_norm) {
+                        (None, _) => kernels.append_latent(buffer, position, key),
+                        (Some(value), None) => kernels.remember(buffer, position, key, value),
+                        (Some(value), Some(norm)) => {
+                            normed.copy_from_slice(value);
+                            kernels.rms_norm(
+                                normed,
+                                &[1.0; KvHead::MAX_SIZE][..size],
+                                norm.epsilon,
+                            );
+                            kernels.remember(buffer, position, key, normed);
+                        }
+                    }
                 }
             };
-            let buffers = caches[span.sequence].chunks_mut(head_len).enumerate();
+            let cache = &mut caches[span.sequence];
+            let head_len = cache.len() / kv_heads;
+            let buffers = cache.chunks_mut(head_len).enumerate();
             if span.tokens == 1 { buffers.for_each(append) } else { pool.for_each(buffers, append) }
         }
+    }
 
-        let threads = pool.threads().div_ceil(batch.spans.len());
-        let mut out = Grid::new(out, heads * size);
-        let tasks = batch.span_rows().flat_map(move |(span, tokens)| {
+    /// Attends to one layer's `caches`, or to only some `blocks` of them for each token.
+    pub fn attend(
+        &mut self,
+        attention: &Attention,
+        Positions { batch, rotations }: Positions<'_>,
+        (queries, blocks): (View<'_>, Option<View<'_>>),
+        caches: &[Buffer<u16>],
+        tiles: &mut [Tile],
+        out: &mut [f32],
+    ) {
+        let Self { kernels, weights, pool } = self;
+        let &Attention { qk_norm, rope, sinks, .. } = attention;
+        let norm = qk_norm.map(|norm| (weights.vector(norm.query), norm.epsilon));
+        let preparer = HeadPreparer { kernels: *kernels, norm, rope, rotations };
+        let sinks = sinks.map(|sinks| weights.vector(sinks));
+        let layer =
+            Layer { kernels: *kernels, attention, preparer, sinks, queries, blocks, caches };
+
+        let threads = pool.threads().div_ceil(batch.spans.len().max(1));
+        let mut out = Grid::new(out, attention.heads * attention.value_size());
+        let tasks = batch.span_rows().flat_map(|(span, tokens)| {
             let sharing = heads_per_task(attention, span.tokens, threads);
-            let run = KvHead::MAX_QUERIES / sharing;
-            let strips = out.take_tokens(span.tokens).strips(sharing * size).enumerate();
-            strips.flat_map(move |(strip, grid)| {
+            // Tokens that chose different blocks cannot share the loads of their keys.
+            let is_sparse = layer.is_sparse(span.position + span.tokens);
+            let run = if is_sparse { 1 } else { KvHead::MAX_QUERIES / sharing };
+            let strips = out.take_tokens(span.tokens).strips(sharing * attention.value_size());
+            strips.enumerate().flat_map(move |(strip, grid)| {
                 grid.runs(run).enumerate().map(move |(index, out)| Task {
                     sequence: span.sequence,
                     first_head: strip * sharing,
@@ -82,40 +141,92 @@ impl Cores {
                 })
             })
         });
+        pool.for_each_with(tiles.iter_mut(), tasks, |tile, task| layer.run(tile, task));
+    }
+}
+
+/// What all the tasks of one layer share.
+struct Layer<'a> {
+    kernels: Kernels,
+    attention: &'a Attention,
+    preparer: HeadPreparer<'a>,
+    sinks: Option<&'a [f32]>,
+    queries: View<'a>,
+    blocks: Option<View<'a>>,
+    caches: &'a [Buffer<u16>],
+}
+
+impl Layer<'_> {
+    /// Whether a token with `end` positions has more whole blocks than the indexer may choose.
+    fn is_sparse(&self, end: usize) -> bool {
+        self.blocks.is_some_and(|blocks| end / Indexer::BLOCK >= blocks.width)
+    }
+
+    /// The positions that such a token sees, counted among its own blocks if it has chosen some.
+    fn visible(&self, end: usize) -> Range<usize> {
+        match (self.blocks, self.attention.window) {
+            (Some(blocks), _) => 0..Indexer::visible_positions(blocks.width - 1, end),
+            (None, window) => window.map_or(0, |window| end.saturating_sub(window))..end,
+        }
+    }
+
+    fn run(&self, Tile { floats, halves }: &mut Tile, task: Task<'_>) {
+        let Self { kernels, attention, queries, .. } = *self;
+        let Task { sequence, first_head, first_token, first_position, mut out } = task;
+        let (size, value_size) = (attention.head_size, attention.value_size());
+        let sharing = out.width() / value_size;
+        let count = out.tokens() * sharing;
+        let (tile, results) = floats[..count * (size + value_size)].split_at_mut(count * size);
         // A gated head's query and gate are neighbours.
         let parts = if attention.gated { 2 } else { 1 };
-        let tiles = tiles.chunks_mut(TILE_LEN);
-        pool.for_each_with(tiles, tasks, |tile, task| {
-            let Task { sequence, first_head, first_token, first_position, mut out } = task;
-            let sharing = out.width() / size;
-            let count = out.tokens() * sharing;
-            let (tile, results) = tile[..2 * count * size].split_at_mut(count * size);
-            let place =
-                |index: usize| (first_token + index / sharing, first_head + index % sharing);
-            let mut visible = [const { 0..0 }; KvHead::MAX_QUERIES];
-            for (index, query) in tile.chunks_mut(size).enumerate() {
-                let (token, head) = place(index);
-                norm_and_rotate(query_norm, token, queries.part(token, parts * head, size), query);
-                let end = first_position + token - first_token + 1;
-                visible[index] =
-                    attention.window.map_or(0, |window| end.saturating_sub(window))..end;
+        let place = |index: usize| (first_token + index / sharing, first_head + index % sharing);
+
+        let mut visible = [const { 0..0 }; KvHead::MAX_QUERIES];
+        let mut sinks = [0.0; KvHead::MAX_QUERIES];
+        for (index, query) in tile.chunks_mut(size).enumerate() {
+            let ((token, head), position) = (place(index), first_position + index / sharing);
+            self.preparer.prepare(token, queries.part(token, parts * head, size), query);
+            if let Some(temperature) = attention.temperature {
+                super::cores::scale(query, temperature.factor(position));
             }
-            let kv_head = first_head / (heads / kv_heads);
-            let cached = KvHead::new(&caches[sequence][kv_head * head_len..][..head_len], size);
-            kernels.attend(cached, tile, &visible[..count], attention.scale, results);
-            for (index, result) in results.chunks_mut(size).enumerate() {
-                let (token, head) = place(index);
-                if attention.gated {
-                    kernels.gate(
-                        Activation::Sigmoid,
-                        queries.part(token, 2 * head + 1, size),
-                        result,
-                    );
+            visible[index] = self.visible(position + 1);
+            sinks[index] = self.sinks.map_or(0.0, |sinks| sinks[head]);
+        }
+
+        let (cache, scale, visible) = (&self.caches[sequence], attention.scale, &visible[..count]);
+        let kv_head = first_head / (attention.heads / attention.kv_heads);
+        let head_len = cache.len() / attention.kv_heads;
+        let cache = &cache[kv_head * head_len..][..head_len];
+        if attention.latent.is_some() {
+            let head = LatentHead::new(cache, size, value_size);
+            kernels.attend_latent(head, tile, visible, scale, halves, results);
+        } else {
+            let mut head = KvHead::new(cache, size);
+            if let Some(blocks) = self.blocks.filter(|_| self.is_sparse(first_position + 1)) {
+                let gathered =
+                    &mut halves[..KvHead::buffer_len(size, blocks.width * Indexer::BLOCK)];
+                head.gather(
+                    bytemuck::cast_slice(blocks.part(first_token, 0, blocks.width)),
+                    gathered,
+                );
+                head = KvHead::new(gathered, size);
+            }
+            match self.sinks {
+                Some(_) => {
+                    kernels.attend_with_sinks(head, tile, visible, scale, &sinks[..count], results)
                 }
-                out.token(token - first_token)[(head - first_head) * size..][..size]
-                    .copy_from_slice(result);
+                None => kernels.attend(head, tile, visible, scale, results),
             }
-        });
+        }
+
+        for (index, result) in results.chunks_mut(value_size).enumerate() {
+            let (token, head) = place(index);
+            if attention.gated {
+                kernels.gate(Activation::Sigmoid, queries.part(token, 2 * head + 1, size), result);
+            }
+            out.token(token - first_token)[(head - first_head) * value_size..][..value_size]
+                .copy_from_slice(result);
+        }
     }
 }
 

@@ -70,6 +70,16 @@ impl Buffers {
         (inputs.map(|input| input.expect("a step does not write what it reads")), outputs)
     }
 
+    /// The same for one value that is always read, another that may be, and one to write.
+    pub fn open_with_optional(
+        &mut self,
+        (x, optional): (Value, Option<Value>),
+        out: impl Into<Option<Value>>,
+    ) -> ((View<'_>, Option<View<'_>>), &mut [f32]) {
+        let ([x, second], [out]) = self.open([x, optional.unwrap_or(x)], [out]);
+        ((x, optional.map(|_| second)), out)
+    }
+
     pub fn read(&self, value: Value) -> View<'_> {
         let buffer = &self.buffers[self.layout.buffer_of(value)];
         View { values: &buffer[self.layout.floats(value, &self.rows)], width: value.width }

@@ -2,7 +2,7 @@
 //!
 //! How the work is shared out never changes a bit of it.
 
-use nibmul_kernels::{Activation, Kernels, sigmoid};
+use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, Matrix, sigmoid};
 
 use super::buffers::View;
 use crate::device::Pool;
@@ -30,12 +30,20 @@ impl Cores {
         Ok(())
     }
 
-    pub fn rms_norm(&mut self, x: View<'_>, norm: Norm, out: &mut [f32]) {
-        let (kernels, weight) = (self.kernels, self.weights.vector(norm.weight));
+    pub fn rms_norm(&mut self, x: View<'_>, norm: Norm, groups: usize, out: &mut [f32]) {
+        let (kernels, len) = (self.kernels, x.width / groups);
+        let weights = self.weights.vector(norm.weight).chunks(len);
         for_each_run(&mut self.pool, out, x, |out, values| {
             out.copy_from_slice(values);
-            out.chunks_mut(x.width).for_each(|token| kernels.rms_norm(token, weight, norm.epsilon));
+            for (group, weights) in out.chunks_mut(len).zip(weights.clone().cycle()) {
+                kernels.rms_norm(group, weights, norm.epsilon);
+            }
         });
+    }
+
+    pub fn soft_cap(&mut self, values: &mut [f32], cap: f32) {
+        let kernels = self.kernels;
+        self.pool.for_each(values.chunks_mut(run_tokens(1)), |run| kernels.soft_cap(run, cap));
     }
 
     /// `total += scale * y`.
@@ -55,6 +63,15 @@ impl Cores {
 
 pub(super) fn scale(values: &mut [f32], factor: f32) {
     values.iter_mut().for_each(|value| *value *= factor);
+}
+
+/// The product of a matrix of one row with one token.
+pub(super) fn dot(kernels: Kernels, x: &[f32], y: &[f32]) -> f32 {
+    let row = Matrix::new(Format::F32, x.len(), bytemuck::cast_slice(x));
+    let mut product = [0.0];
+    let token = Input::new(Encoding::F32, y.len(), bytemuck::cast_slice(y));
+    kernels.matmul(row, token, Grid::new(&mut product, 1));
+    product[0]
 }
 
 /// Multiplies each token by the sigmoid of its one gate.

@@ -1,10 +1,11 @@
-//! The gated delta net, shared between threads by head. A head takes its tokens in order.
+//! The gated delta net and the causal convolution, shared between threads by head or by channel.
+//! Each takes its tokens in order.
 
-use nibmul_kernels::{Activation, Grid, Kernels, exp, sigmoid};
+use nibmul_kernels::{Grid, Kernels, exp, sigmoid};
 
 use super::buffers::View;
 use super::cores::Cores;
-use crate::program::DeltaNet;
+use crate::program::{Convolution, DeltaNet};
 
 impl Cores {
     /// Convolves one sequence's `channels` in place, which gives its queries, keys and values.
@@ -31,6 +32,30 @@ impl Cores {
                 }
             },
         );
+    }
+
+    /// Convolves one sequence's `channels` in place, from this `position` on.
+    pub fn convolve_dilated(
+        &mut self,
+        op: &Convolution,
+        state: &mut [f32],
+        position: usize,
+        channels: Grid<'_>,
+    ) {
+        const STRIP: usize = 32 * Kernels::DELTA_SIZE_STEP;
+        const KEPT: usize = Kernels::CONVOLUTION_TAPS - 1;
+        let Self { kernels, weights, pool } = self;
+        let taps = weights.vector(op.taps).chunks(Kernels::CONVOLUTION_TAPS * STRIP);
+        let histories = state.chunks_mut(op.dilation * KEPT * STRIP);
+        let strips = channels.strips(STRIP).zip(taps.zip(histories));
+        pool.for_each(strips, |(mut strip, (taps, histories))| {
+            let len = KEPT * strip.width();
+            // Positions that are `dilation` apart make an ordinary convolution of their own.
+            for token in 0..strip.tokens() {
+                let history = &mut histories[(position + token) % op.dilation * len..][..len];
+                kernels.convolve(taps, history, strip.token(token));
+            }
+        });
     }
 
     /// Advances its `state` over those by the delta rule. `alphas` and `betas` have one value for each head.
@@ -69,7 +94,7 @@ impl Cores {
                         sigmoid(betas.part(token, head, 1)[0]),
                     );
                     kernels.rms_norm(value, weights.vector(net.norm.weight), net.norm.epsilon);
-                    kernels.gate(Activation::Silu, gates.part(token, head, size), value);
+                    kernels.gate(net.gate, gates.part(token, head, size), value);
                 }
             },
         );

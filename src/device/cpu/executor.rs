@@ -4,17 +4,22 @@ use std::ops::Range;
 
 use nibmul_kernels::Grid;
 
-use super::attention;
+use super::attention::{Positions, Tile};
 use super::buffers::{Buffers, View, keep_outputs};
 use super::cores::{self, Cores};
 use super::experts::ExpertScratch;
+use super::indexer::Ranking;
 use super::matmul::{Encoded, MOST_MATRICES};
-use super::routing::{self, Groups};
+use super::routing::{Groups, TopK};
 use super::state::State;
 use super::steps::{Prefetch, Request, Step};
+use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
-use crate::program::{Experts, Layout, Op, Program, RopeTables, Route, Scheduled};
+use crate::program::{
+    AttentionOp, Experts, IndexerOp, Inject, Layout, Op, Program, Rope, RopeTables, Route,
+    Scheduled,
+};
 use crate::sys::{Arena, Buffer};
 
 /// All the memory that lasts only for one pass.
@@ -23,8 +28,10 @@ pub(super) struct Scratch {
     encoded: Encoded,
     /// The batch's RoPE tables.
     pub rotations: Buffer<f32>,
-    /// Attention's queries and results, for each thread.
-    tiles: Buffer<f32>,
+    /// One of each for every thread.
+    tiles: Vec<Tile>,
+    rankings: Vec<Ranking>,
+    top_k: TopK,
     groups: Groups,
     experts: ExpertScratch,
 }
@@ -41,7 +48,9 @@ impl Scratch {
             buffers: Buffers::new(arena, layout, params),
             encoded: Encoded::new(arena, params.batch, program.widest_matmul_input()),
             rotations: arena.take(params.batch * RopeTables::token_len(&program.ropes())),
-            tiles: arena.take(threads * attention::TILE_LEN),
+            tiles: (0..threads).map(|_| Tile::new(arena, program, params.context)).collect(),
+            rankings: (0..threads).map(|_| Ranking::new(arena, program, params.context)).collect(),
+            top_k: TopK::new(program),
             groups: Groups::new(arena, program, params.batch),
             experts: ExpertScratch::new(arena, program, params.batch),
         }
@@ -54,6 +63,7 @@ pub(super) struct Executor {
     pub scratch: Scratch,
     pub state: State,
     pub rope_tables: RopeTables,
+    pub lookup: Option<TableLookup>,
 }
 
 impl Executor {
@@ -120,15 +130,23 @@ impl Executor {
 
     /// The plain form of each operation.
     fn run_op(&mut self, op: &Op, batch: Batch<'_>) -> Result<()> {
-        let Self { cores, scratch, state, rope_tables } = self;
-        let Scratch { buffers, encoded, rotations, tiles, groups, experts } = scratch;
+        let Self { cores, scratch, state, lookup, .. } = self;
+        let Scratch { buffers, encoded, top_k, groups, experts, .. } = scratch;
         match *op {
             Op::Embed(ref embed) => cores.embed(embed, batch.tokens, buffers.write(embed.out))?,
-            Op::RmsNorm { x, norm, out } => {
+            Op::Lookup(ref op) => {
+                let lookup = lookup.as_mut().expect("it was made for this operation");
+                lookup.run(batch, buffers.write(op.out))?;
+            }
+            Op::RmsNorm { x, norm, groups, out } => {
                 let ([x], [out]) = buffers.open([x], [out]);
-                cores.rms_norm(x, norm, out);
+                cores.rms_norm(x, norm, groups, out);
             }
             Op::Scale { factor, out, .. } => cores::scale(buffers.write(out), factor),
+            Op::ScaleBy { factor, out, .. } => {
+                cores::scale(buffers.write(out), cores.weights.vector(factor)[0]);
+            }
+            Op::SoftCap { cap, out, .. } => cores.soft_cap(buffers.write(out), cap),
             Op::Add { y, scale, out, .. } => {
                 let ([y], [out]) = buffers.open([y], [out]);
                 cores.add(out, scale, y);
@@ -141,17 +159,48 @@ impl Executor {
                 let ([gates], [values]) = buffers.open([gate], [out]);
                 cores::gate_tokens(gates, values, out.width);
             }
-            Op::Attention(ref op) => {
-                let (qkv, [out]) = buffers.open(op.qkv, [op.out]);
-                let (attention, tokens) = (&op.attention, batch.tokens.len());
-                let tables = attention.rope.map_or(0..0, |rope| rope_tables.locate(&rope, tokens));
-                let inputs = attention::Inputs { batch, qkv, rotations: &rotations[tables] };
-                cores.attend(attention, inputs, &mut state.kv_caches[op.cache], tiles, out);
+            Op::Concat(ref op) => {
+                for (part, start) in op.parts() {
+                    let ([x], [out]) = buffers.open([part.x], [op.out]);
+                    cores.copy_columns(op.groups, (x, part), (out, op.out.width, start));
+                }
             }
-            Op::Route(Route { logits, gating, out }) => {
+            Op::Mean { x, out } => {
+                let ([x], [mean]) = buffers.open([x], [out]);
+                cores.mean(x, out.width, mean);
+            }
+            Op::Inject(Inject { total, gates, y, scale, out }) => {
+                let (inputs, [out]) = buffers.open([gates, y], [out]);
+                if total.is_none() {
+                    out.fill(0.0);
+                }
+                cores.inject(inputs, scale, out);
+            }
+            Op::Similarity { x, y, out } => {
+                let (inputs, [similarities]) = buffers.open([x, y], [out]);
+                cores.similarity(inputs, out.width, similarities);
+            }
+            Op::Attention(ref op) => self.attend(op, batch),
+            Op::Indexer(ref op) => self.index(op, batch),
+            Op::Convolution(ref op) => {
+                let mut channels = Grid::new(buffers.write(op.out), op.out.width);
+                for span in batch.spans {
+                    let state = &mut state.recurrent[op.state][span.sequence];
+                    cores.convolve_dilated(
+                        op,
+                        state,
+                        span.position,
+                        channels.take_tokens(span.tokens),
+                    );
+                }
+            }
+            Op::Route(Route { logits, ref router, out }) => {
                 let ([logits], [ids, weights]) = buffers.open([logits], [out.ids, out.weights]);
-                let ids = bytemuck::cast_slice_mut(ids);
-                routing::route(cores.kernels, gating, logits, out.ids.width, ids, weights);
+                let ids = bytemuck::cast_slice_mut(ids).chunks_mut(out.ids.width);
+                let choices = ids.zip(weights.chunks_mut(out.ids.width));
+                for (logits, (ids, weights)) in logits.values.chunks(logits.width).zip(choices) {
+                    top_k.route((cores.kernels, &cores.weights), router, logits, ids, weights);
+                }
             }
             Op::Experts(Experts { x, routing, ref moe, shared, out }) => {
                 let ([x, weights], [out]) = buffers.open([x, routing.weights], [out]);
@@ -163,23 +212,53 @@ impl Executor {
         Ok(())
     }
 
+    fn attend(&mut self, op: &AttentionOp, batch: Batch<'_>) {
+        let Self { cores, state, rope_tables, scratch, .. } = self;
+        let Scratch { buffers, rotations, tiles, .. } = scratch;
+        let (attention, caches) = (&op.attention, &mut state.kv_caches[op.cache]);
+        let tables =
+            attention.rope.map_or(0..0, |rope| rope_tables.locate(&rope, buffers.rows.len()));
+        let positions = Positions { batch, rotations: &rotations[tables] };
+        if let Some(keys) = op.keys {
+            let (keys_and_values, _) = buffers.open_with_optional((keys, op.values), None);
+            cores.append_kv(attention, positions, keys_and_values, caches);
+        }
+        let (inputs, out) = buffers.open_with_optional((op.queries, op.blocks), op.out);
+        cores.attend(attention, positions, inputs, caches, tiles, out);
+    }
+
+    fn index(&mut self, op: &IndexerOp, batch: Batch<'_>) {
+        let Self { cores, state, rope_tables, scratch, .. } = self;
+        let Scratch { buffers, rotations, rankings, .. } = scratch;
+        let (indexer, caches) = (&op.indexer, &mut state.pooled_keys[op.cache]);
+        let positions = |rope: Rope| Positions {
+            batch,
+            rotations: &rotations[rope_tables.locate(&rope, batch.tokens.len())],
+        };
+        let ([queries, keys], [out]) = buffers.open([op.queries, op.key], [op.out]);
+        let (sums, out) = (&mut state.recurrent[op.state], bytemuck::cast_slice_mut(out));
+        cores.pool_keys(indexer, positions(indexer.key_rope()), keys, sums, caches);
+        cores.choose_blocks(indexer, positions(indexer.rope), queries, caches, rankings, out);
+    }
+
     fn prefetch(&mut self, prefetch: &Prefetch, batch: Batch<'_>) -> Result<()> {
-        let Self { cores, scratch: Scratch { buffers, encoded, groups, .. }, .. } = self;
-        let &Prefetch { residual, norm, ref router, gating, ref moe, outputs_only } = prefetch;
-        if !cores.weights.wants_prefetch(&router.matrix) {
+        let Self { cores, scratch: Scratch { buffers, encoded, top_k, groups, .. }, .. } = self;
+        let &Prefetch { residual, norm, logits: ref linear, ref router, ref moe, outputs_only } =
+            prefetch;
+        if !cores.weights.wants_prefetch(&linear.matrix) {
             return Ok(());
         }
-        let ([residual], [x, logits]) = buffers.open([residual], [router.x, router.out]);
+        let ([residual], [x, logits]) = buffers.open([residual], [linear.x, linear.out]);
         match norm {
-            Some(norm) => cores.rms_norm(residual, norm, x),
+            Some(norm) => cores.rms_norm(residual, norm, 1, x),
             None => x.copy_from_slice(residual.values),
         }
         let values = if outputs_only { keep_outputs(x, residual.width, batch) } else { x };
         let x = View { values, ..residual };
-        let logits = &mut logits[..x.tokens() * router.out.width];
-        cores.linears(encoded, x, [(&router.matrix, &mut *logits)])?;
-        let logits = View { values: logits, width: router.out.width };
-        groups.prefetch(cores.kernels, &mut cores.weights, moe, gating, logits);
+        let logits = &mut logits[..x.tokens() * linear.out.width];
+        cores.linears(encoded, x, [(&linear.matrix, &mut *logits)])?;
+        let logits = View { values: logits, width: linear.out.width };
+        groups.prefetch(cores.kernels, &mut cores.weights, moe, (top_k, router), logits);
         Ok(())
     }
 }

@@ -154,8 +154,8 @@ impl Cores {
             let [gate, up] = parts.map(|(part, out)| {
                 let matrix = weights.expert(&moe.weights, expert, part);
                 let input = encoded.input(x, matrix.format().encoding()).pick(tokens);
-                let scale = weights.scale(moe.weights.part(part).scales, expert);
-                Product { matrix, scale, bias: None, input, out: out.take_tokens(tokens.len()) }
+                let out = out.take_tokens(tokens.len());
+                Product::of_expert(weights, moe.weights.part(part), (matrix, expert), input, out)
             });
             Gated { gate, up, activation: moe.activation }
         });
@@ -192,13 +192,9 @@ impl Cores {
         let products = wave.finishing.iter().map(|&expert| {
             let rows = groups.tokens_of(expert).len();
             let words = &hidden[first_hidden[expert] * stride..][..rows * stride];
-            Product {
-                matrix: self.weights.expert(&moe.weights, expert, ExpertPart::Down),
-                scale: self.weights.scale(moe.weights.down.scales, expert),
-                bias: None,
-                input: Input::new(encoding, down.columns, words),
-                out: out.take_tokens(rows),
-            }
+            let matrix = self.weights.expert(&moe.weights, expert, ExpertPart::Down);
+            let (input, out) = (Input::new(encoding, down.columns, words), out.take_tokens(rows));
+            Product::of_expert(&self.weights, &moe.weights.down, (matrix, expert), input, out)
         });
         read_and_multiply(&mut self.pool, self.kernels, &self.weights, len, products);
     }

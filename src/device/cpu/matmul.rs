@@ -7,18 +7,24 @@ use super::cores::{self, Cores, run_tokens};
 use crate::device::Pool;
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
-use crate::weights::{Dense, Weights};
+use crate::weights::{Dense, ExpertMatrices, Weights};
 
 /// The most matrices that one input is multiplied by at once.
 pub(super) const MOST_MATRICES: usize = 4;
 
 /// One batch of activations, quantized in each way that matrices take them.
-pub(super) struct Encoded([(Encoding, Buffer<u32>); 2]);
+pub(super) struct Encoded {
+    words: [(Encoding, Buffer<u32>); 2],
+    /// For a stack of matrices, the index of each token's first group among all tokens' groups.
+    first_groups: Buffer<u32>,
+}
 
 impl Encoded {
     pub fn new(arena: &mut Arena, batch: usize, columns: usize) -> Self {
         let encodings = [Encoding::Q8x32, Encoding::Q8x256];
-        Self(encodings.map(|encoding| (encoding, arena.take(batch * encoding.words(columns)))))
+        let words =
+            encodings.map(|encoding| (encoding, arena.take(batch * encoding.words(columns))));
+        Self { words, first_groups: arena.take(batch) }
     }
 
     /// Encodes `x` once in each way that is `needed`.
@@ -29,7 +35,7 @@ impl Encoded {
         x: View<'_>,
         needed: impl Fn(Encoding) -> bool,
     ) {
-        for (encoding, words) in self.0.iter_mut().filter(|(encoding, _)| needed(*encoding)) {
+        for (encoding, words) in self.words.iter_mut().filter(|(encoding, _)| needed(*encoding)) {
             let run = run_tokens(x.width) * x.width;
             let words = words[..encoding.words(x.values.len())].chunks_mut(encoding.words(run));
             pool.for_each(x.values.chunks(run).zip(words), |(values, words)| {
@@ -40,22 +46,33 @@ impl Encoded {
 
     /// `x` in an encoding that `fill` was asked for.
     pub fn input<'a>(&'a self, x: View<'a>, encoding: Encoding) -> Input<'a> {
-        let words = match self.0.iter().find(|(quantized, _)| *quantized == encoding) {
+        Input::new(encoding, x.width, self.words_of(x, encoding))
+    }
+
+    fn words_of<'a>(&'a self, x: View<'a>, encoding: Encoding) -> &'a [u32] {
+        match self.words.iter().find(|(quantized, _)| *quantized == encoding) {
             Some((_, words)) => &words[..encoding.words(x.values.len())],
             None => bytemuck::cast_slice(x.values),
-        };
-        Input::new(encoding, x.width, words)
+        }
+    }
+
+    /// What one `group` of the rows of a matrix is multiplied by. Usually that is all of `x`.
+    fn group_input<'a>(&'a self, x: View<'a>, dense: &Dense, group: usize) -> Input<'a> {
+        let (encoding, columns) = (encoding(dense), dense.extent.columns);
+        let words = &self.words_of(x, encoding)[group * encoding.words(columns)..];
+        let input = Input::new(encoding, columns, words);
+        if columns == x.width { input } else { input.pick(&self.first_groups[..x.tokens()]) }
     }
 }
 
 pub(super) struct Product<'a> {
-    pub matrix: Matrix<'a>,
+    matrix: Matrix<'a>,
     /// Multiplies every output.
-    pub scale: f32,
+    scale: f32,
     /// After that, one number is added for each row.
-    pub bias: Option<&'a [f32]>,
-    pub input: Input<'a>,
-    pub out: Grid<'a>,
+    bias: Option<&'a [f32]>,
+    input: Input<'a>,
+    out: Grid<'a>,
 }
 
 impl<'a> Product<'a> {
@@ -69,6 +86,38 @@ impl<'a> Product<'a> {
     ) -> Self {
         let bias = dense.bias.map(|bias| &weights.vector(bias)[first_row..][..matrix.rows()]);
         Self { matrix, scale: weights.scale(dense.scale, 0), bias, input, out }
+    }
+
+    /// The same, cut where the rows of one group of a stack end.
+    fn of_groups(
+        weights: &'a Weights,
+        dense: &'a Dense,
+        (matrix, first_row): (Matrix<'a>, usize),
+        (encoded, x): (&'a Encoded, View<'a>),
+        mut out: Grid<'a>,
+    ) -> impl Iterator<Item = Self> + Send {
+        let group_rows = dense.extent.rows / (x.width / dense.extent.columns);
+        std::iter::from_fn(move || {
+            let done = matrix.rows() - out.width();
+            let (row, left) = (first_row + done, Some(out.width()).filter(|&left| left > 0)?);
+            let rows = left.min(group_rows - row % group_rows);
+            let (part, input) =
+                (matrix.slice(done..done + rows), encoded.group_input(x, dense, row / group_rows));
+            Some(Self::of_dense(weights, dense, (part, row), input, out.take_columns(rows)))
+        })
+    }
+
+    /// The product with one of a layer's `experts`, whose weights are in `matrix`.
+    pub fn of_expert(
+        weights: &'a Weights,
+        experts: &ExpertMatrices,
+        (matrix, expert): (Matrix<'a>, usize),
+        input: Input<'a>,
+        out: Grid<'a>,
+    ) -> Self {
+        let rows = matrix.rows();
+        let bias = experts.biases.map(|biases| &weights.vector(biases)[expert * rows..][..rows]);
+        Self { matrix, scale: weights.scale(experts.scales, expert), bias, input, out }
     }
 
     /// Fills the outputs, and returns them.
@@ -223,7 +272,8 @@ impl Cores {
         Ok(())
     }
 
-    /// Multiplies `x` by each of up to [`MOST_MATRICES`], into the buffer beside it.
+    /// Multiplies `x` by each of up to [`MOST_MATRICES`], into the buffer beside it. They must have
+    /// the same number of columns.
     pub fn linears<'a>(
         &mut self,
         encoded: &mut Encoded,
@@ -239,18 +289,22 @@ impl Cores {
         let mut targets: [_; MOST_MATRICES] = std::array::from_fn(|_| grids.next());
         let needed = |kind| targets.iter().flatten().any(|(dense, _)| encoding(dense) == kind);
         encoded.fill(pool, *kernels, x, needed);
-        let input = |dense: &Dense| encoded.input(x, encoding(dense));
+        let groups = targets[0].as_ref().map_or(1, |(dense, _)| x.width / dense.extent.columns);
+        let firsts = encoded.first_groups[..x.tokens()].iter_mut().zip((0..).step_by(groups));
+        firsts.for_each(|(first, index)| *first = index);
+        let input = (&*encoded, x);
 
-        let resident = targets.each_mut().map(|target| {
-            let (dense, out) = target.take_if(|(dense, _)| weights.is_resident(dense))?;
-            let matrix = weights.resident_rows(dense);
-            Some(Product::of_dense(weights, dense, (matrix, 0), input(dense), out))
+        let resident = targets
+            .each_mut()
+            .map(|target| target.take_if(|(dense, _)| weights.is_resident(dense)));
+        let rows: usize = resident.iter().flatten().map(|(_, out)| out.width()).sum();
+        let products = resident.into_iter().flatten().flat_map(|(dense, out)| {
+            Product::of_groups(weights, dense, (weights.resident_rows(dense), 0), input, out)
         });
-        let rows: usize = resident.iter().flatten().map(|product| product.out.width()).sum();
-        multiply(pool, *kernels, rows * x.tokens(), resident.into_iter().flatten());
+        multiply(pool, *kernels, rows * x.tokens(), products);
 
         for (dense, out) in targets.into_iter().flatten() {
-            multiply_streamed(pool, *kernels, weights, dense, input(dense), out)?;
+            multiply_streamed(pool, *kernels, weights, dense, input, out)?;
         }
         Ok(())
     }
@@ -263,7 +317,7 @@ fn multiply_streamed(
     kernels: Kernels,
     weights: &mut Weights,
     dense: &Dense,
-    input: Input<'_>,
+    input: (&Encoded, View<'_>),
     mut out: Grid<'_>,
 ) -> Result<()> {
     let mut resident_out = out.take_columns(weights.resident_rows(dense).rows());
@@ -281,9 +335,9 @@ fn multiply_streamed(
         ];
         let products = parts.map(|(matrix, first_row, out)| {
             let out = out.take_columns(matrix.rows());
-            Product::of_dense(weights, dense, (matrix, first_row), input, out)
+            Product::of_groups(weights, dense, (matrix, first_row), input, out)
         });
-        multiply(pool, kernels, outputs, products.into_iter());
+        multiply(pool, kernels, outputs, products.into_iter().flatten());
         chunk += 1;
     }
     Ok(())

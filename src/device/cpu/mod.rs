@@ -6,6 +6,9 @@ mod cores;
 mod delta;
 mod executor;
 mod experts;
+mod groups;
+mod heads;
+mod indexer;
 mod matmul;
 mod routing;
 mod state;
@@ -20,7 +23,8 @@ use self::cores::Cores;
 use self::executor::{Executor, Scratch};
 use self::state::State;
 use self::steps::{Lowering, Step};
-use super::{Batch, ContextParams, Device, Pool, pool};
+use super::lookup::TableLookup;
+use super::{Batch, ContextParams, Device, Pool, Span, pool};
 use crate::error::Result;
 use crate::program::{Program, RopeTables, Schedule};
 use crate::sys::{Arena, Pages};
@@ -56,6 +60,7 @@ impl<'a> CpuProgram<'a> {
         let layout = &self.schedule.layout;
         Arena::measure(|arena| Scratch::new(arena, self.program, layout, params, threads))
             + (threads * pool::STACK_BYTES) as u64
+            + TableLookup::bytes(self.program, params)
     }
 
     pub fn load(
@@ -71,21 +76,30 @@ impl<'a> CpuProgram<'a> {
         let scratch = Arena::allocate(Pages::Huge, |arena| {
             Scratch::new(arena, program, &schedule.layout, params, pool.threads())
         })?;
-        let rope_tables =
-            RopeTables::new(&program.ropes(), |vector| Ok(weights.vector(vector).into()))?;
+        let rope_tables = RopeTables::new(&program.ropes(), params.context, |vector| {
+            Ok(weights.vector(vector).into())
+        })?;
+        let lookup = TableLookup::new(weights.disks(), program, params)?;
         let cores = Cores { kernels, pool, weights };
-        Ok(Cpu { schedule, executor: Executor { cores, scratch, state, rope_tables } })
+        Ok(Cpu {
+            schedule,
+            executor: Executor { cores, scratch, state, rope_tables, lookup },
+            output_spans: Vec::with_capacity(params.sequences),
+            attends_from_outputs: program.attends_from_outputs(),
+        })
     }
 }
 
 pub struct Cpu {
     schedule: Schedule<Step>,
     executor: Executor,
+    output_spans: Vec<Span>,
+    attends_from_outputs: bool,
 }
 
 impl Device for Cpu {
     fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
-        let Self { schedule, executor } = self;
+        let Self { schedule, executor, output_spans, attends_from_outputs } = self;
         if executor.state.reach(batch.spans) {
             executor.cores.weights.reclaim(executor.state.untouched_bytes());
         }
@@ -94,7 +108,14 @@ impl Device for Cpu {
         for &value in &schedule.carried {
             keep_outputs(executor.scratch.buffers.write(value), value.width, batch);
         }
-        executor.run(&schedule.outputs_only, 0..batch.outputs(), batch)
+        output_spans.clear();
+        output_spans.extend(batch.output_spans());
+        // Only the lookups read a token's id, and they are done.
+        let outputs = Batch { tokens: &[], spans: output_spans };
+        if *attends_from_outputs {
+            executor.rope_tables.fill(outputs.positions(), &mut executor.scratch.rotations);
+        }
+        executor.run(&schedule.outputs_only, 0..batch.outputs(), outputs)
     }
 
     fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {

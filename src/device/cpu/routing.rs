@@ -1,47 +1,99 @@
 //! Top-k routing, and sorting a batch's choices by expert. A *choice* is one token's use of one expert.
 
-use nibmul_kernels::{Kernels, sigmoid};
+use nibmul_kernels::{Activation, Kernels, sigmoid};
 
 use super::buffers::{View, keep_outputs};
 use crate::device::Batch;
-use crate::program::{Gating, Moe, Program};
+use crate::program::{Balance, Gating, Moe, Op, Program, Router};
 use crate::sys::{Arena, Buffer};
 use crate::weights::Weights;
 
-/// Writes the `used` experts of each token, and their weights.
-pub(super) fn route(
-    kernels: Kernels,
-    gating: Gating,
-    logits: View<'_>,
-    used: usize,
-    ids: &mut [u32],
-    weights: &mut [f32],
-) {
-    let choices = ids.chunks_mut(used).zip(weights.chunks_mut(used));
-    for (logits, (ids, weights)) in logits.values.chunks(logits.width).zip(choices) {
-        top_k(kernels, gating, logits, ids, weights);
+/// The room to rank one token's experts in.
+pub(super) struct TopK {
+    logits: Vec<f32>,
+    scores: Vec<f32>,
+    group_scores: Vec<f32>,
+}
+
+impl TopK {
+    pub fn new(program: &Program) -> Self {
+        let width = |op: &Op| if let Op::Route(route) = op { route.logits.width } else { 0 };
+        let room = || Vec::with_capacity(program.ops().iter().map(width).max().unwrap_or(0));
+        Self { logits: room(), scores: room(), group_scores: room() }
+    }
+
+    /// Writes one token's experts, best first and ties by index, and their weights.
+    pub fn route(
+        &mut self,
+        (kernels, vectors): (Kernels, &Weights),
+        router: &Router,
+        logits: &[f32],
+        chosen: &mut [u32],
+        weights: &mut [f32],
+    ) {
+        self.logits.clear();
+        self.logits.extend(logits.iter().map(|logit| logit * router.logit_scale));
+        let scores = match router.balance {
+            Some(balance) => self.balance(kernels, &balance, vectors.vector(balance.bias)),
+            None => &self.logits,
+        };
+        let is_damaged = scores.iter().any(|score| score.is_nan());
+        select_largest(scores, chosen, weights);
+        for (weight, &expert) in weights.iter_mut().zip(&*chosen) {
+            *weight = self.logits[expert as usize];
+        }
+        normalize(kernels, router.gating, weights);
+        // A NaN loses every comparison, and would otherwise vanish here.
+        let factor = if is_damaged { f32::NAN } else { router.weight_sum };
+        weights.iter_mut().for_each(|weight| *weight *= factor);
+    }
+
+    /// The experts' scores, which are minus infinity in the groups that lost.
+    fn balance(&mut self, kernels: Kernels, balance: &Balance, bias: &[f32]) -> &[f32] {
+        let Self { logits, scores, group_scores } = self;
+        scores.clear();
+        scores.resize(logits.len(), 1.0);
+        kernels.gate(Activation::Sigmoid, logits, scores);
+        kernels.add_scaled(scores, 1.0, bias);
+        if balance.groups > 1 {
+            let len = scores.len() / balance.groups;
+            group_scores.clear();
+            group_scores.extend(scores.chunks(len).map(|group| {
+                let mut best = [0.0; 2];
+                select_largest(group, &mut [0; 2], &mut best);
+                best[0] + best[1]
+            }));
+            for (group, scores) in scores.chunks_mut(len).enumerate() {
+                let beats = |&(other, &score): &(usize, &f32)| {
+                    score > group_scores[group] || (score == group_scores[group] && other < group)
+                };
+                if group_scores.iter().enumerate().filter(beats).count() >= balance.groups_used {
+                    // Adding, unlike filling, keeps a NaN.
+                    scores.iter_mut().for_each(|score| *score += f32::NEG_INFINITY);
+                }
+            }
+        }
+        scores
     }
 }
 
-/// Writes the experts with the largest logits, best first and ties by index, and their weights.
-fn top_k(
-    kernels: Kernels,
-    gating: Gating,
-    logits: &[f32],
-    chosen: &mut [u32],
-    weights: &mut [f32],
-) {
-    for (expert, &logit) in logits.iter().enumerate() {
-        let filled = expert.min(chosen.len());
+/// Writes the indices of the largest `scores`, best first and ties by index, and those scores.
+fn select_largest(scores: &[f32], indices: &mut [u32], largest: &mut [f32]) {
+    for (index, &score) in scores.iter().enumerate() {
+        let filled = index.min(indices.len());
         let rank =
-            filled - weights[..filled].iter().rev().take_while(|&&kept| logit > kept).count();
-        if rank < chosen.len() {
-            let moved = rank..filled.min(chosen.len() - 1);
-            chosen.copy_within(moved.clone(), rank + 1);
-            weights.copy_within(moved, rank + 1);
-            (chosen[rank], weights[rank]) = (expert as u32, logit);
+            filled - largest[..filled].iter().rev().take_while(|&&kept| score > kept).count();
+        if rank < indices.len() {
+            let moved = rank..filled.min(indices.len() - 1);
+            indices.copy_within(moved.clone(), rank + 1);
+            largest.copy_within(moved, rank + 1);
+            (indices[rank], largest[rank]) = (index as u32, score);
         }
     }
+}
+
+/// Turns the chosen experts' logits into weights that sum to 1.
+fn normalize(kernels: Kernels, gating: Gating, weights: &mut [f32]) {
     match gating {
         // A softmax over all, divided by the sum of the chosen, is a softmax over the chosen.
         Gating::Softmax => kernels.softmax(weights),
@@ -50,10 +102,6 @@ fn top_k(
             let sum = weights.iter().sum::<f32>().max(1.0 / 16_384.0);
             weights.iter_mut().for_each(|weight| *weight /= sum);
         }
-    }
-    // A NaN loses every comparison, and would otherwise vanish here.
-    if logits.iter().any(|logit| logit.is_nan()) {
-        weights.fill(f32::NAN);
     }
 }
 
@@ -138,7 +186,7 @@ impl Groups {
         kernels: Kernels,
         weights: &mut Weights,
         moe: &Moe,
-        gating: Gating,
+        (top_k, router): (&mut TopK, &Router),
         logits: View<'_>,
     ) {
         // The lower ranks are wrong too often to be worth their reads.
@@ -146,7 +194,7 @@ impl Groups {
         let (ids, id_weights) = (&mut self.forecast.0[..ranks], &mut self.forecast.1[..ranks]);
         self.distinct.clear();
         for logits in logits.values.chunks(logits.width) {
-            top_k(kernels, gating, logits, ids, id_weights);
+            top_k.route((kernels, weights), router, logits, ids, id_weights);
             for &expert in &*ids {
                 if !self.distinct.contains(&(expert as usize)) {
                     self.distinct.push(expert as usize);
@@ -164,13 +212,8 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_expert() {
         let (mut chosen, mut weights) = ([0; 3], [0.0; 3]);
-        top_k(
-            Kernels::best(),
-            Gating::Softmax,
-            &[1.0, 5.0, 2.0, 5.0, 2.0, 0.0],
-            &mut chosen,
-            &mut weights,
-        );
+        select_largest(&[1.0, 5.0, 2.0, 5.0, 2.0, 0.0], &mut chosen, &mut weights);
+        normalize(Kernels::best(), Gating::Softmax, &mut weights);
         assert_eq!(chosen, [1, 3, 2]);
         assert!(
             (weights[2] - 1.0 / (1.0 + 2.0 * 3f32.exp())).abs() < 1e-7 && weights[0] == weights[1]

@@ -1,39 +1,59 @@
 //! Each sequence's KV caches and recurrent states.
 
+use half::f16;
 use nibmul_kernels::KvHead;
 
+use super::attention::head_len;
 use crate::device::{ContextParams, Span};
-use crate::program::{Attention, DeltaNet, Program};
+use crate::program::{Attention, Indexer, Op, Program};
 use crate::sys::{self, Arena, Buffer};
 
 pub(super) struct State {
-    /// For each attention layer, the f16 keys and values of each sequence, one KV head after another.
+    /// For each attention layer, the f16 keys and values of each sequence, one KV head after
+    /// another. A layer whose cache is a ring then has those of each snapshot.
     pub kv_caches: Vec<Vec<Buffer<u16>>>,
-    /// For each delta net, the state of each sequence and then of each snapshot. A state is the
-    /// convolution's last inputs, followed by each head's matrix.
+    /// For each indexer, the pooled keys of each sequence.
+    pub pooled_keys: Vec<Vec<Buffer<f16>>>,
+    /// For each recurrent operation, the state of each sequence and then of each snapshot. A delta
+    /// net's is its convolution's last inputs, followed by each head's matrix.
     pub recurrent: Vec<Vec<Buffer<f32>>>,
-    /// The number and the size of the KV heads in each attention layer.
-    heads: Vec<(usize, usize)>,
+    /// The layer of each KV cache.
+    layers: Vec<Attention>,
     /// The most positions that each sequence has ever held.
     reached: Vec<usize>,
+}
+
+fn state_len(op: &Op) -> usize {
+    match op {
+        Op::DeltaNet(op) => op.net.conv_state_len() + op.out.width * op.net.head_size,
+        Op::Convolution(op) => op.state_len(),
+        Op::Indexer(op) => op.key.width,
+        _ => unreachable!("no other operation is recurrent"),
+    }
+}
+
+fn take_each<T: bytemuck::Pod>(arena: &mut Arena, count: usize, len: usize) -> Vec<Buffer<T>> {
+    (0..count).map(|_| arena.take(len)).collect()
 }
 
 impl State {
     pub fn new(arena: &mut Arena, program: &Program, params: &ContextParams) -> Self {
         let ContextParams { context, batch, sequences, snapshots, .. } = *params;
         let kv_caches = |layer: &Attention| {
-            let head = KvHead::buffer_len(layer.head_size, layer.cached_positions(context, batch));
-            (0..sequences).map(|_| arena.take(layer.kv_heads * head)).collect()
+            let len = layer.kv_heads * head_len(layer, layer.cached_positions(context, batch));
+            take_each(arena, params.kv_caches(layer), len)
         };
-        let kv_caches = program.attentions().map(kv_caches).collect();
-        let states = |net: &DeltaNet| {
-            let len = net.conv_state_len() + net.value_heads * net.head_size * net.head_size;
-            (0..sequences + snapshots).map(|_| arena.take(len)).collect()
+        let kv_caches = program.kv_caches().map(kv_caches).collect();
+        let pooled_keys = |indexer: &Indexer| {
+            take_each(arena, sequences, context / Indexer::BLOCK * indexer.head_size)
         };
+        let pooled_keys = program.indexers().map(pooled_keys).collect();
+        let states = |op| take_each(arena, sequences + snapshots, state_len(op));
         Self {
             kv_caches,
-            recurrent: program.delta_nets().map(states).collect(),
-            heads: program.attentions().map(|layer| (layer.kv_heads, layer.head_size)).collect(),
+            pooled_keys,
+            recurrent: program.recurrent_ops().map(states).collect(),
+            layers: program.kv_caches().copied().collect(),
             reached: vec![0; sequences],
         }
     }
@@ -54,15 +74,15 @@ impl State {
     pub fn untouched_bytes(&self) -> u64 {
         // A head's keys and its values each fill from their start, and share a page at either end.
         let shared_pages = 4 * sys::page_bytes();
-        let layer = |(caches, &(heads, size)): (&Vec<Buffer<u16>>, &(usize, usize))| {
+        let layer = |(caches, layer): (&Vec<Buffer<u16>>, &Attention)| {
+            let heads = layer.kv_heads;
             let untouched = |(cache, &reached): (&Buffer<u16>, _)| {
-                let halves =
-                    (cache.len() / heads).saturating_sub(KvHead::buffer_len(size, reached));
+                let halves = (cache.len() / heads).saturating_sub(head_len(layer, reached));
                 (heads * (2 * halves).saturating_sub(shared_pages)) as u64
             };
             caches.iter().zip(&self.reached).map(untouched).sum::<u64>()
         };
-        self.kv_caches.iter().zip(&self.heads).map(layer).sum()
+        self.kv_caches.iter().zip(&self.layers).map(layer).sum()
     }
 
     pub fn clear(&mut self, state: usize) {
@@ -70,10 +90,16 @@ impl State {
     }
 
     pub fn copy(&mut self, from: usize, to: usize) {
-        for states in self.recurrent.iter_mut().filter(|_| from != to) {
-            let [from, to] = states.get_disjoint_mut([from, to]).expect("both were planned for");
-            to.copy_from_slice(from);
-        }
+        let rings = self.kv_caches.iter_mut().filter(|caches| caches.len() > self.reached.len());
+        rings.for_each(|rings| copy_between(rings, from, to));
+        self.recurrent.iter_mut().for_each(|states| copy_between(states, from, to));
+    }
+}
+
+fn copy_between<T: Copy>(buffers: &mut [Buffer<T>], from: usize, to: usize) {
+    if from != to {
+        let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both were planned for");
+        to.copy_from_slice(from);
     }
 }
 
@@ -96,8 +122,9 @@ mod tests {
         };
         let mut state = State {
             kv_caches: Arena::allocate(Pages::Small, caches).unwrap(),
+            pooled_keys: vec![],
             recurrent: vec![],
-            heads: vec![(keys, size)],
+            layers: vec![Attention::plain(keys, keys, size, 1.0)],
             reached: vec![0; 2],
         };
         let ones = vec![1.0; size];

@@ -7,7 +7,8 @@ use nibmul_kernels::Activation;
 
 use super::matmul::MOST_MATRICES;
 use crate::program::{
-    Access, DeltaNetOp, Experts, Gating, Linear, Moe, Norm, Op, Program, Route, Value, ValueIds,
+    Access, Convolution, DeltaNetOp, Experts, Inject, Linear, Moe, Norm, Op, Program, Route,
+    Router, Value, ValueIds,
 };
 use crate::weights::Dense;
 
@@ -38,7 +39,7 @@ pub struct Request {
     pub moe: Moe,
     /// Whether the experts will run on the outputs only, although this step sees all tokens.
     pub outputs_only: bool,
-    /// Whether a mixer runs before the experts do, which is long enough to read them meanwhile.
+    /// Whether other matrices are multiplied first, which takes long enough to read some experts.
     pub starts_reads: bool,
 }
 
@@ -48,8 +49,8 @@ pub struct Prefetch {
     pub residual: Value,
     pub norm: Option<Norm>,
     /// Its input and output are temporary values.
-    pub router: Linear,
-    pub gating: Gating,
+    pub logits: Linear,
+    pub router: Router,
     pub moe: Moe,
     pub outputs_only: bool,
 }
@@ -59,7 +60,15 @@ impl crate::program::Step for Step {
         let access = |reads, writes, update| Access { reads, writes, update };
         match self {
             &Self::Plain(op) => match op {
-                Op::Scale { x, out, .. } => access(vec![], vec![], Some((x, out))),
+                Op::Scale { x, out, .. }
+                | Op::ScaleBy { x, out, .. }
+                | Op::SoftCap { x, out, .. }
+                | Op::Convolution(Convolution { x, out, .. }) => {
+                    access(vec![], vec![], Some((x, out)))
+                }
+                Op::Inject(Inject { total: Some(total), gates, y, out, .. }) => {
+                    access(vec![gates, y], vec![], Some((total, out)))
+                }
                 Op::Add { x, y: other, out, .. }
                 | Op::Gate { x, gate: other, out, .. }
                 | Op::GateTokens { x, gate: other, out } => {
@@ -78,8 +87,8 @@ impl crate::program::Step for Step {
                 access(op.inputs[1..].into(), vec![op.out], Some((op.inputs[0], *convolved)))
             }
             Self::Request(request) => access(vec![request.ids], vec![], None),
-            Self::Prefetch(Prefetch { residual, router, .. }) => {
-                access(vec![*residual], vec![router.x, router.out], None)
+            Self::Prefetch(Prefetch { residual, logits, .. }) => {
+                access(vec![*residual], vec![logits.x, logits.out], None)
             }
         }
     }
@@ -122,7 +131,7 @@ impl<'a> Lowering<'a> {
             return (Step::Glu { gate, up, activation, out }, 3);
         }
         let shares_input = |index: usize| match ops.get(index)? {
-            Op::Linear(linear) if linear.x == first.x => {
+            Op::Linear(linear) if linear.x == first.x && linear.groups() == first.groups() => {
                 self.program.glu(&ops[index..]).is_none().then_some(*linear)
             }
             _ => None,
@@ -151,7 +160,7 @@ impl<'a> Lowering<'a> {
                 ids: experts.routing.ids,
                 moe: experts.moe,
                 outputs_only: drops_rows_after(at),
-                starts_reads: ops[at + 1..index].iter().any(Op::is_stateful),
+                starts_reads: ops[at + 1..index].iter().any(|op| matches!(op, Op::Linear(_))),
             }));
             (last, last_ready) = (index, Some(at.max(program.writer(experts.x))));
         }
@@ -161,20 +170,23 @@ impl<'a> Lowering<'a> {
     fn prefetch(&mut self, experts: &Experts, at: usize, outputs_only: bool) -> Option<Prefetch> {
         let program = self.program;
         let source = |value| program.ops()[program.writer(value)];
-        let Op::Route(Route { logits, gating, .. }) = source(experts.routing.ids) else {
+        let Op::Route(Route { logits, router, .. }) = source(experts.routing.ids) else {
             return None;
         };
-        let Op::Linear(Linear { x, matrix, .. }) = source(logits) else { return None };
+        let Op::Linear(linear @ Linear { x, matrix, .. }) = source(logits) else { return None };
+        if linear.groups() > 1 {
+            return None;
+        }
         let (mut residual, norm) = match source(x) {
-            Op::RmsNorm { x, norm, .. } => (x, Some(norm)),
+            Op::RmsNorm { x, norm, groups: 1, .. } => (x, Some(norm)),
             _ => (x, None),
         };
         while program.writer(residual) > at {
-            let Op::Add { x, .. } = source(residual) else { return None };
+            let (Op::Add { x, .. } | Op::ScaleBy { x, .. }) = source(residual) else { return None };
             residual = x;
         }
-        let router = self.temporary_linear(matrix);
-        Some(Prefetch { residual, norm, router, gating, moe: experts.moe, outputs_only })
+        let logits = self.temporary_linear(matrix);
+        Some(Prefetch { residual, norm, logits, router, moe: experts.moe, outputs_only })
     }
 
     fn temporary_linear(&mut self, matrix: Dense) -> Linear {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibmul_cuda::{self as cuda, Effect, Gpu, MOST_PRODUCTS, Matrix, Region};
+use nibmul_cuda::{self as cuda, Effect, Gpu, MOST_PRODUCTS, Matrix};
 
 use super::feed::Feed;
 use super::layout::{self, LayerSlots, Resident, State, Workspace};
@@ -11,8 +11,8 @@ use super::steps::{Product, Source, Step};
 use super::upload::Uploader;
 use crate::device::ContextParams;
 use crate::error::Result;
-use crate::program::{AttentionOp, DeltaNetOp, Gating, Moe, Route, Routing, Scheduled, Value};
-use crate::weights::Dense;
+use crate::program::{Gating, Moe, Route, Routing, Scheduled, Value};
+use crate::weights::{Dense, Vector};
 
 /// A GPU with a model loaded, and all that the steps work with.
 pub struct Executor {
@@ -46,7 +46,7 @@ impl Executor {
     fn run_step(&mut self, step: &Step) -> Result<()> {
         let region = |value| self.work.region(value);
         match *step {
-            Step::Embed(_) => {}
+            Step::Plain(ref op) => self.run_op(op),
             Step::Multiply { source, ref products, route } => {
                 let mut all = [self.product(&products[0]); MOST_PRODUCTS];
                 for (slot, product) in all.iter_mut().zip(products).skip(1) {
@@ -64,9 +64,6 @@ impl Executor {
                 let (source, out) = (self.source(source), region(target.out));
                 self.gpu.elementwise(&source, row_gates.map(region), target.effect, out);
             }
-            Step::Attention(ref op) => self.attend(op),
-            Step::DeltaNet(ref op) => self.delta_net(op),
-            Step::Route(route) => self.gpu.route(&self.route(route)),
             Step::Experts { source, routing, ref moe, hidden, outputs } => {
                 self.run_experts(source, routing, moe, [hidden, outputs])?;
             }
@@ -83,7 +80,7 @@ impl Executor {
         Ok(())
     }
 
-    fn source(&self, Source { x, norm }: Source) -> cuda::Source {
+    pub(super) fn source(&self, Source { x, norm }: Source) -> cuda::Source {
         let norm = norm.map(|norm| (self.resident.vector(norm.weight), norm.epsilon));
         cuda::Source {
             values: self.work.region(x),
@@ -93,9 +90,14 @@ impl Executor {
         }
     }
 
-    fn matrix(&self, dense: &Dense) -> Matrix {
+    pub(super) fn matrix(&self, dense: &Dense) -> Matrix {
         let matrix = layout::matrix_in(self.resident.dense[dense.id], &dense.extent);
-        dense.bias.map_or(matrix, |bias| matrix.with_bias(self.resident.vector(bias)))
+        self.with_affine(matrix, [dense.scale, dense.bias])
+    }
+
+    fn with_affine(&self, matrix: Matrix, scales_and_biases: [Option<Vector>; 2]) -> Matrix {
+        let [scales, biases] = scales_and_biases.map(|it| Some(self.resident.vector(it?)));
+        matrix.with(scales, biases)
     }
 
     fn product(&self, Product { matrix, target }: &Product) -> cuda::Product {
@@ -112,45 +114,19 @@ impl Executor {
         cuda::Routing { tokens: self.work.rows.len(), experts, used: ids.width, chosen, weights }
     }
 
-    fn route(&self, Route { logits, gating, out }: Route) -> cuda::Route {
-        let out = self.routing(out, logits.width);
-        cuda::Route { logits: self.work.region(logits), sigmoid: gating == Gating::Sigmoid, out }
-    }
-
-    fn attend(&mut self, &AttentionOp { qkv, ref attention, cache, out }: &AttentionOp) {
-        let (work, qk_norm, rope) = (&self.work, attention.qk_norm, attention.rope);
-        let layer = cuda::Attention {
-            shape: layout::kv_shape(attention, &self.params),
-            cache: self.state.kv_caches[cache],
-            scale: attention.scale,
-            window: attention.window,
-            norms: qk_norm.map(|norm| [norm.query, norm.key].map(|it| self.resident.vector(it))),
-            epsilon: qk_norm.map_or(0.0, |norm| norm.epsilon),
-            rotated: rope.map_or(0, |rope| rope.dimensions),
-            pairing: rope.map_or(nibmul_kernels::Pairing::Halves, |rope| rope.pairing),
-            gated: attention.gated,
-        };
-        let inputs = cuda::AttentionInputs {
-            projected: qkv.map(|value| work.region(value)),
-            rotations: rope.map_or(Region::default(), |rope| self.feed.rotations(&rope)),
-        };
-        self.gpu.attend(&work.scratch, &layer, self.feed.spans(), &inputs, work.region(out));
-    }
-
-    fn delta_net(&mut self, &DeltaNetOp { inputs, ref net, state, out }: &DeltaNetOp) {
-        let layer = cuda::DeltaNet {
-            shape: layout::delta_shape(net),
-            states: self.state.starting_at_layer(state),
-            stride: self.state.words,
-            tiled: net.tiled,
-            taps: self.resident.vector(net.conv_taps),
-            decay_rates: self.resident.vector(net.decay_rates),
-            step_biases: self.resident.vector(net.alpha_biases),
-            norm: self.resident.vector(net.norm.weight),
-            epsilon: net.norm.epsilon,
-        };
-        let inputs = inputs.map(|value| self.work.region(value));
-        self.gpu.recur(&layer, self.feed.spans(), inputs, self.work.region(out));
+    pub(super) fn route(&self, Route { logits, router, out }: Route) -> cuda::Route {
+        cuda::Route {
+            logits: self.work.region(logits),
+            sigmoid: router.gating == Gating::Sigmoid,
+            logit_scale: router.logit_scale,
+            balance: router.balance.map(|balance| cuda::Balance {
+                bias: self.resident.vector(balance.bias),
+                groups: balance.groups,
+                groups_used: balance.groups_used,
+            }),
+            weight_sum: router.weight_sum,
+            out: self.routing(out, logits.width),
+        }
     }
 
     fn run_experts(
@@ -164,8 +140,11 @@ impl Executor {
         let (work, layer) = (&self.work, &self.slots[moe.weights.layer]);
         let slot_of = self.pager.as_ref().map(|_| work.slot_table);
         let slots = cuda::ExpertSlots { slot_bytes: layer.slot_bytes(), slot_of };
-        let ([gate, up, down], [hidden, out]) =
-            (layer.matrices(0), temporaries.map(|value| work.region(value)));
+        let (matrices, parts) =
+            (layer.matrices(0), [moe.weights.gate, moe.weights.up, moe.weights.down]);
+        let [gate, up, down] = [0, 1, 2]
+            .map(|at| self.with_affine(matrices[at], [parts[at].scales, parts[at].biases]));
+        let [hidden, out] = temporaries.map(|value| work.region(value));
         let launch = |gpu: &mut Gpu| {
             let effect = Effect::Gate(gate, moe.activation);
             let first = cuda::Product { matrix: up, effect, out: hidden };

@@ -1,5 +1,5 @@
-//! What crosses the bus for each batch: a header of spans and RoPE tables, the embeddings, and then
-//! the logits.
+//! What crosses the bus for each batch: a header of spans and RoPE tables, the embeddings, any rows
+//! that were looked up, and then the logits.
 //!
 //! A token reads one row of the embeddings, so they are not worth room on the GPU.
 
@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use nibmul_cuda::{Gpu, Region, Span};
 
+use super::layout::Workspace;
 use super::upload::whole_pages;
+use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
-use crate::program::{Embed, Program, Rope, RopeTables};
+use crate::program::{Embed, Program, Rope, RopeTables, Value};
 use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::disk::{self, Disk};
 use crate::weights::{Catalog, Extent, Resident};
@@ -24,11 +26,54 @@ pub struct Feed {
     kept_table: Option<Resident>,
     rope_tables: RopeTables,
     buffers: HostBuffers,
-    /// The last batch's spans and number of tokens, and where its header went.
+    lookup: Option<(TableLookup, Value)>,
+    /// The last batch's header. If a layer attends from the outputs alone, they have a second one.
+    headers: Vec<Header>,
+    /// The header of the rows that the steps are now running on.
+    current: usize,
+}
+
+/// Some spans and their number of tokens, and where they and their RoPE tables went.
+#[derive(Default)]
+struct Header {
     spans: Vec<Span>,
     tokens: usize,
     spans_on_gpu: Region,
     rotations_on_gpu: Region,
+}
+
+impl Header {
+    fn set_spans(&mut self, spans: impl Iterator<Item = crate::device::Span>) {
+        self.spans.clear();
+        self.tokens = 0;
+        for span in spans {
+            let [first, tokens, position, sequence] =
+                [self.tokens, span.tokens, span.position, span.sequence]
+                    .map(|number| number as u32);
+            self.spans.push(Span { first, tokens, position, sequence });
+            self.tokens += span.tokens;
+        }
+    }
+
+    fn words(&self, rope_tables: &RopeTables) -> usize {
+        self.spans.len() * SPAN_WORDS + rope_tables.batch_len(self.tokens)
+    }
+
+    /// Writes itself to the start of `outgoing`, which is going to `to`.
+    fn write(&mut self, rope_tables: &RopeTables, outgoing: &mut [f32], to: Region) {
+        let (spans_end, end) = (self.spans.len() * SPAN_WORDS, self.words(rope_tables));
+        outgoing[..spans_end].copy_from_slice(bytemuck::cast_slice(&self.spans));
+        let positions =
+            self.spans.iter().flat_map(|span| span.position..span.position + span.tokens);
+        rope_tables
+            .fill(positions.map(|position| position as usize), &mut outgoing[spans_end..end]);
+        (self.spans_on_gpu, self.rotations_on_gpu) =
+            (to.rows(0..spans_end, 1), to.rows(spans_end..end, 1));
+    }
+}
+
+fn header_count(program: &Program) -> usize {
+    if program.attends_from_outputs() { 2 } else { 1 }
 }
 
 struct HostBuffers {
@@ -48,7 +93,9 @@ impl HostBuffers {
         let (table, pinnable) = (program.embed().table, |words: usize| whole_pages(4 * words) / 4);
         let row_bytes =
             catalog.vectors.iter().map(Extent::bytes).fold(table.row_bytes(), usize::max);
-        let outgoing = Feed::header_words(program, params) + params.batch * table.columns;
+        let looked_up = program.lookup().map_or(0, |lookup| params.batch * lookup.out.width);
+        let outgoing =
+            looked_up.max(Feed::header_words(program, params) + params.batch * table.columns);
         Self {
             outgoing: arena.take(pinnable(outgoing)),
             incoming: arena.take(pinnable(params.logit_rows * program.logits.width)),
@@ -60,7 +107,8 @@ impl HostBuffers {
 impl Feed {
     /// The most that a batch sends before its embeddings.
     pub fn header_words(program: &Program, params: &ContextParams) -> usize {
-        params.sequences * SPAN_WORDS + params.batch * RopeTables::token_len(&program.ropes())
+        let tables = params.batch * RopeTables::token_len(&program.ropes());
+        header_count(program) * (params.sequences * SPAN_WORDS + tables)
     }
 
     pub fn host_bytes(program: &Program, catalog: &Catalog, params: &ContextParams) -> u64 {
@@ -86,18 +134,20 @@ impl Feed {
             let buffer = Arena::allocate(Pages::Huge, |arena| arena.take(bytes))?;
             Resident::read(disks, vec![(embed.table, buffer)])
         };
+        let header =
+            |_| Header { spans: Vec::with_capacity(params.sequences), ..Header::default() };
         let mut feed = Self {
             disks: disks.clone(),
             embed,
             kept_table: keep_table.then(read_table).transpose()?,
             rope_tables: RopeTables::default(),
             buffers,
-            spans: Vec::with_capacity(params.sequences),
-            tokens: 0,
-            spans_on_gpu: Region::default(),
-            rotations_on_gpu: Region::default(),
+            lookup: TableLookup::new(disks, program, params)?
+                .zip(program.lookup().map(|op| op.out)),
+            headers: (0..header_count(program)).map(header).collect(),
+            current: 0,
         };
-        feed.rope_tables = RopeTables::new(&program.ropes(), |vector| {
+        feed.rope_tables = RopeTables::new(&program.ropes(), params.context, |vector| {
             feed.read_vector(&catalog.vectors[vector.0])
         })?;
         Ok(feed)
@@ -109,31 +159,34 @@ impl Feed {
         Ok(values)
     }
 
-    /// Sends a batch in one copy, so that its embeddings start at word `start` of `to`. Where the
-    /// header lands depends only on how many spans and tokens there are, so a graph can be replayed.
-    pub fn send(
-        &mut self,
-        gpu: &mut Gpu,
-        (to, start): (Region, usize),
-        batch: Batch<'_>,
-    ) -> Result<()> {
-        self.tokens = batch.tokens.len();
-        self.spans.clear();
-        self.spans.extend(batch.span_rows().map(|(span, rows)| {
-            let [first, tokens, position, sequence] =
-                [rows.start, span.tokens, span.position, span.sequence].map(|number| number as u32);
-            Span { first, tokens, position, sequence }
-        }));
+    /// Sends a batch's headers and embeddings in one copy. Where the headers land depends only on
+    /// how many spans and tokens there are, so a graph can be replayed.
+    pub fn send(&mut self, gpu: &mut Gpu, work: &Workspace, batch: Batch<'_>) -> Result<()> {
         let (HostBuffers { outgoing, row: buffer, .. }, Embed { table, scale, .. }) =
             (&mut self.buffers, self.embed);
-        let spans_end = self.spans.len() * SPAN_WORDS;
-        let header_end = spans_end + self.rope_tables.batch_len(self.tokens);
-        let end = header_end + self.tokens * table.columns;
+        if let Some((lookup, out)) = &mut self.lookup {
+            let rows = &mut outgoing[..batch.tokens.len() * out.width];
+            lookup.run(batch, rows)?;
+            gpu.upload(work.region(*out), bytemuck::cast_slice(rows))?;
+        }
 
-        outgoing[..spans_end].copy_from_slice(bytemuck::cast_slice(&self.spans));
-        self.rope_tables.fill(batch.positions(), &mut outgoing[spans_end..header_end]);
-        for (&token, values) in
-            batch.tokens.iter().zip(outgoing[header_end..].chunks_mut(table.columns))
+        self.current = 0;
+        self.headers[0].set_spans(batch.spans.iter().copied());
+        self.headers[1..].iter_mut().for_each(|header| header.set_spans(batch.output_spans()));
+        let headers_end: usize =
+            self.headers.iter().map(|header| header.words(&self.rope_tables)).sum();
+        let (input, embeddings_start) = work.input;
+        let (to, mut start) = (input.slice(4 * (embeddings_start - headers_end)..input.bytes()), 0);
+        for header in &mut self.headers {
+            header.write(
+                &self.rope_tables,
+                &mut outgoing[start..],
+                to.slice(4 * start..to.bytes()),
+            );
+            start += header.words(&self.rope_tables);
+        }
+
+        for (&token, values) in batch.tokens.iter().zip(outgoing[start..].chunks_mut(table.columns))
         {
             let row = table.slice(token as usize, 1);
             match &self.kept_table {
@@ -142,20 +195,25 @@ impl Feed {
             }
             values.iter_mut().for_each(|value| *value *= scale);
         }
-        let to = to.slice(4 * (start - header_end)..to.bytes());
-        self.spans_on_gpu = to.rows(0..spans_end, 1);
-        self.rotations_on_gpu = to.rows(spans_end..header_end, 1);
+        let end = start + batch.tokens.len() * table.columns;
         Ok(gpu.upload(to, bytemuck::cast_slice(&outgoing[..end]))?)
+    }
+
+    /// From now on, the spans and tables are those of the last batch's outputs.
+    pub fn turn_to_outputs(&mut self) {
+        self.current = self.headers.len() - 1;
     }
 
     /// The last batch's spans, here and on the GPU.
     pub fn spans(&self) -> (&[Span], Region) {
-        (&self.spans, self.spans_on_gpu)
+        let header = &self.headers[self.current];
+        (&header.spans, header.spans_on_gpu)
     }
 
     /// Where the last batch's tables for one kind of RoPE are.
     pub fn rotations(&self, rope: &Rope) -> Region {
-        self.rotations_on_gpu.rows(self.rope_tables.locate(rope, self.tokens), 1)
+        let header = &self.headers[self.current];
+        header.rotations_on_gpu.rows(self.rope_tables.locate(rope, header.tokens), 1)
     }
 
     /// Waits for the GPU, and fetches a result.

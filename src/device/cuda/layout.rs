@@ -1,16 +1,25 @@
 //! Where everything lies in the GPU's memory.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use nibmul_cuda::{DeltaShape, GpuArena, KvShape, Matrix, Region, Scratch, ScratchSizes};
+use nibmul_cuda::{
+    DeltaShape, GpuArena, IndexShape, KvShape, Matrix, Region, Scratch, ScratchSizes,
+};
 
 use crate::device::ContextParams;
-use crate::program::{Attention, DeltaNet, Layout, Op, Program, Value};
+use crate::program::{Attention, DeltaNet, Indexer, Layout, Linear, Op, Program, Value};
 use crate::weights::{Catalog, ExpertWeights, Extent, SizeClass, Vector};
 
 pub fn kv_shape(layer: &Attention, params: &ContextParams) -> KvShape {
     let positions = layer.cached_positions(params.context, params.batch);
-    KvShape { query_heads: layer.heads, kv_heads: layer.kv_heads, size: layer.head_size, positions }
+    let &Attention { heads: query_heads, kv_heads, head_size: size, latent, .. } = layer;
+    KvShape { query_heads, kv_heads, size, latent, positions }
+}
+
+pub fn index_shape(indexer: &Indexer, context: usize) -> IndexShape {
+    let &Indexer { heads, head_size: size, top_blocks, .. } = indexer;
+    IndexShape { heads, size, top_blocks, blocks: context / Indexer::BLOCK }
 }
 
 pub fn delta_shape(net: &DeltaNet) -> DeltaShape {
@@ -94,33 +103,57 @@ pub fn layer_slots(
 
 /// The sequences' KV caches and recurrent states. They must be zeroed before use.
 pub struct State {
-    /// For each attention layer, the cache of each sequence in turn.
+    /// For each attention layer, the cache of each sequence in turn. If that is a ring, those of
+    /// the snapshots follow.
     pub kv_caches: Vec<Region>,
-    /// Each sequence's or snapshot's state in turn, with all its delta nets together.
+    /// Each such layer's region again, and the bytes of one ring in it.
+    rings: Vec<(Region, usize)>,
+    /// For each indexer, the pooled keys of each sequence in turn.
+    pub pooled_keys: Vec<Region>,
+    /// Each sequence's or snapshot's state in turn, with all its recurrent operations together.
     pub recurrent: Region,
-    /// The floats in one such state, and where each delta net's part of it starts.
+    /// The floats in one such state, and where each operation's part of it starts.
     pub words: usize,
     starts: Vec<usize>,
 }
 
 impl State {
     pub fn new(arena: &mut GpuArena, program: &Program, params: &ContextParams) -> Self {
-        let bytes = |layer| kv_shape(layer, params).cache_bytes().saturating_mul(params.sequences);
-        let kv_caches = program.attentions().map(|layer| arena.take(bytes(layer))).collect();
+        let (mut kv_caches, mut rings) = (Vec::new(), Vec::new());
+        for layer in program.kv_caches() {
+            let (bytes, count) = (kv_shape(layer, params).cache_bytes(), params.kv_caches(layer));
+            let caches = arena.take(bytes.saturating_mul(count));
+            kv_caches.push(caches);
+            rings.extend((count > params.sequences).then_some((caches, bytes)));
+        }
+        let pooled_bytes = |it| params.sequences * index_shape(it, params.context).cache_bytes();
+        let pooled_keys = program.indexers().map(|it| arena.take(pooled_bytes(it))).collect();
         let (mut starts, mut words) = (Vec::new(), 0);
-        for net in program.delta_nets() {
+        for op in program.recurrent_ops() {
             starts.push(words);
-            words += delta_shape(net).state_words();
+            words += match op {
+                Op::DeltaNet(op) => delta_shape(&op.net).state_words(),
+                Op::Convolution(op) => op.state_len(),
+                Op::Indexer(op) => op.key.width,
+                _ => unreachable!("no other operation is recurrent"),
+            };
         }
         let recurrent = arena.take_words((params.sequences + params.snapshots) * words);
-        Self { kv_caches, recurrent, words, starts }
+        Self { kv_caches, rings, pooled_keys, recurrent, words, starts }
+    }
+
+    /// All that a snapshot holds of one sequence, or all of one snapshot.
+    pub fn parts_of(&self, number: usize) -> impl Iterator<Item = Region> {
+        let ring =
+            move |&(all, bytes): &(Region, usize)| all.slice(number * bytes..(number + 1) * bytes);
+        self.rings.iter().map(ring).chain([self.recurrent_state(number)])
     }
 
     pub fn recurrent_state(&self, number: usize) -> Region {
         self.recurrent.rows(number..number + 1, self.words)
     }
 
-    /// All the states, from the first one's part for delta net number `layer` on.
+    /// All the states, from the first one's part for recurrent operation number `layer` on.
     pub fn starting_at_layer(&self, layer: usize) -> Region {
         self.recurrent.slice(4 * self.starts[layer]..self.recurrent.bytes())
     }
@@ -139,6 +172,9 @@ pub struct Workspace {
     pub argmax: Region,
     /// Under paging, the slot of each expert of a layer.
     pub slot_table: Region,
+    /// A stack of matrices runs as experts that every token chooses in order. For each number of
+    /// groups, this has room for those choices.
+    pub group_tables: Vec<(usize, Region)>,
     /// Weights pass through here on their way to their tiles.
     pub staging: Region,
     pub scratch: Scratch,
@@ -163,16 +199,25 @@ impl Workspace {
                 buffers.push(arena.take_words(words));
             }
         }
-        let norm_width = |op: &Op| if let Op::RmsNorm { x, .. } = op { x.width } else { 0 };
+        let norm_width =
+            |op: &Op| if let Op::RmsNorm { x, groups: 1, .. } = op { x.width } else { 0 };
+        let stacks = || program.linears().filter(|linear| linear.groups() > 1);
+        let group_counts = BTreeSet::from_iter(stacks().map(Linear::groups));
+        let padded_width =
+            |stack: &Linear| stack.groups() * Matrix::padded_columns(stack.matrix.extent.columns);
         let sizes = ScratchSizes {
             formats: Some(&Vec::from_iter(catalog.matrices().map(|extent| extent.format))),
             tokens: params.batch,
-            columns: program.widest_matmul_input(),
+            columns: stacks().map(padded_width).fold(program.widest_matmul_input(), usize::max),
             normed_columns: program.ops().iter().map(norm_width).max().unwrap_or(0),
-            experts: program.largest_moe(|moe| moe.weights.count),
+            experts: group_counts
+                .iter()
+                .copied()
+                .fold(program.largest_moe(|moe| moe.weights.count), usize::max),
             experts_used: program.largest_moe(|moe| moe.used),
             expert_hidden: program.largest_moe(|moe| moe.weights.down.first.columns),
-            attention: &Vec::from_iter(program.attentions().map(|layer| kv_shape(layer, params))),
+            attention: &Vec::from_iter(program.kv_caches().map(|layer| kv_shape(layer, params))),
+            ranked_blocks: program.indexers().next().map_or(0, |_| params.context / Indexer::BLOCK),
         };
         Self {
             buffers,
@@ -181,6 +226,10 @@ impl Workspace {
             input: (input, header_words),
             argmax: arena.take_words(params.logit_rows),
             slot_table: arena.take_words(sizes.experts),
+            group_tables: group_counts
+                .iter()
+                .map(|&groups| (groups, arena.take_words(params.batch * groups)))
+                .collect(),
             staging: arena.take(staging_bytes),
             scratch: Scratch::new(arena, &sizes),
         }

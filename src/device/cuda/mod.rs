@@ -5,6 +5,7 @@ mod executor;
 mod feed;
 mod layout;
 mod pager;
+mod plain;
 mod program;
 mod steps;
 mod upload;
@@ -81,7 +82,8 @@ impl Device for Cuda {
             && outputs == tokens
             && tokens <= REPLAYED_TOKENS.max(batch.spans.len());
 
-        executor.feed.send(&mut executor.gpu, executor.work.input, batch)?;
+        executor.work.rows = 0..tokens;
+        executor.feed.send(&mut executor.gpu, &executor.work, batch)?;
         executor.run(&schedule.all_tokens, 0..tokens)?;
         // No logits will be asked for, so the pass ends here.
         if outputs == 0 {
@@ -93,6 +95,7 @@ impl Device for Cuda {
                 executor.gpu.copy_rows(all.rows(to, width), all.rows(from, width), width);
             }
         }
+        executor.feed.turn_to_outputs();
         executor.run(&schedule.outputs_only, 0..outputs)
     }
 
@@ -114,7 +117,8 @@ impl Device for Cuda {
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
         let Executor { gpu, state, .. } = &mut self.executor;
-        Ok(gpu.copy(state.recurrent_state(to), state.recurrent_state(from))?)
+        let mut parts = state.parts_of(to).zip(state.parts_of(from));
+        Ok(parts.try_for_each(|(to, from)| gpu.copy(to, from))?)
     }
 
     fn cancel(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nibmul_cuda::{Gpu, GpuArena, Matrix, Routing};
+use nibmul_cuda::{Gpu, GpuArena, KvShape, Matrix, Routing};
 
 use super::executor::Executor;
 use super::feed::Feed;
@@ -11,6 +11,7 @@ use super::pager::Pager;
 use super::steps::{Lowering, Step};
 use super::upload::Uploader;
 use crate::device::ContextParams;
+use crate::device::lookup::TableLookup;
 use crate::error::{Result, fail};
 use crate::program::{Op, Program, Schedule};
 use crate::weights::disk::{self, Disk};
@@ -69,6 +70,7 @@ impl<'a> CudaProgram<'a> {
         let experts: usize = self.catalog.experts.iter().map(|layer| layer.count).sum();
         Uploader::host_bytes(self.catalog)
             + Feed::host_bytes(self.program, self.catalog, params)
+            + TableLookup::bytes(self.program, params)
             + (PER_EXPERT * experts) as u64
     }
 
@@ -98,6 +100,10 @@ impl<'a> CudaProgram<'a> {
             (state, work, resident, layout::layer_slots(arena, &catalog.experts, classes))
         })?;
         gpu.prepare(&work.scratch)?;
+        for &(groups, table) in &work.group_tables {
+            let choices = Vec::from_iter((0..groups as u32).cycle().take(params.batch * groups));
+            gpu.upload(table, bytemuck::cast_slice(&choices))?;
+        }
         state.kv_caches.iter().chain([&state.recurrent]).try_for_each(|&all| gpu.zero(all))?;
 
         let disks: Arc<[Disk]> =
@@ -142,12 +148,6 @@ impl<'a> CudaProgram<'a> {
 }
 
 fn check_support(program: &Program, catalog: &Catalog) -> Result<()> {
-    if catalog.has_scales {
-        fail!(
-            Unsupported,
-            "the GPU's kernels cannot apply the `.scale` tensors beside this model's matrices"
-        );
-    }
     for extent in catalog.matrices() {
         let (format, rows, columns) = (extent.format, extent.rows, extent.columns);
         if !Matrix::is_supported(format, rows, columns) {
@@ -165,6 +165,39 @@ fn check_support(program: &Program, catalog: &Catalog) -> Result<()> {
                     "the GPU's kernels choose at most {most_used} of {most_experts} experts"
                 )
             }
+            Op::Route(route)
+                if route.router.balance.is_some_and(|it| it.groups > Routing::MOST_GROUPS) =>
+            {
+                fail!(
+                    Unsupported,
+                    "the GPU's kernels take at most {} groups of experts",
+                    Routing::MOST_GROUPS
+                )
+            }
+            Op::Linear(linear) if linear.groups() > 1 => {
+                let (groups, rows) = (linear.groups(), linear.out.width / linear.groups());
+                if groups > most_experts || !rows.is_multiple_of(Matrix::TILE_ROWS) {
+                    fail!(
+                        Unsupported,
+                        "the GPU's kernels cannot take {groups} heads of {rows} rows"
+                    );
+                }
+                if linear.matrix.scale.is_some() {
+                    fail!(
+                        Unsupported,
+                        "the GPU's kernels cannot apply a `.scale` to a matrix for each head"
+                    );
+                }
+            }
+            Op::Attention(op)
+                if op.blocks.is_some() && op.attention.head_size > KvShape::MOST_SPARSE_SIZE =>
+            {
+                let size = op.attention.head_size;
+                fail!(Unsupported, "the GPU's kernels have no sparse attention for heads of {size}")
+            }
+            Op::Indexer(op) if !layout::index_shape(&op.indexer, 0).is_supported() => {
+                fail!(Unsupported, "the GPU's kernels have no indexer {} wide", op.queries.width)
+            }
             Op::DeltaNet(op) if !layout::delta_shape(&op.net).is_supported() => {
                 fail!(
                     Unsupported,
@@ -172,8 +205,10 @@ fn check_support(program: &Program, catalog: &Catalog) -> Result<()> {
                     op.net.head_size
                 )
             }
-            Op::RmsNorm { x, .. } if !x.width.is_multiple_of(Matrix::COLUMN_STEP) => {
-                fail!(Unsupported, "the GPU's kernels have no norm of width {}", x.width)
+            Op::RmsNorm { x, groups, .. }
+                if !(x.width / groups).is_multiple_of(Matrix::COLUMN_STEP) =>
+            {
+                fail!(Unsupported, "the GPU's kernels have no norm of width {}", x.width / groups)
             }
             _ => {}
         }

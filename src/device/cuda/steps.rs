@@ -5,37 +5,19 @@ use std::ops::Range;
 use nibmul_cuda::{Effect, MOST_PRODUCTS};
 
 use crate::program::{
-    Access, AttentionOp, DeltaNetOp, Experts, Linear, Moe, Norm, Op, Program, Route, Routing,
-    Value, ValueIds,
+    Access, Experts, Linear, Moe, Norm, Op, Program, Route, Routing, Value, ValueIds,
 };
 use crate::weights::Dense;
 
 pub enum Step {
-    /// The host looks the embeddings up, and sends them with the batch.
-    Embed(Value),
+    /// An operation that is never fused, or a routing that was not.
+    Plain(Op),
     /// Products of one source. The same launch can `route` by one of them.
-    Multiply {
-        source: Source,
-        products: Vec<Product>,
-        route: Option<Route>,
-    },
+    Multiply { source: Source, products: Vec<Product>, route: Option<Route> },
     /// The plain form of a norm, a scale, a sum and a gate.
-    Elementwise {
-        source: Source,
-        row_gates: Option<Value>,
-        target: Target<()>,
-    },
-    Attention(AttentionOp),
-    DeltaNet(DeltaNetOp),
-    Route(Route),
+    Elementwise { source: Source, row_gates: Option<Value>, target: Target<()> },
     /// Runs each token's experts. `hidden` and `outputs` have a part for each expert that it uses.
-    Experts {
-        source: Source,
-        routing: Routing,
-        moe: Moe,
-        hidden: Value,
-        outputs: Value,
-    },
+    Experts { source: Source, routing: Routing, moe: Moe, hidden: Value, outputs: Value },
     /// Adds those outputs up, after any shared expert's output and its gate.
     Combine {
         routing: Routing,
@@ -87,9 +69,8 @@ impl<G> Target<G> {
 impl crate::program::Step for Step {
     fn access(&self) -> Access {
         let of = |reads, writes| Access { reads, writes, update: None };
-        let of_op = |op: Op| of(op.inputs(), op.outputs());
         match *self {
-            Self::Embed(out) => of(vec![], vec![out]),
+            Self::Plain(op) => of(op.inputs(), op.outputs()),
             Self::Multiply { source, ref products, route } => {
                 let routing = route.map_or(vec![], |route| Op::Route(route).outputs());
                 let mut access = of(vec![source.x], routing);
@@ -101,9 +82,6 @@ impl crate::program::Step for Step {
                 target.note(&mut access);
                 access
             }
-            Self::Attention(op) => of_op(Op::Attention(op)),
-            Self::DeltaNet(op) => of_op(Op::DeltaNet(op)),
-            Self::Route(route) => of_op(Op::Route(route)),
             Self::Experts { source, routing, hidden, outputs, .. } => {
                 of(vec![source.x, routing.ids], vec![hidden, outputs])
             }
@@ -138,7 +116,9 @@ impl<'a> Lowering<'a> {
         let elementwise =
             |source, row_gates, target| Step::Elementwise { source, row_gates, target };
         let step = match *ops {
-            [Op::Linear(first), ..] => return self.multiply(first.x, ops, steps),
+            [Op::Linear(first), ..] if first.groups() == 1 => {
+                return self.multiply(first.x, ops, steps);
+            }
             [Op::GateTokens { gate, x, out }, Op::Experts(experts), ..]
                 if experts.shared == Some(out) && self.program.is_read_once(out) =>
             {
@@ -148,8 +128,8 @@ impl<'a> Lowering<'a> {
                 let shared = experts.shared.map(|shared| (shared, None));
                 return self.experts(experts, shared, &ops[1..], steps);
             }
-            [Op::RmsNorm { out, .. }, ..] if self.is_normed_by_readers(out) => return 1,
-            [Op::RmsNorm { x, norm, out }, ..] => {
+            [Op::RmsNorm { out, groups: 1, .. }, ..] if self.is_normed_by_readers(out) => return 1,
+            [Op::RmsNorm { x, norm, groups: 1, out }, ..] => {
                 elementwise(Source { x, norm: Some(norm) }, None, Target::store(1.0, out))
             }
             [Op::Scale { x, factor, out }, ..] => {
@@ -166,10 +146,7 @@ impl<'a> Lowering<'a> {
             [Op::GateTokens { gate, x, out }, ..] => {
                 elementwise(self.source(x), Some(gate), Target::store(1.0, out))
             }
-            [Op::Embed(embed), ..] => Step::Embed(embed.out),
-            [Op::Attention(op), ..] => Step::Attention(op),
-            [Op::DeltaNet(op), ..] => Step::DeltaNet(op),
-            [Op::Route(route), ..] => Step::Route(route),
+            [op, ..] => Step::Plain(op),
             [] => unreachable!("a schedule asks only while operations are left"),
         };
         steps.push(step);
@@ -179,7 +156,7 @@ impl<'a> Lowering<'a> {
     /// Whether everything that reads the output of a norm takes it as a [`Source`].
     fn is_normed_by_readers(&self, normed: Value) -> bool {
         let takes_source = |op: &Op| match op {
-            Op::Linear(_) => true,
+            Op::Linear(linear) => linear.groups() == 1,
             Op::Experts(experts) => experts.shared != Some(normed),
             Op::Add { x, .. } => *x != normed,
             _ => false,
@@ -191,7 +168,7 @@ impl<'a> Lowering<'a> {
 
     fn source(&self, value: Value) -> Source {
         match self.program.ops()[self.program.writer(value)] {
-            Op::RmsNorm { x, norm, .. } if self.is_normed_by_readers(value) => {
+            Op::RmsNorm { x, norm, groups: 1, .. } if self.is_normed_by_readers(value) => {
                 Source { x, norm: Some(norm) }
             }
             _ => Source { x: value, norm: None },
@@ -218,7 +195,9 @@ impl<'a> Lowering<'a> {
             let rest = &ops[taken..];
             let is_product = |value| products.iter().any(|product| product.target.out == value);
             match *rest {
-                [Op::Linear(linear), ..] if linear.x == x && products.len() < MOST_PRODUCTS => {
+                [Op::Linear(linear), ..]
+                    if linear.x == x && linear.groups() == 1 && products.len() < MOST_PRODUCTS =>
+                {
                     let (product, count) = self.product(linear, rest, products.is_empty());
                     products.push(product);
                     taken += count;

@@ -13,7 +13,8 @@ use super::cpu::CpuProgram;
 use super::{Batch, ContextParams, Device, Pool, Span};
 use crate::weights::{Placement, Weights};
 
-const LEN: usize = 7;
+/// This is past two whole blocks, so that an indexer has to choose.
+const LEN: usize = 10;
 const PARAMS: ContextParams =
     ContextParams { context: LEN, batch: 2 * LEN, logit_rows: LEN, sequences: 2, snapshots: 0 };
 

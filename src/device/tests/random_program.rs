@@ -11,14 +11,17 @@ use tempfile::NamedTempFile;
 
 use crate::gguf::TensorInfo;
 use crate::program::{
-    Attention, DeltaNet, Gating, Norm, Program, ProgramBuilder, QkNorm, Rope, Routing, Value,
+    Attention, Balance, DeltaNet, Gating, Indexer, NgramHash, Norm, Program, ProgramBuilder,
+    QkNorm, Rope, Router, Routing, Temperature, Value,
 };
 use crate::weights::{Catalog, Vector};
 
 pub const VOCABULARY: usize = 40;
 /// The width of most values, so that nearly any can take the place of any other.
 const WIDTH: usize = 32;
-const EXPERTS: usize = 5;
+const EXPERTS: usize = 6;
+/// The kinds of block that work on each token alone, and all kinds.
+const KINDS: (u8, u8) = (17, 22);
 
 pub struct RandomModel {
     pub program: Program,
@@ -50,7 +53,8 @@ impl RandomModel {
             routings: Vec::new(),
         };
         it.tensor("table", &[WIDTH, VOCABULARY], Format::F32, 1.0);
-        let embeddings = it.ops.embed(it.catalog.table("table", WIDTH).unwrap(), 0.75);
+        let embeddings = it.ops.embed(it.catalog.embeddings("table", WIDTH).unwrap(), 0.75);
+        let embeddings = if it.rng.u8(..4) == 0 { it.add_lookup(embeddings) } else { embeddings };
         let hidden = it.stage(embeddings, 24, true);
         it.ops.start_head(hidden);
         let x = it.stage(hidden, 3, false);
@@ -95,7 +99,7 @@ impl Generator {
 
     fn activation(&mut self) -> Activation {
         use Activation::*;
-        self.rng.choice([Silu, Relu, Sigmoid, Gelu]).unwrap()
+        self.rng.choice([Silu, Relu, Sigmoid, Gelu, ClampedSwiglu]).unwrap()
     }
 
     /// Offers a value to later operations.
@@ -128,7 +132,7 @@ impl Generator {
     fn stage(&mut self, input: Value, most: usize, may_mix_tokens: bool) -> Value {
         (self.values, self.unread, self.routings) = (vec![input], [input].into(), vec![]);
         for _ in 0..self.rng.usize(..=most) {
-            let kind = self.rng.u8(..if may_mix_tokens { 13 } else { 11 });
+            let kind = self.rng.u8(..if may_mix_tokens { KINDS.1 } else { KINDS.0 });
             if let Some(out) = self.block(kind) {
                 self.offer(out);
                 self.unread.insert(out);
@@ -144,7 +148,7 @@ impl Generator {
         Some(match kind {
             0 | 1 => {
                 let norm = self.norm();
-                self.ops.rms_norm(x, norm)
+                self.ops.rms_norm(x, norm, self.rng.choice([1, 1, 1, 2]).unwrap())
             }
             2 => {
                 // More products of one input than a device takes at once.
@@ -179,9 +183,57 @@ impl Generator {
                 return None;
             }
             9 | 10 => self.experts(x),
-            11 => self.attention(x),
+            11 => {
+                let factor = self.vector(&[1]);
+                self.ops.scale_by(x, factor)
+            }
+            12 => self.ops.soft_cap(x, 1.5),
+            13 => {
+                let y = self.pick();
+                self.ops.concat(2, x.columns(4, 10), y.columns(9, 6))
+            }
+            14 => self.streams(x),
+            15 | 16 => self.stack(x),
+            17 | 18 => self.attention(x),
+            19 => self.latent_attention(x),
+            20 => {
+                let taps = self.vector(&[4, WIDTH]);
+                self.ops.convolution(x, taps, self.rng.usize(1..4))
+            }
             _ => self.delta_net(x),
         })
+    }
+
+    fn add_lookup(&mut self, x: Value) -> Value {
+        let hash = self.rng.bool().then(|| NgramHash {
+            multipliers: vec![3, 7, 11],
+            heads: vec![0..17, 17..40],
+            separator: 0,
+        });
+        let width = if hash.is_some() { WIDTH / 2 } else { WIDTH };
+        self.tensor("lookup", &[width, VOCABULARY], Format::F32, 1.0);
+        let rows = self.ops.lookup(self.catalog.table("lookup", width).unwrap(), hash, 0.5);
+        self.ops.add(x, rows, 1.0)
+    }
+
+    /// Makes two streams of `x`, and takes their mean again.
+    fn streams(&mut self, x: Value) -> Value {
+        let (y, other) = (self.pick(), self.pick());
+        let (gates, both) = (self.ops.similarity(x, y, 2), self.ops.join(x, other));
+        let streams = self.ops.inject(self.rng.bool().then_some(both), gates, y, 2.0);
+        let streams = if self.rng.bool() { self.ops.add(streams, both, 0.5) } else { streams };
+        self.ops.mean(streams, 2)
+    }
+
+    /// A stack of two matrices, beside an ordinary product of the same input.
+    fn stack(&mut self, x: Value) -> Value {
+        let y = self.pick();
+        let both = self.ops.join(x, y);
+        self.matrices("stack", &[WIDTH, WIDTH / 2, 2]);
+        let stack = self.catalog.find_unbiased("stack", &[WIDTH, WIDTH / 2, 2]).unwrap();
+        let by_head = self.ops.linear(both, self.catalog.add_dense(stack));
+        let whole = self.linear(both, WIDTH);
+        self.ops.gate(Activation::Silu, by_head, whole)
     }
 
     fn gate_tokens(&mut self, x: Value) -> Value {
@@ -192,7 +244,11 @@ impl Generator {
     fn route(&mut self, x: Value) -> Routing {
         let logits = self.linear(x, EXPERTS);
         let gating = if self.rng.bool() { Gating::Softmax } else { Gating::Sigmoid };
-        self.ops.route(logits, self.rng.usize(1..4), gating)
+        let (bias, groups) = (self.vector(&[EXPERTS]), self.rng.choice([1, 3]).unwrap());
+        let balance = Some(Balance { bias, groups, groups_used: groups.min(2) });
+        let balance = balance.filter(|_| gating == Gating::Sigmoid && self.rng.bool());
+        let router = Router { gating, logit_scale: 0.8, balance, weight_sum: 1.25 };
+        self.ops.route(logits, self.rng.usize(1..4), router)
     }
 
     fn experts(&mut self, x: Value) -> Value {
@@ -207,6 +263,10 @@ impl Generator {
         self.matrices("gate", &[WIDTH, hidden, EXPERTS]);
         self.matrices("up", &[WIDTH, hidden, EXPERTS]);
         self.matrices("down", &[hidden, WIDTH, EXPERTS]);
+        if self.rng.bool() {
+            self.tensor("up.bias", &[hidden, EXPERTS], Format::F32, 0.5);
+            self.tensor("down.scale", &[EXPERTS], Format::F32, 1.0);
+        }
         let weights =
             self.catalog.expert_weights(|part| part.into(), WIDTH, hidden, EXPERTS).unwrap();
         let activation = self.activation();
@@ -214,23 +274,40 @@ impl Generator {
     }
 
     fn attention(&mut self, x: Value) -> Value {
+        let is_plain = |earlier: &Attention| earlier.latent.is_none() && !earlier.gated;
+        if let Some(earlier) = self.ops.last_attention(is_plain).filter(|_| self.rng.bool()) {
+            return self.ops.attend_again(x, earlier);
+        }
         let (head_size, base) = (WIDTH / 2, self.rng.choice([100.0, 5000.0]).unwrap());
-        let [query, key] = [(); 2].map(|()| self.vector(&[head_size]));
+        let [query, key, sinks] = [head_size, head_size, 2].map(|len| self.vector(&[len]));
+        let norm = QkNorm { query, key, values: self.rng.bool(), epsilon: 1e-3 };
+        let rope = Rope::unscaled(Pairing::Halves, 8, base);
         let attention = Attention {
-            heads: 2,
-            kv_heads: 2,
-            head_size,
-            scale: 0.5,
-            qk_norm: self.rng.bool().then_some(QkNorm { query, key, epsilon: 1e-3 }),
-            rope: (self.rng.u8(..4) > 0).then_some(Rope::unscaled(Pairing::Halves, 8, base)),
+            qk_norm: self.rng.bool().then_some(norm),
+            rope: (self.rng.u8(..4) > 0).then_some(rope),
+            temperature: self.rng.bool().then_some(Temperature { scale: 0.3, period: 2 }),
             window: self.rng.bool().then_some(3),
+            sinks: self.rng.bool().then_some(sinks),
             gated: self.rng.bool(),
+            ..Attention::plain(2, 2, head_size, 0.5)
         };
         let qkv = attention.qkv_widths().map(|width| match width == WIDTH && self.rng.bool() {
             true => self.pick(),
             false => self.linear(x, width),
         });
-        self.ops.attention(qkv, attention)
+        let blocks = (attention.window.is_none() && self.rng.bool()).then(|| {
+            let key = self.linear(x, head_size);
+            self.ops.indexer(x, key, Indexer { heads: 2, head_size, top_blocks: 1, norm, rope })
+        });
+        self.ops.attention(qkv, attention, blocks)
+    }
+
+    fn latent_attention(&mut self, x: Value) -> Value {
+        let (queries, keys) = (self.linear(x, 2 * WIDTH), self.pick());
+        let rope = Some(Rope::unscaled(Pairing::Adjacent, WIDTH / 2, 100.0));
+        let attention =
+            Attention { latent: Some(WIDTH / 2), rope, ..Attention::plain(2, 1, WIDTH, 0.3) };
+        self.ops.latent_attention(queries, keys, attention)
     }
 
     fn delta_net(&mut self, x: Value) -> Value {
@@ -243,6 +320,7 @@ impl Generator {
             decay_rates: self.vector(&[1]),
             alpha_biases: self.vector(&[1]),
             norm: self.norm(),
+            gate: self.activation(),
         };
         let inputs = net.input_widths().map(|width| self.linear(x, width));
         let out = self.ops.delta_net(inputs, net);

@@ -61,5 +61,6 @@ impl Footprint<'_> {
 /// The workload with all given up that can be.
 fn least(wanted: &Workload, options: &Options) -> Workload {
     let batch = options.sharing.min_batch.clamp(wanted.sequences, wanted.batch);
-    Workload { batch, snapshots: options.sharing.min_snapshots, ..*wanted }
+    let snapshots = if wanted.recurrent { options.sharing.min_snapshots } else { 0 };
+    Workload { batch, snapshots, ..*wanted }
 }

@@ -112,6 +112,7 @@ impl Plan {
             draft: options.draft,
             sequences,
             snapshots: options.sharing.max_snapshots,
+            recurrent: spec.model.program.recurrent_ops().next().is_some(),
         };
         let (kernels, threads) =
             (options.kernel_set()?, options.threads.unwrap_or_else(sys::cores));

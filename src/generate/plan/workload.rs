@@ -12,8 +12,10 @@ pub struct Workload {
     /// Whether speculative decoding is on.
     pub draft: bool,
     pub sequences: usize,
-    /// The copies of its recurrent state that each sequence keeps, to reuse prompts.
+    /// The copies of its recurrent state and sliding windows that each sequence keeps, to reuse prompts.
     pub snapshots: usize,
+    /// Whether the model has a recurrent state, which cannot go back at all without a snapshot.
+    pub recurrent: bool,
 }
 
 impl Workload {
@@ -23,9 +25,9 @@ impl Workload {
         (self.batch / 32).min(16).max(drafted).max(self.sequences)
     }
 
-    /// Drafting takes one more snapshot of its own.
+    /// Drafting takes one more snapshot of its own. A window has room to go back over drafts.
     pub fn snapshots_per_sequence(&self) -> usize {
-        self.snapshots + usize::from(self.draft)
+        self.snapshots + usize::from(self.draft && self.recurrent)
     }
 
     /// What a device must make room for.

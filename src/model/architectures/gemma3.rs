@@ -41,24 +41,11 @@ fn attention_params(p: &mut Recorder<'_>) -> Result<Attention> {
         let scale = 1.0 / (p.width as f32 / params.heads as f32).sqrt();
         params.scale = p.keys.factor("attention.scale", scale)?;
     }
-    if let Some(window) = p.optional_size("attention.sliding_window")?
-        && is_local(p)?
-    {
+    if let Some(window) = p.sliding_window(6)? {
         // Only the global layers were stretched for the long context.
         let base = p.keys.factor("rope.freq_base_swa", 10_000.0)?;
         params.rope = params.rope.map(|rope| Rope::unscaled(rope.pairing, rope.dimensions, base));
         params.window = Some(window);
     }
     Ok(params)
-}
-
-/// The pattern is a flag for each layer, or a period whose last layer is the global one.
-fn is_local(p: &Recorder<'_>) -> Result<bool> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
-    if p.keys.per_layer(PATTERN).is_some() {
-        return Ok(p.keys.optional_flag(PATTERN, p.layer)? == Some(true));
-    }
-    // In llama.cpp, a period of 0 means that no layer is global.
-    let period = p.keys.get::<u32>(PATTERN)?.unwrap_or(6) as usize;
-    Ok(!(p.layer + 1).is_multiple_of(period))
 }

@@ -1,11 +1,20 @@
 //! One file for each family of models. `notes/adding-a-family.md` shows how to write one.
 
+mod deepseek2;
 mod gemma3;
+mod gemma4;
+mod glm4moe;
+mod gpt_oss;
 mod granite;
 mod llama;
+mod minimax_m2;
+mod mistral3;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+mod qwen3next;
+mod qwen4exp;
 mod smallthinker;
 
 use super::recorder::Forward;
@@ -14,15 +23,24 @@ use crate::gguf::Metadata;
 
 /// Each value of `general.architecture` that runs, and its forward pass.
 const ALL: &[(&str, Forward)] = &[
+    ("deepseek2", deepseek2::forward),
     ("gemma3", gemma3::forward),
+    ("gemma4", gemma4::forward),
+    ("glm4moe", glm4moe::forward),
+    ("gpt-oss", gpt_oss::forward),
     ("granite", granite::forward),
     ("granitemoe", granite::forward),
     ("llama", llama::forward),
+    ("minimax-m2", minimax_m2::forward),
+    ("mistral3", mistral3::forward),
+    ("phi3", phi3::forward),
     ("qwen2", qwen2::forward),
     ("qwen3", qwen3::forward),
     ("qwen3moe", qwen3::forward),
+    ("qwen3next", qwen3next::forward),
     ("qwen35", qwen35::forward),
     ("qwen35moe", qwen35::forward),
+    ("qwen4exp", qwen4exp::forward),
     ("smallthinker", smallthinker::forward),
 ];
 

@@ -1,0 +1,139 @@
+// The indexer of sparse attention: pooling each block's keys, and choosing each token's blocks.
+// A block of positions is called a *pool* here, to tell it from a block of threads.
+
+#include "heads.cuh"
+
+constexpr int INDEX_WARPS = 8, LARGEST_INDEX_HEAD = 512, MOST_INDEX_QUERIES = 8192;
+
+struct Index {
+    // The pooled keys are rotated to the first position of their pool, so they have tables of their own.
+    Heads query_heads, key_heads;
+    const float* queries;
+    const float* keys;
+    const float* query_norm;
+    const float* key_norm;
+    const Span* spans;
+    // For each sequence, the sum of the keys of its unfinished pool. They are `sequence_len` apart.
+    float* sums;
+    size_t sequence_len;
+    // For each sequence, `capacity` pooled keys.
+    uint16_t* pooled;
+    // For each block of threads, room for `capacity` scores.
+    uint32_t* scores;
+    int* out;
+    int heads, top_pools, capacity, tokens;
+};
+
+// A block for each span, and a warp for each pool that it touches.
+extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) pool_keys(const Index job) {
+    __shared__ float carried[LARGEST_INDEX_HEAD], means[INDEX_WARPS][LARGEST_INDEX_HEAD];
+    Span span = job.spans[blockIdx.x];
+    int size = job.key_heads.size, end = span.position + span.tokens;
+    float* sum = job.sums + span.sequence * job.sequence_len;
+    for (int at = threadIdx.x; at < size; at += blockDim.x) carried[at] = sum[at];
+    __syncthreads();
+
+    int first_pool = span.position / BLOCK_POSITIONS, last_pool = (end - 1) / BLOCK_POSITIONS;
+    float* mean = means[warp()];
+#pragma unroll 1
+    for (int pool = first_pool + warp(); pool <= last_pool; pool += INDEX_WARPS) {
+        int pool_end = (pool + 1) * BLOCK_POSITIONS, to_token = span.first - span.position;
+        int first = max(pool_end - BLOCK_POSITIONS, span.position) + to_token, last = min(pool_end, end) - 1 + to_token;
+        for (int at = lane(); at < size; at += 32) {
+            float total = pool == first_pool ? carried[at] : 0.0f;
+            for (int token = first; token <= last; token++) total += __ldg(job.keys + (size_t)token * size + at);
+            if (pool == last_pool) sum[at] = pool_end == end ? 0.0f : total;
+            mean[at] = total * (1.0f / BLOCK_POSITIONS);
+        }
+        __syncwarp();
+        if (pool_end > end) break;
+        uint16_t* out = job.pooled + ((size_t)span.sequence * job.capacity + pool) * size;
+        job.key_heads.prepare([&](int at) { return mean[at]; }, job.key_norm, last, [&](int at, float x) {
+            if (at < size) out[at] = to_finite_half(x);
+        });
+        __syncwarp();
+    }
+}
+
+// The sum over heads of the ReLU of each query's product with one pooled key. Its bits sort as it does.
+DEVICE uint32_t score_pool(const Index& job, const float* queries, const uint16_t* key) {
+    float score = 0.0f;
+#pragma unroll 1
+    for (int head = 0; head < job.heads; head++, queries += job.query_heads.size) {
+        float product = 0.0f;
+#pragma unroll 2
+        for (int at = 0; at < job.query_heads.size; at += 8) {
+            uint4 halves = __ldg((const uint4*)(key + at));
+#pragma unroll
+            for (int i = 0; i < 8; i++) product = fmaf(queries[at + i], from_half(word_of(halves, i / 2) >> (i % 2 * 16)), product);
+        }
+        if (product > 0.0f) score += product;
+    }
+    return __float_as_uint(score);
+}
+
+// How many of the scores are at least `least`. The whole block calls it.
+DEVICE int count_scores(const uint32_t* scores, int pools, uint32_t least) {
+    __shared__ int counts[INDEX_WARPS];
+    int count = 0;
+    for (int pool = threadIdx.x; pool < pools; pool += blockDim.x) count += scores[pool] >= least;
+    count = sum_lanes(count);
+    if (lane() == 0) counts[warp()] = count;
+    __syncthreads();
+    count = sum_lanes(lane() < INDEX_WARPS ? counts[lane()] : 0);
+    __syncthreads();
+    return count;
+}
+
+// Lists the `top` best pools in ascending order. Ties go to the earlier. The whole block calls it.
+DEVICE void list_best(const uint32_t* scores, int pools, int top, int* out) {
+    // A radix select finds the lowest score that is taken, one bit at a time.
+    uint32_t lowest = 0;
+#pragma unroll 1
+    for (uint32_t bit = 1u << 30; bit > 0; bit /= 2)
+        if (count_scores(scores, pools, lowest | bit) >= top) lowest |= bit;
+    int ties = top - count_scores(scores, pools, lowest + 1);
+    if (warp() != 0) return;
+    unsigned earlier_lanes = (1u << lane()) - 1;
+#pragma unroll 1
+    for (int first = 0; first < pools; first += 32) {
+        int pool = first + lane();
+        bool is_above = pool < pools && scores[pool] > lowest, is_tied = pool < pools && scores[pool] == lowest;
+        unsigned tied = __ballot_sync(ALL_LANES, is_tied);
+        bool is_taken = is_above || (is_tied && __popc(tied & earlier_lanes) < ties);
+        unsigned taken = __ballot_sync(ALL_LANES, is_taken);
+        if (is_taken) out[__popc(taken & earlier_lanes)] = pool;
+        out += __popc(taken), ties -= __popc(tied);
+    }
+}
+
+// A block takes one token at a time.
+extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) choose_blocks(const Index job) {
+    __shared__ float queries[MOST_INDEX_QUERIES];
+    int size = job.query_heads.size, top = job.top_pools;
+    uint32_t* scores = job.scores + (size_t)blockIdx.x * job.capacity;
+#pragma unroll 1
+    for (int token = blockIdx.x; token < job.tokens; token += gridDim.x) {
+        const Span& span = span_of(job.spans, token);
+        int position = span.position + token - span.first, own = position / BLOCK_POSITIONS, whole = (position + 1) / BLOCK_POSITIONS;
+        int* out = job.out + (size_t)token * (top + 1);
+        if (whole <= top) {
+            for (int index = threadIdx.x; index <= top; index += blockDim.x) out[index] = min(index, own);
+            continue;
+        }
+#pragma unroll 1
+        for (int head = warp(); head < job.heads; head += INDEX_WARPS) {
+            auto raw = head_at(job.queries + ((size_t)token * job.heads + head) * size);
+            job.query_heads.prepare(raw, job.query_norm, token, [&](int at, float x) {
+                if (at < size) queries[head * size + at] = x;
+            });
+        }
+        __syncthreads();
+        const uint16_t* keys = job.pooled + (size_t)span.sequence * job.capacity * size;
+        for (int pool = threadIdx.x; pool < whole; pool += blockDim.x) scores[pool] = score_pool(job, queries, keys + (size_t)pool * size);
+        __syncthreads();
+        list_best(scores, whole, top, out);
+        if (threadIdx.x == 0) out[top] = own;
+        __syncthreads();
+    }
+}

@@ -1,0 +1,69 @@
+// The arguments of attention, and the cache that keeps its keys and values.
+#pragma once
+
+#include "heads.cuh"
+
+struct Attend {
+    Heads heads;
+    // In a gated head, the query is followed by its gate.
+    const float* queries;
+    const float* keys;
+    // Null in latent attention, where a value is the end of its key.
+    const float* values;
+    float* out;
+    // Null if the heads have no norms.
+    const float* query_norm;
+    const float* key_norm;
+    // One more score for each head, whose value is zero, or null.
+    const float* sinks;
+    // In sparse attention, each token's `top_blocks` blocks and then its own.
+    const int* blocks;
+    const Span* spans;
+    uint16_t* cache;
+    // Where blocks that share a query leave their pieces, and count themselves.
+    float* partials;
+    unsigned* arrivals;
+    float scale;
+    // A query is multiplied by 1 + temperature * ln(1 + position / temperature_period).
+    float temperature;
+    int temperature_period;
+    int query_heads, kv_heads, value_size;
+    // The positions that the cache holds, as a ring, and that a token sees.
+    int capacity, window;
+    int top_blocks, gated, latent, norms_values;
+    // Whether `attend` does the work of `append_kv` too. Each span must then be one token and one tile.
+    int appends, unused;
+};
+
+// One KV head's halves, which start as zeros. In keys and values alike, a B fragment is 16 bytes in each lane.
+struct Cache {
+    // By position, then dimension.
+    uint16_t* keys;
+    // By run of 32 positions, then dimension, then position. A latent cache has none.
+    uint16_t* values;
+
+    DEVICE Cache(const Attend& job, int sequence, int head) {
+        size_t len = (size_t)job.capacity * job.heads.padded_size();
+        keys = job.cache + (job.latent ? 1 : 2) * len * (sequence * job.kv_heads + head);
+        values = keys + len;
+    }
+
+    DEVICE uint16_t* value(const Attend& job, size_t slot, int dimension) const {
+        return values + (slot / 32 * job.heads.padded_size() + dimension) * 32 + slot % 32;
+    }
+};
+
+// A warp adds one token of a span to one head's cache.
+DEVICE void append_token(const Attend& job, const Span& span, int token, int head) {
+    Cache cache(job, span.sequence, head);
+    size_t slot = (span.position + token - span.first) % job.capacity;
+    size_t source = ((size_t)token * job.kv_heads + head) * job.heads.size;
+    if (!job.latent) {
+        auto value = head_at(job.values + source);
+        float scale = job.norms_values ? job.heads.norm_scale(value) : 1.0f;
+#pragma unroll 4
+        for (int at = lane(); at < job.heads.size; at += 32) *cache.value(job, slot, at) = to_finite_half(value(at) * scale);
+    }
+    uint16_t* key = cache.keys + slot * job.heads.padded_size();
+    job.heads.prepare(head_at(job.keys + source), job.key_norm, token, [&](int at, float x) { key[at] = to_finite_half(x); });
+}

@@ -1,0 +1,165 @@
+//! Recording the launches for the operations that are not fused with others.
+
+use nibmul_cuda::{self as cuda, Effect, Matrix, Region};
+use nibmul_kernels::Pairing;
+
+use super::executor::Executor;
+use super::layout;
+use super::steps::Source;
+use crate::program::{
+    AttentionOp, Columns, Concat, Convolution, DeltaNetOp, IndexerOp, Inject, Linear, Op, QkNorm,
+    Rope,
+};
+
+impl Executor {
+    pub(super) fn run_op(&mut self, op: &Op) {
+        let (region, rows) = (|value| self.work.region(value), self.work.rows.len());
+        match *op {
+            // The host looks these up, and sends them with the batch.
+            Op::Embed(_) | Op::Lookup(_) => {}
+            Op::RmsNorm { x, norm, groups, out } => {
+                let source = self.source(Source { x, norm: Some(norm) });
+                self.gpu.grouped_rms_norm(&source, groups, region(out));
+            }
+            Op::Linear(ref stack) => self.multiply_stack(stack),
+            Op::ScaleBy { x, factor, out } => {
+                self.gpu.scale_by(region(x), self.resident.vector(factor), region(out));
+            }
+            Op::SoftCap { x, cap, out } => self.gpu.soft_cap(region(x), cap, region(out)),
+            Op::Concat(Concat { groups, first, second, out }) => {
+                let columns = |Columns { x, start, len }| cuda::Columns {
+                    values: region(x),
+                    width: x.width / groups,
+                    start,
+                    len,
+                };
+                let parts = [columns(first), second.map(columns).unwrap_or_default()];
+                self.gpu.concat(rows * groups, parts, region(out));
+            }
+            Op::Mean { x, out } => {
+                self.gpu.mean([rows, x.width / out.width, out.width], region(x), region(out));
+            }
+            Op::Inject(Inject { total, gates, y, scale, out }) => {
+                let (shape, gates) = ([rows, gates.width, y.width], (region(gates), scale));
+                self.gpu.inject(shape, total.map(region), gates, region(y), region(out));
+            }
+            Op::Similarity { x, y, out } => {
+                let shape = [rows, out.width, x.width / out.width];
+                self.gpu.similarity(shape, [x, y].map(region), region(out));
+            }
+            Op::Attention(ref op) => self.attend(op),
+            Op::Indexer(ref op) => self.index(op),
+            Op::DeltaNet(ref op) => self.delta_net(op),
+            Op::Convolution(Convolution { x, taps, dilation, state, out }) => {
+                let layer = cuda::Convolution {
+                    channels: x.width,
+                    dilation,
+                    taps: self.resident.vector(taps),
+                    states: self.state.starting_at_layer(state),
+                    stride: self.state.words,
+                };
+                self.gpu.convolve(&layer, self.feed.spans(), region(x), region(out));
+            }
+            Op::Route(route) => self.gpu.route(&self.route(route)),
+            Op::Scale { .. }
+            | Op::Add { .. }
+            | Op::Gate { .. }
+            | Op::GateTokens { .. }
+            | Op::Experts(_) => {
+                unreachable!("these have steps of their own")
+            }
+        }
+    }
+
+    /// A stack runs as experts, of which every token chooses each, with its own group as the input.
+    fn multiply_stack(&mut self, stack: &Linear) {
+        let (work, groups, extent) = (&self.work, stack.groups(), stack.matrix.extent);
+        let (tokens, rows, columns) = (work.rows.len(), extent.rows / groups, extent.columns);
+        let table = work.group_tables.iter().find(|(count, _)| *count == groups);
+        let &(_, chosen) = table.expect("every number of groups has a table");
+        let routing = cuda::Routing {
+            tokens,
+            experts: groups,
+            used: groups,
+            chosen,
+            weights: Region::default(),
+        };
+        let slots = cuda::ExpertSlots {
+            slot_bytes: Matrix::bytes(extent.format, rows, columns),
+            slot_of: None,
+        };
+        let source = cuda::Source {
+            values: work.region(stack.x),
+            rows: tokens * groups,
+            columns,
+            norm: None,
+        };
+        let matrix = self.matrix(&stack.matrix).slice(0..rows);
+        let product =
+            cuda::Product { matrix, effect: Effect::Store(1.0), out: work.region(stack.out) };
+        self.gpu.multiply_experts(&work.scratch, &source, product, (&slots, &routing));
+    }
+
+    fn heads(&self, norm: Option<QkNorm>, rope: Option<Rope>) -> cuda::Heads {
+        cuda::Heads {
+            norms: norm.map(|norm| [norm.query, norm.key].map(|it| self.resident.vector(it))),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            rotated: rope.map_or(0, |rope| rope.dimensions),
+            pairing: rope.map_or(Pairing::Halves, |rope| rope.pairing),
+        }
+    }
+
+    fn attend(&mut self, op: &AttentionOp) {
+        let (attention, region) = (&op.attention, |value| self.work.region(value));
+        let layer = cuda::Attention {
+            shape: layout::kv_shape(attention, &self.params),
+            cache: self.state.kv_caches[op.cache],
+            scale: attention.scale,
+            window: attention.window,
+            heads: self.heads(attention.qk_norm, attention.rope),
+            norms_values: attention.qk_norm.is_some_and(|norm| norm.values),
+            temperature: attention.temperature.map(|it| (it.scale, it.period)),
+            sinks: attention.sinks.map(|sinks| self.resident.vector(sinks)),
+            gated: attention.gated,
+        };
+        let inputs = cuda::AttentionInputs {
+            queries: region(op.queries),
+            keys: op.keys.map(region),
+            values: op.values.map(region),
+            blocks: op.blocks.map(|blocks| (region(blocks), blocks.width - 1)),
+            rotations: attention.rope.map_or(Region::default(), |rope| self.feed.rotations(&rope)),
+        };
+        self.gpu.attend(&self.work.scratch, &layer, self.feed.spans(), &inputs, region(op.out));
+    }
+
+    fn index(&mut self, &IndexerOp { queries, key, ref indexer, cache, state, out }: &IndexerOp) {
+        let layer = cuda::Indexer {
+            shape: layout::index_shape(indexer, self.params.context),
+            heads: self.heads(Some(indexer.norm), Some(indexer.rope)),
+            cache: self.state.pooled_keys[cache],
+            sums: self.state.starting_at_layer(state),
+            stride: self.state.words,
+        };
+        let inputs = [(queries, indexer.rope), (key, indexer.key_rope())]
+            .map(|(value, rope)| (self.work.region(value), self.feed.rotations(&rope)));
+        let (scratch, out) = (&self.work.scratch, self.work.region(out));
+        self.gpu.choose_blocks(scratch, &layer, self.feed.spans(), inputs, out);
+    }
+
+    fn delta_net(&mut self, &DeltaNetOp { inputs, ref net, state, out }: &DeltaNetOp) {
+        let layer = cuda::DeltaNet {
+            shape: layout::delta_shape(net),
+            states: self.state.starting_at_layer(state),
+            stride: self.state.words,
+            tiled: net.tiled,
+            taps: self.resident.vector(net.conv_taps),
+            decay_rates: self.resident.vector(net.decay_rates),
+            alpha_biases: self.resident.vector(net.alpha_biases),
+            norm: self.resident.vector(net.norm.weight),
+            epsilon: net.norm.epsilon,
+            gate: net.gate,
+        };
+        let inputs = inputs.map(|value| self.work.region(value));
+        self.gpu.delta_net(&layer, self.feed.spans(), inputs, self.work.region(out));
+    }
+}
