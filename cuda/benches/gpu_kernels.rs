@@ -5,8 +5,8 @@
 
 use criterion::{Criterion, Throughput};
 use nibmul_cuda::{
-    Attention, AttentionInputs, Effect, Gpu, GpuArena, KvShape, Matrix, Product, Region, Scratch,
-    ScratchSizes, Source, Span,
+    Attention, AttentionInputs, Effect, Gpu, GpuArena, Heads, KvShape, Matrix, Product, Region,
+    Scratch, ScratchSizes, Source, Span,
 };
 use nibmul_kernels::{Format, Pairing};
 
@@ -99,14 +99,20 @@ fn attention(
     gpu: &mut Gpu,
     &Sizes { batch, depth, pass_bytes, .. }: &Sizes,
 ) {
-    let shape = KvShape { query_heads: 24, kv_heads: 4, size: 256, positions: depth };
+    let shape = KvShape { query_heads: 24, kv_heads: 4, size: 256, latent: None, positions: depth };
     let layers = pass_bytes.div_ceil(shape.cache_bytes());
     let caches: Vec<_> = (0..layers).map(|_| filled(gpu, shape.cache_bytes())).collect();
     let [values, out, spans] =
         [batch * 24 * 256, batch * 24 * 256, 4].map(|words| filled(gpu, 4 * words));
     let scratch =
         scratch(gpu, &ScratchSizes { tokens: batch, attention: &[shape], ..Default::default() });
-    let inputs = AttentionInputs { projected: [values; 3], rotations: values };
+    let inputs = AttentionInputs {
+        queries: values,
+        keys: Some(values),
+        values: Some(values),
+        blocks: None,
+        rotations: values,
+    };
     for tokens in [1, batch] {
         let span = Span {
             first: 0,
@@ -128,10 +134,15 @@ fn attention(
                     cache,
                     scale: 0.0625,
                     window: None,
-                    norms: None,
-                    epsilon: 1e-6,
-                    rotated: 64,
-                    pairing: Pairing::Halves,
+                    heads: Heads {
+                        norms: None,
+                        epsilon: 1e-6,
+                        rotated: 64,
+                        pairing: Pairing::Halves,
+                    },
+                    norms_values: false,
+                    temperature: None,
+                    sinks: None,
                     gated: false,
                 };
                 gpu.attend(&scratch, &attention, (&[span], spans), &inputs, out);
