@@ -46,7 +46,7 @@ pub struct Schedule<S> {
 pub struct Layout {
     buffer_of: Vec<usize>,
     buffers: Vec<BufferShape>,
-    hidden: Value,
+    pub hidden: Value,
     pub logits: Value,
 }
 

@@ -124,6 +124,21 @@ impl Device for Cpu {
         Ok(self.executor.scratch.buffers.write(self.schedule.layout.logits))
     }
 
+    fn hidden(&mut self, output: usize) -> Result<&[f32]> {
+        let buffers = &mut self.executor.scratch.buffers;
+        buffers.rows = output..output + 1;
+        Ok(buffers.write(self.schedule.layout.hidden))
+    }
+
+    fn copy_kv(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
+        let Executor { state, cores, .. } = &mut self.executor;
+        if state.reach(&[Span { sequence: to, position: 0, tokens: positions, outputs: 0 }]) {
+            cores.weights.reclaim(state.untouched_bytes());
+        }
+        state.copy_kv(from, to, positions);
+        Ok(())
+    }
+
     fn clear_state(&mut self, state: usize) -> Result<()> {
         self.executor.state.clear(state);
         Ok(())

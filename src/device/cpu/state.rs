@@ -90,17 +90,41 @@ impl State {
     }
 
     pub fn copy(&mut self, from: usize, to: usize) {
-        let rings = self.kv_caches.iter_mut().filter(|caches| caches.len() > self.reached.len());
-        rings.for_each(|rings| copy_between(rings, from, to));
+        if from == to {
+            return;
+        }
+        // The pages beyond what a sequence has reached may be lent to the expert cache.
+        let positions = self.reached.get(to).copied().unwrap_or_else(|| self.reached[from]);
+        for (caches, layer) in self.kv_caches.iter_mut().zip(&self.layers) {
+            if caches.len() > self.reached.len() {
+                copy_positions(caches, layer, [from, to], positions);
+            }
+        }
         self.recurrent.iter_mut().for_each(|states| copy_between(states, from, to));
+    }
+
+    pub fn copy_kv(&mut self, from: usize, to: usize, positions: usize) {
+        for (caches, layer) in self.kv_caches.iter_mut().zip(&self.layers) {
+            copy_positions(caches, layer, [from, to], positions);
+        }
+        self.pooled_keys.iter_mut().for_each(|keys| copy_between(keys, from, to));
+    }
+}
+
+/// Each head's keys, and any values, are a run of their own that fills from its start.
+fn copy_positions(caches: &mut [Buffer<u16>], layer: &Attention, pair: [usize; 2], count: usize) {
+    let [from, to] = caches.get_disjoint_mut(pair).expect("both were planned for");
+    let runs_per_head = if layer.latent.is_some() { 1 } else { 2 };
+    let run = from.len() / layer.kv_heads / runs_per_head;
+    let len = run.min(head_len(layer, count) / runs_per_head);
+    for (to, from) in to.chunks_mut(run).zip(from.chunks(run)) {
+        to[..len].copy_from_slice(&from[..len]);
     }
 }
 
 fn copy_between<T: Copy>(buffers: &mut [Buffer<T>], from: usize, to: usize) {
-    if from != to {
-        let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both were planned for");
-        to.copy_from_slice(from);
-    }
+    let [from, to] = buffers.get_disjoint_mut([from, to]).expect("both were planned for");
+    to.copy_from_slice(from);
 }
 
 #[cfg(test)]

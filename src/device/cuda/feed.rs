@@ -96,9 +96,10 @@ impl HostBuffers {
         let looked_up = program.lookup().map_or(0, |lookup| params.batch * lookup.out.width);
         let outgoing =
             looked_up.max(Feed::header_words(program, params) + params.batch * table.columns);
+        let incoming = program.hidden.width.max(params.logit_rows * program.logits.width);
         Self {
             outgoing: arena.take(pinnable(outgoing)),
-            incoming: arena.take(pinnable(params.logit_rows * program.logits.width)),
+            incoming: arena.take(pinnable(incoming)),
             row: arena.take(disk::buffer_bytes(row_bytes)),
         }
     }

@@ -108,6 +108,8 @@ pub struct State {
     pub kv_caches: Vec<Region>,
     /// Each such layer's region again, and the bytes of one ring in it.
     rings: Vec<(Region, usize)>,
+    /// The same for every KV cache and every cache of pooled keys.
+    caches: Vec<(Region, usize)>,
     /// For each indexer, the pooled keys of each sequence in turn.
     pub pooled_keys: Vec<Region>,
     /// Each sequence's or snapshot's state in turn, with all its recurrent operations together.
@@ -119,15 +121,19 @@ pub struct State {
 
 impl State {
     pub fn new(arena: &mut GpuArena, program: &Program, params: &ContextParams) -> Self {
-        let (mut kv_caches, mut rings) = (Vec::new(), Vec::new());
+        let (mut kv_caches, mut rings, mut all_caches) = (Vec::new(), Vec::new(), Vec::new());
         for layer in program.kv_caches() {
             let (bytes, count) = (kv_shape(layer, params).cache_bytes(), params.kv_caches(layer));
             let caches = arena.take(bytes.saturating_mul(count));
             kv_caches.push(caches);
+            all_caches.push((caches, bytes));
             rings.extend((count > params.sequences).then_some((caches, bytes)));
         }
         let pooled_bytes = |it| params.sequences * index_shape(it, params.context).cache_bytes();
-        let pooled_keys = program.indexers().map(|it| arena.take(pooled_bytes(it))).collect();
+        let pooled_keys: Vec<_> =
+            program.indexers().map(|it| arena.take(pooled_bytes(it))).collect();
+        let one_bytes = program.indexers().map(|it| index_shape(it, params.context).cache_bytes());
+        all_caches.extend(pooled_keys.iter().copied().zip(one_bytes));
         let (mut starts, mut words) = (Vec::new(), 0);
         for op in program.recurrent_ops() {
             starts.push(words);
@@ -139,7 +145,14 @@ impl State {
             };
         }
         let recurrent = arena.take_words((params.sequences + params.snapshots) * words);
-        Self { kv_caches, rings, pooled_keys, recurrent, words, starts }
+        Self { kv_caches, rings, caches: all_caches, pooled_keys, recurrent, words, starts }
+    }
+
+    /// One sequence's KV caches and pooled keys.
+    pub fn caches_of(&self, sequence: usize) -> impl Iterator<Item = Region> {
+        let own =
+            move |&(all, len): &(Region, usize)| all.slice(sequence * len..(sequence + 1) * len);
+        self.caches.iter().map(own)
     }
 
     /// All that a snapshot holds of one sequence, or all of one snapshot.

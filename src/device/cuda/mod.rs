@@ -111,6 +111,19 @@ impl Device for Cuda {
         Ok(Some(self.receive(tokens)?))
     }
 
+    fn hidden(&mut self, output: usize) -> Result<&[f32]> {
+        self.executor.work.rows = output..output + 1;
+        let row = self.executor.work.region(self.schedule.layout.hidden);
+        Ok(bytemuck::cast_slice(self.receive(row)?))
+    }
+
+    /// A GPU copies a whole cache in less time than a copy for each head would take to launch.
+    fn copy_kv(&mut self, from: usize, to: usize, _positions: usize) -> Result<()> {
+        let Executor { gpu, state, .. } = &mut self.executor;
+        let mut caches = state.caches_of(to).zip(state.caches_of(from));
+        Ok(caches.try_for_each(|(to, from)| gpu.copy(to, from))?)
+    }
+
     fn clear_state(&mut self, state: usize) -> Result<()> {
         Ok(self.executor.gpu.zero(self.executor.state.recurrent_state(state))?)
     }

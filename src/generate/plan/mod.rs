@@ -142,6 +142,31 @@ impl Plan {
         (!classes.is_empty()).then(|| classes.iter().map(|class| class.slots).sum())
     }
 
+    /// The part of the host's budget that the plan has no use for.
+    pub fn spare_bytes(&self) -> u64 {
+        self.budget.map_or(0, |budget| budget.saturating_sub(self.host.total()))
+    }
+
+    /// Whether more of the host's memory would hold more of the weights.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.gpu.is_none() && (self.cache_slots().is_some() || self.placement.streamed_bytes() > 0)
+    }
+
+    /// Whether this runs about as fast as `modest`, a plan that asks less of the same memory. It may
+    /// have a quarter less of an expert cache, but pages nothing that `modest` holds for good.
+    pub fn keeps_pace_with(&self, modest: &Self) -> bool {
+        let is_near = |mine: usize, theirs: usize| 4 * mine >= 3 * theirs;
+        let keeps_experts = self
+            .cache_slots()
+            .is_none_or(|mine| modest.cache_slots().is_some_and(|theirs| is_near(mine, theirs)));
+        self.device_name() == modest.device_name()
+            && self.budget.is_some() == modest.budget.is_some()
+            && self.placement.streamed_bytes() <= modest.placement.streamed_bytes()
+            && self.workload.snapshots >= modest.workload.snapshots
+            && is_near(self.workload.batch, modest.workload.batch)
+            && keeps_experts
+    }
+
     /// The room for text once the model is loaded.
     pub fn room(&self) -> Option<Room> {
         let bytes = TEXT_ROOM + TEXT_ROOM_PER_POSITION * self.workload.context as u64;
