@@ -36,7 +36,8 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_allocates_nothing() {
-    for preset in ["qwen4exp", "gemma4-e", "deepseek2"] {
+    for preset in ["qwen4exp", "gemma4-e", "deepseek2", "deepseek4", "glm5-next", "nemotron_h_moe"]
+    {
         assert_no_allocation(preset);
     }
 }

@@ -17,6 +17,12 @@ Mask = NDArray[np.bool_]
 Activation = Callable[[Array], Array]
 
 
+def numbers(tensor: gguf.ReaderTensor) -> Array:
+    if tensor.tensor_type == gguf.GGMLQuantizationType.I32:
+        return np.asarray(tensor.data, np.float64)
+    return np.asarray(gguf.quants.dequantize(tensor.data, tensor.tensor_type), np.float64)
+
+
 class Model:
     """A GGUF's keys and its dequantized tensors. Inside a layer, tensors are named without `blk.N.`."""
 
@@ -26,10 +32,7 @@ class Model:
         reader = gguf.GGUFReader(path)
         self.fields = {name: field.contents() for name, field in reader.fields.items()}
         self.architecture: str = self.fields["general.architecture"]
-        self.tensors: dict[str, Array] = {
-            tensor.name: gguf.quants.dequantize(tensor.data, tensor.tensor_type).astype(np.float64)
-            for tensor in reader.tensors
-        }
+        self.tensors = {tensor.name: numbers(tensor) for tensor in reader.tensors}
         self.layer = self.NO_LAYER
         self.tokens: list[int] = []
         # What one layer leaves for a later one.
@@ -110,9 +113,9 @@ def frequencies(m: Model, base: float) -> Array:
     return powers
 
 
-def scaled_frequencies(m: Model) -> tuple[Array, float]:
+def scaled_frequencies(m: Model, base: float = 0) -> tuple[Array, float]:
     """The frequencies after the model's RoPE scaling, and the factor on the rotated dimensions."""
-    base, factor = m.key("rope.freq_base"), m.key("rope.scaling.factor", 1.0)
+    base, factor = base or m.key("rope.freq_base"), m.key("rope.scaling.factor", 1.0)
     # The recorded sequences are longer than LongRoPE's short context.
     divisors = m.tensors.get("rope_freqs.weight", m.tensors.get("rope_factors_long.weight", 1.0))
     plain = frequencies(m, base) / divisors
@@ -161,11 +164,11 @@ def attend(
     return heads.reshape(len(q), -1)
 
 
-def convolve(x: Array, taps: Array, dilation: int = 1) -> Array:
+def convolve(x: Array, taps: Array, dilation: int = 1, biases: Array | float = 0) -> Array:
     """A causal convolution of each channel, and then SiLU."""
     reach = (taps.shape[1] - 1) * dilation
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((reach, 0), (0, 0))), reach + 1, axis=0)
-    return silu((windows[..., ::dilation] * taps).sum(axis=-1))
+    return silu((windows[..., ::dilation] * taps).sum(axis=-1) + biases)
 
 
 def glu(m: Model, x: Array, activation: Activation, suffix: str = "") -> Array:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import blocks as b
 import gemma
+import hyper_connected
+import nemotron
 import numpy as np
 import qwen_hybrid
 from blocks import Array, Model
@@ -120,14 +122,18 @@ def phi3(m: Model, x: Array) -> Array:
 
 FAMILIES: dict[str, Callable[[Model, Array], Array]] = {
     "deepseek2": deepseek2,
+    "deepseek4": hyper_connected.deepseek4,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "glm4moe": glm4moe,
+    "glm5-next": hyper_connected.glm5_next,
     "gpt-oss": gpt_oss,
     "granitemoe": llama,
     "llama": llama,
     "minimax-m2": minimax_m2,
     "mistral3": mistral3,
+    "nemotron_h": nemotron.nemotron_h,
+    "nemotron_h_moe": nemotron.nemotron_h,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
@@ -138,6 +144,14 @@ FAMILIES: dict[str, Callable[[Model, Array], Array]] = {
     "qwen4exp": qwen_hybrid.qwen4exp,
     "smallthinker": smallthinker,
 }
+
+
+def final_norm(m: Model, x: Array) -> Array:
+    if m.architecture == "qwen4exp":
+        return qwen_hybrid.mix_streams(m, x, "output_hc")
+    if m.architecture == "deepseek4":
+        x = hyper_connected.collapse(m, x, "output_hc")
+    return b.rms_norm(m, x.mean(axis=1) if x.ndim == 3 else x, "output_norm")
 
 
 def logits(m: Model, tokens: list[int]) -> Array:
@@ -151,7 +165,7 @@ def logits(m: Model, tokens: list[int]) -> Array:
         m.layer = layer
         x = FAMILIES[m.architecture](m, x)
     m.layer = Model.NO_LAYER
-    x = qwen_hybrid.mix_streams(m, x, "output_hc") if streams else b.rms_norm(m, x, "output_norm")
+    x = final_norm(m, x)
     out: Array = x @ m.tensors.get("output.weight", table).T / m.key("logit_scale", 1.0)
     if cap := m.key("final_logit_softcapping"):
         out = cap * np.tanh(out / cap)

@@ -99,7 +99,14 @@ fn attention(
     gpu: &mut Gpu,
     &Sizes { batch, depth, pass_bytes, .. }: &Sizes,
 ) {
-    let shape = KvShape { query_heads: 24, kv_heads: 4, size: 256, latent: None, positions: depth };
+    let shape = KvShape {
+        query_heads: 24,
+        kv_heads: 4,
+        size: 256,
+        latent: None,
+        positions: depth,
+        entries: 0,
+    };
     let layers = pass_bytes.div_ceil(shape.cache_bytes());
     let caches: Vec<_> = (0..layers).map(|_| filled(gpu, shape.cache_bytes())).collect();
     let [values, out, spans] =
@@ -107,6 +114,7 @@ fn attention(
     let scratch =
         scratch(gpu, &ScratchSizes { tokens: batch, attention: &[shape], ..Default::default() });
     let inputs = AttentionInputs {
+        compressed: None,
         queries: values,
         keys: Some(values),
         values: Some(values),

@@ -25,7 +25,7 @@ struct alignas(16) Encoded {
 };
 
 // Rows of floats, and the weights of the norm that they are to pass through, if any.
-struct Source {
+ARGUMENTS Source {
     const float* values;
     const float* norm;
     float epsilon;

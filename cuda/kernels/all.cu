@@ -11,3 +11,5 @@
 #include "indexer.cu"
 #include "matmul.cu"
 #include "matvec.cu"
+#include "scan.cu"
+#include "streams.cu"

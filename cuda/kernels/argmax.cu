@@ -3,7 +3,7 @@
 #include "math.cuh"
 #include "warp.cuh"
 
-struct Argmax {
+ARGUMENTS Argmax {
     const float* values;
     // For each row, the first index of its largest value, or all ones if a value is not finite.
     uint32_t* out;

@@ -2,11 +2,11 @@
 
 #include "formats.cuh"
 
-struct Arrange {
+ARGUMENTS Arrange {
     const uint8_t* blocks;
     uint8_t* tiles;
     Format format;
-    int rows, columns;
+    int rows, columns, unused;
 };
 
 // Lane 4r + t writes word t of each of row r's planes.

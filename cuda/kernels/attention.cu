@@ -6,6 +6,7 @@
 // share them and the last to finish merges them, as in decode.
 //
 // In sparse attention, a tile has one token, and its positions are counted among those it chose.
+// Compressed attention is a kind of that.
 
 #include "kv_cache.cuh"
 
@@ -78,6 +79,7 @@ template <class K> struct Tile {
     // One past the last position that a query sees.
     DEVICE int end(const Attend& job, int query) const {
         int all = position(query) + 1;
+        if (K::LATENT && K::SPARSE && job.entries) return min(all, job.recent) + min(all / job.ratio, job.top_blocks);
         return K::SPARSE ? min(all, job.top_blocks * BLOCK_POSITIONS + all % BLOCK_POSITIONS) : all;
     }
     // Its place among all the batch's query heads.
@@ -90,7 +92,7 @@ template <class K> struct Tile {
 template <class K> struct Piece {
     const Attend& job;
     const Cache& cache;
-    int token, start, filled;
+    int token, position, start, filled;
 
     // Where the cache has the piece's position number `at`.
     DEVICE size_t slot(int at) const {
@@ -102,7 +104,17 @@ template <class K> struct Piece {
         }
     }
 
-    DEVICE const uint16_t* key(int at) const { return cache.keys + slot(at) * job.heads.padded_size(); }
+    DEVICE const uint16_t* key(int at) const {
+        if (K::LATENT && K::SPARSE && job.entries) return recent_key_or_entry(start + min(at, filled - 1));
+        return cache.keys + slot(at) * job.heads.padded_size();
+    }
+
+    DEVICE const uint16_t* recent_key_or_entry(int index) const {
+        int entry = index - min(position + 1, job.recent);
+        if (entry < 0) return cache.keys + (size_t)((position + 1 + entry) % job.capacity) * job.heads.size;
+        if (job.blocks) entry = __ldg(job.blocks + (size_t)token * (job.top_blocks + 1) + entry);
+        return cache.entries + (size_t)entry * job.heads.size;
+    }
 
     // Loads this lane's part of a slice of the values: 8 of each 32 positions, in 4 dimensions.
     DEVICE void load_values(int slice, uint4 (&b)[VALUE_FRAGMENTS][PIECE / 32]) const {
@@ -223,7 +235,7 @@ DEVICE void write_result(const Attend& job, size_t index, int dimension, float t
 
 // A piece's weighted values, followed by its `Partial`.
 DEVICE float* partial_of(const Attend& job, size_t index, int piece) {
-    return job.partials + (index * (job.capacity / PIECE + 1) + piece) * (job.value_size + 4);
+    return job.partials + (index * job.most_pieces + piece) * (job.value_size + 4);
 }
 
 template <class K> DEVICE void merge_partials(const Attend& job, const Tile<K>& tile, int pieces) {
@@ -303,7 +315,7 @@ template <class K> DEVICE void attention(const Attend& job) {
 #pragma unroll 1
     for (int index = blockIdx.z; index < pieces; index += blocks) {
         int start = (first_piece + index) * PIECE;
-        Piece<K> piece = {job, cache, tile.token(0), start, min(end - start, PIECE)};
+        Piece<K> piece = {job, cache, tile.token(0), tile.position(0), start, min(end - start, PIECE)};
         score_piece(job, shared, piece);
 
         // The first values travel during the softmax.
@@ -364,3 +376,4 @@ ATTEND(attend, 2, 256, false, false)
 ATTEND(attend_sparse, 1, 256, false, true)
 ATTEND(attend_wide, 1, 512, false, false)
 ATTEND(attend_latent, 1, 576, true, false)
+ATTEND(attend_latent_sparse, 1, 576, true, true)

@@ -9,7 +9,7 @@
 
 constexpr int TAPS = 4, ROUND_TOKENS = 16;
 
-struct DeltaNet {
+ARGUMENTS DeltaNet {
     // For each token: the queries, keys and values; the gates; and one alpha and beta for each head.
     const float* channels;
     const float* gates;
@@ -172,9 +172,11 @@ extern "C" __global__ void __launch_bounds__(128, 1) delta_net_32(const DeltaNet
 extern "C" __global__ void __launch_bounds__(256, 1) delta_net_64(const DeltaNet job) { delta_net<64>(job); }
 extern "C" __global__ void __launch_bounds__(512, 1) delta_net_128(const DeltaNet job) { delta_net<128>(job); }
 
-struct Convolve {
+ARGUMENTS Convolve {
     const float* values;
     const float* taps;
+    // One for each channel, or null.
+    const float* biases;
     float* out;
     const Span* spans;
     // Within a sequence, the last inputs by position modulo the dilation, then age, then channel.
@@ -190,6 +192,7 @@ extern "C" __global__ void __launch_bounds__(128) convolve(const Convolve job) {
     if (channel >= job.channels) return;
     Span span = job.spans[blockIdx.y];
     float4 taps = __ldg((const float4*)job.taps + channel);
+    float bias = job.biases ? __ldg(job.biases + channel) : 0.0f;
 #pragma unroll 1
     for (int first = 0; first < min(job.dilation, span.tokens); first++) {
         size_t phase = (span.position + first) % job.dilation, step = job.channels;
@@ -199,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(128) convolve(const Convolve job) {
         for (int token = first; token < span.tokens; token += job.dilation) {
             size_t at = (span.first + token) * step + channel;
             float value = __ldg(job.values + at);
-            job.out[at] = silu(fmaf(value, taps.w, fmaf(old, taps.z, fmaf(older, taps.y, fmaf(oldest, taps.x, 0.0f)))));
+            job.out[at] = silu(fmaf(value, taps.w, fmaf(old, taps.z, fmaf(older, taps.y, fmaf(oldest, taps.x, bias)))));
             oldest = older, older = old, old = value;
         }
         history[0] = oldest, history[step] = older, history[2 * step] = old;

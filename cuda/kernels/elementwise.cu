@@ -3,7 +3,7 @@
 
 #include "activations.cuh"
 
-struct Elementwise {
+ARGUMENTS Elementwise {
     Source source;
     // If not null, each row is first multiplied by the sigmoid of its number here.
     const float* row_gates;
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) elementwise(const E
     }
 }
 
-struct Map {
+ARGUMENTS Map {
     const float* values;
     // One number to multiply by. If it is null, the values are soft-capped instead.
     const float* factor;
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(256) map(const Map job) {
     job.out[index] = job.factor ? value * *job.factor : fmaf(sigmoid(value * (2.0f / job.cap)), 2.0f * job.cap, -job.cap);
 }
 
-struct CopyRows {
+ARGUMENTS CopyRows {
     const uint32_t* from;
     uint32_t* to;
     int rows, columns;
@@ -59,4 +59,25 @@ extern "C" __global__ void __launch_bounds__(128) copy_rows(const CopyRows job) 
     if (column >= job.columns) return;
 #pragma unroll 1
     for (size_t row = 0; row < job.rows; row++) job.to[row * job.columns + column] = job.from[row * job.columns + column];
+}
+
+ARGUMENTS LayerNorm {
+    const float* values;
+    const float* weights;
+    const float* biases;
+    float* out;
+    float epsilon;
+    int columns;
+};
+
+// A warp for each row.
+extern "C" __global__ void __launch_bounds__(32) layer_norm(const LayerNorm job) {
+    size_t start = (size_t)blockIdx.x * job.columns;
+    const float* row = job.values + start;
+    float sum = 0.0f, squares = 0.0f;
+    for (int at = lane(); at < job.columns; at += 32) sum += row[at];
+    float mean = sum_lanes(sum) / job.columns;
+    for (int at = lane(); at < job.columns; at += 32) squares = fmaf(row[at] - mean, row[at] - mean, squares);
+    float scale = inverse_rms(sum_lanes(squares), job.columns, job.epsilon);
+    for (int at = lane(); at < job.columns; at += 32) job.out[start + at] = (row[at] - mean) * scale * job.weights[at] + job.biases[at];
 }

@@ -3,7 +3,7 @@
 #include "activations.cuh"
 
 // Each output may be null.
-struct Encode {
+ARGUMENTS Encode {
     Source source;
     Encoded* small;
     Encoded* large;

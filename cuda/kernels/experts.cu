@@ -5,7 +5,7 @@
 // A block for each token.
 extern "C" __global__ void __launch_bounds__(128) route(const Route job) { choose_experts(job, blockIdx.x); }
 
-struct Group {
+ARGUMENTS Group {
     const int* chosen;
     // For each expert, how many choices it has, and room for `tokens` of them.
     int* counts;
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(32) group(const Group job) {
     if (lane() == 0) job.counts[expert] = count;
 }
 
-struct Combine {
+ARGUMENTS Combine {
     // One row and one weight for each choice.
     const float* outputs;
     const float* weights;

@@ -1,15 +1,14 @@
 // The operations that cut each row into groups: moving columns, and mixing residual streams.
 // Unless a kernel says otherwise, x is the row, and y and the thread are a column of the output.
 
-#include "math.cuh"
-#include "warp.cuh"
+#include "heads.cuh"
 
 constexpr int GROUP_THREADS = 128;
 
 DEVICE int own_column() { return blockIdx.y * GROUP_THREADS + threadIdx.x; }
 
 // `len` columns, from `start` on, of rows that are `width` wide.
-struct Columns {
+ARGUMENTS Columns {
     const float* values;
     int width, start, len, unused;
 
@@ -17,7 +16,7 @@ struct Columns {
 };
 
 // Each group counts as a row here.
-struct Concat {
+ARGUMENTS Concat {
     Columns first, second;
     float* out;
 };
@@ -29,7 +28,22 @@ extern "C" __global__ void __launch_bounds__(GROUP_THREADS) concat(const Concat 
         column < job.first.len ? job.first.at(blockIdx.x, column) : job.second.at(blockIdx.x, column - job.first.len);
 }
 
-struct Streams {
+ARGUMENTS Rotate {
+    Heads heads;
+    const float* values;
+    float* out;
+};
+
+// A block for each row, in x, and each head, in y. Here it is a head's last dimensions that turn.
+extern "C" __global__ void __launch_bounds__(GROUP_THREADS) rotate(const Rotate job) {
+    size_t start = ((size_t)blockIdx.x * gridDim.y + blockIdx.y) * job.heads.size;
+    int kept = job.heads.size - job.heads.rotated;
+    auto turning = head_at(job.values + start + kept);
+    for (int at = threadIdx.x; at < job.heads.size; at += GROUP_THREADS)
+        job.out[start + at] = at < kept ? job.values[start + at] : job.heads.turn(turning, blockIdx.x, at - kept);
+}
+
+ARGUMENTS Streams {
     // Each row has `groups` of `width`.
     const float* streams;
     const float* other;

@@ -8,7 +8,7 @@
 constexpr int BLOCK_POSITIONS = 4;
 
 // The size of some heads, and how they are normalized and rotated.
-struct Heads {
+ARGUMENTS Heads {
     // For each token, `rotated` cosines and then as many signed sines.
     const float* rotations;
     float epsilon;
@@ -32,17 +32,15 @@ struct Heads {
     template <class Raw, class Store> DEVICE void prepare(Raw raw, const float* norm, int token, Store store) const {
         float scale = norm ? norm_scale(raw) : 1.0f;
         auto normed = [&](int at) { return norm ? raw(at) * scale * __ldg(norm + at) : raw(at); };
-        const float* table = rotations + (size_t)token * 2 * rotated;
-        int pairs = rotated / 2;
 #pragma unroll 4
-        for (int at = lane(); at < padded_size(); at += 32) {
-            float value = at < size ? normed(at) : 0.0f;
-            if (at < rotated) {
-                int partner = adjacent_pairs ? at ^ 1 : at < pairs ? at + pairs : at - pairs;
-                value = fmaf(value, __ldg(table + at), normed(partner) * __ldg(table + rotated + at));
-            }
-            store(at, value);
-        }
+        for (int at = lane(); at < padded_size(); at += 32) store(at, at < rotated ? turn(normed, token, at) : at < size ? normed(at) : 0.0f);
+    }
+
+    // One of the `rotated` dimensions that `head` gives, after RoPE.
+    template <class Head> DEVICE float turn(Head head, int token, int at) const {
+        const float* table = rotations + (size_t)token * 2 * rotated;
+        int pairs = rotated / 2, partner = adjacent_pairs ? at ^ 1 : at < pairs ? at + pairs : at - pairs;
+        return fmaf(head(at), __ldg(table + at), head(partner) * __ldg(table + rotated + at));
     }
 };
 

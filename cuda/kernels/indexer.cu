@@ -1,17 +1,20 @@
 // The indexer of sparse attention: pooling each block's keys, and choosing each token's blocks.
+// And the compressor, whose pooling is learned.
 // A block of positions is called a *pool* here, to tell it from a block of threads.
 
 #include "heads.cuh"
 
 constexpr int INDEX_WARPS = 8, LARGEST_INDEX_HEAD = 512, MOST_INDEX_QUERIES = 8192;
 
-struct Index {
+ARGUMENTS Index {
     // The pooled keys are rotated to the first position of their pool, so they have tables of their own.
     Heads query_heads, key_heads;
     const float* queries;
     const float* keys;
     const float* query_norm;
     const float* key_norm;
+    // For each token, a weight for each head, or null.
+    const float* weights;
     const Span* spans;
     // For each sequence, the sum of the keys of its unfinished pool. They are `sequence_len` apart.
     float* sums;
@@ -55,8 +58,8 @@ extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) pool_keys(const I
     }
 }
 
-// The sum over heads of the ReLU of each query's product with one pooled key. Its bits sort as it does.
-DEVICE uint32_t score_pool(const Index& job, const float* queries, const uint16_t* key) {
+// The weighted sum over heads of the ReLU of each query's product with one pooled key, as a sort key.
+DEVICE uint32_t score_pool(const Index& job, size_t token, const float* queries, const uint16_t* key) {
     float score = 0.0f;
 #pragma unroll 1
     for (int head = 0; head < job.heads; head++, queries += job.query_heads.size) {
@@ -67,9 +70,9 @@ DEVICE uint32_t score_pool(const Index& job, const float* queries, const uint16_
 #pragma unroll
             for (int i = 0; i < 8; i++) product = fmaf(queries[at + i], from_half(word_of(halves, i / 2) >> (i % 2 * 16)), product);
         }
-        if (product > 0.0f) score += product;
+        if (product > 0.0f) score += job.weights ? product * __ldg(job.weights + token * job.heads + head) : product;
     }
-    return __float_as_uint(score);
+    return score == score ? sort_key(score) : 0;
 }
 
 // How many of the scores are at least `least`. The whole block calls it.
@@ -90,7 +93,7 @@ DEVICE void list_best(const uint32_t* scores, int pools, int top, int* out) {
     // A radix select finds the lowest score that is taken, one bit at a time.
     uint32_t lowest = 0;
 #pragma unroll 1
-    for (uint32_t bit = 1u << 30; bit > 0; bit /= 2)
+    for (uint32_t bit = 1u << 31; bit > 0; bit /= 2)
         if (count_scores(scores, pools, lowest | bit) >= top) lowest |= bit;
     int ties = top - count_scores(scores, pools, lowest + 1);
     if (warp() != 0) return;
@@ -130,10 +133,62 @@ extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) choose_blocks(con
         }
         __syncthreads();
         const uint16_t* keys = job.pooled + (size_t)span.sequence * job.capacity * size;
-        for (int pool = threadIdx.x; pool < whole; pool += blockDim.x) scores[pool] = score_pool(job, queries, keys + (size_t)pool * size);
+        for (int pool = threadIdx.x; pool < whole; pool += blockDim.x) scores[pool] = score_pool(job, token, queries, keys + (size_t)pool * size);
         __syncthreads();
         list_best(scores, whole, top, out);
         if (threadIdx.x == 0) out[top] = own;
         __syncthreads();
+    }
+}
+
+ARGUMENTS Compress {
+    // For each token, `series` runs of `size`. The biases have as many for each position in a pool.
+    const float* values;
+    const float* gates;
+    const float* biases;
+    float* out;
+    const Span* spans;
+    // Within a sequence, a `Pooled` for each channel of each series, and then one for the pool before.
+    float* states;
+    size_t sequence_len;
+    int size, series, ratio, unused;
+};
+
+// A softmax over some positions in one channel, with its weighted sum of values.
+struct Pooled {
+    float largest, sum, total;
+
+    DEVICE Pooled with(Pooled other) const {
+        float smaller = exponential(-fabsf(other.largest - largest));
+        if (other.largest > largest) return {other.largest, sum * smaller + other.sum, total * smaller + other.total};
+        return {largest, sum + other.sum * smaller, total + other.total * smaller};
+    }
+};
+
+// A thread for each channel, in x, of each span, in y. A token that does not finish a pool gets zeros.
+extern "C" __global__ void __launch_bounds__(128) compress(const Compress job) {
+    int channel = blockIdx.x * 128 + threadIdx.x, width = job.series * job.size;
+    if (channel >= job.size) return;
+    Span span = job.spans[blockIdx.y];
+    Pooled* state = (Pooled*)(job.states + span.sequence * job.sequence_len) + channel;
+#pragma unroll 1
+    for (int offset = 0; offset < span.tokens; offset++) {
+        size_t token = span.first + offset;
+        int position = span.position + offset, place = position % job.ratio;
+#pragma unroll 1
+        for (int first = 0; first < width; first += job.size) {
+            size_t at = token * width + first + channel;
+            Pooled own = {job.gates[at] + job.biases[place * width + first + channel], 1.0f, job.values[at]};
+            state[first] = place == 0 ? own : state[first].with(own);
+        }
+        float result = 0.0f;
+        if (place == job.ratio - 1) {
+            // With two series, a pool is its own second and the first of the one before.
+            Pooled all = state[width - job.size];
+            if (job.series > 1 && position >= job.ratio) all = all.with(state[width]);
+            state[width] = state[0];
+            result = all.total / all.sum;
+        }
+        job.out[token * job.size + channel] = result;
     }
 }

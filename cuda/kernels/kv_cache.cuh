@@ -3,7 +3,7 @@
 
 #include "heads.cuh"
 
-struct Attend {
+ARGUMENTS Attend {
     Heads heads;
     // In a gated head, the query is followed by its gate.
     const float* queries;
@@ -20,6 +20,10 @@ struct Attend {
     const int* blocks;
     const Span* spans;
     uint16_t* cache;
+    // In compressed attention, a token that finishes `ratio` positions adds its entry to its sequence's
+    // `entry_capacity`. It sees its `recent` positions, and then its blocks of entries, or all.
+    const float* new_entries;
+    uint16_t* entries;
     // Where blocks that share a query leave their pieces, and count themselves.
     float* partials;
     unsigned* arrivals;
@@ -30,6 +34,7 @@ struct Attend {
     int query_heads, kv_heads, value_size;
     // The positions that the cache holds, as a ring, and that a token sees.
     int capacity, window;
+    int ratio, entry_capacity, recent, most_pieces;
     int top_blocks, gated, latent, norms_values;
     // Whether `attend` does the work of `append_kv` too. Each span must then be one token and one tile.
     int appends, unused;
@@ -41,11 +46,14 @@ struct Cache {
     uint16_t* keys;
     // By run of 32 positions, then dimension, then position. A latent cache has none.
     uint16_t* values;
+    // By entry, then dimension.
+    uint16_t* entries;
 
     DEVICE Cache(const Attend& job, int sequence, int head) {
         size_t len = (size_t)job.capacity * job.heads.padded_size();
         keys = job.cache + (job.latent ? 1 : 2) * len * (sequence * job.kv_heads + head);
         values = keys + len;
+        entries = job.entries + (size_t)sequence * job.entry_capacity * job.heads.size;
     }
 
     DEVICE uint16_t* value(const Attend& job, size_t slot, int dimension) const {
@@ -56,8 +64,12 @@ struct Cache {
 // A warp adds one token of a span to one head's cache.
 DEVICE void append_token(const Attend& job, const Span& span, int token, int head) {
     Cache cache(job, span.sequence, head);
-    size_t slot = (span.position + token - span.first) % job.capacity;
-    size_t source = ((size_t)token * job.kv_heads + head) * job.heads.size;
+    int position = span.position + token - span.first;
+    size_t slot = position % job.capacity, source = ((size_t)token * job.kv_heads + head) * job.heads.size;
+    if (job.entries && (position + 1) % job.ratio == 0) {
+        uint16_t* entry = cache.entries + (size_t)(position / job.ratio) * job.heads.size;
+        for (int at = lane(); at < job.heads.size; at += 32) entry[at] = to_finite_half(__ldg(job.new_entries + source + at));
+    }
     if (!job.latent) {
         auto value = head_at(job.values + source);
         float scale = job.norms_values ? job.heads.norm_scale(value) : 1.0f;

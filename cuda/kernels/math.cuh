@@ -43,7 +43,7 @@ DEVICE float from_sort_key(uint32_t key) { return __uint_as_float(key >> 31 ? ke
 
 // What a kernel does with each value that it computes. The gating effects multiply it by an
 // activation of the gate, which is the number that the output already holds.
-enum Effect : int { STORE, ADD, GATE_SILU, GATE_RELU, GATE_SIGMOID, GATE_GELU, GATE_CLAMPED_SWIGLU };
+enum Effect : int { STORE, ADD, SQUARED_RELU, GATE_SILU, GATE_RELU, GATE_SIGMOID, GATE_GELU, GATE_CLAMPED_SWIGLU };
 
 DEVICE float gated(Effect effect, float gate, float value) {
     if (effect == GATE_RELU) return gate <= 0.0f ? 0.0f : value * gate;
@@ -58,5 +58,6 @@ DEVICE float gated(Effect effect, float gate, float value) {
 }
 
 DEVICE void apply(Effect effect, float scale, float value, float* out) {
-    *out = effect == STORE ? value * scale : effect == ADD ? fmaf(value, scale, *out) : gated(effect, *out, value);
+    if (effect == SQUARED_RELU) *out = gated(GATE_RELU, value, value);
+    else *out = effect == STORE ? value * scale : effect == ADD ? fmaf(value, scale, *out) : gated(effect, *out, value);
 }

@@ -14,7 +14,7 @@ constexpr int BLOCK_TOKENS = 64, WARP_ROWS = 16, MOST_WARPS = 8;
 // In chunks.
 constexpr int READ_AHEAD = 2;
 
-struct Matmul {
+ARGUMENTS Matmul {
     const uint8_t* weights;
     Affine affine;
     // Rows of `Encoded`, or of floats for float weights.

@@ -8,9 +8,9 @@
 #include "activations.cuh"
 #include "routing.cuh"
 
-constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4, MOST_GRIDS = 2 * MOST_PRODUCTS;
+constexpr int STEP_CHUNKS = 4, MOST_TOKENS = 4, MOST_PRODUCTS = 4, MOST_GRIDS = 8;
 
-struct Operand {
+ARGUMENTS Operand {
     const uint8_t* weights;
     Affine affine;
     Format format;
@@ -20,7 +20,7 @@ struct Operand {
     int grid_at, unused;
 };
 
-struct Product {
+ARGUMENTS Product {
     // With a gating effect, the first is the gate and the second is multiplied by it.
     Operand operands[2];
     float* out;
@@ -30,7 +30,7 @@ struct Product {
     int rows, unit_rows, units, unused;
 };
 
-struct Matvec {
+ARGUMENTS Matvec {
     Source source;
     Product products[MOST_PRODUCTS];
     // If `chosen` is not null, the blocks with each y serve one choice.

@@ -6,6 +6,8 @@
 #include <stdint.h>
 
 #define DEVICE __device__ __forceinline__
+// A structure that the host fills. `build.rs` makes its Rust twin from the fields, which come first.
+#define ARGUMENTS struct
 
 // Columns 2t and 2t + 1 of row g, then of row g + 8.
 template <class T> struct FragmentC { T at[4]; };

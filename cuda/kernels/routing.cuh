@@ -6,16 +6,26 @@
 
 constexpr int MOST_EXPERTS = 1024;
 
-struct Route {
+// How a logit becomes a weight.
+enum Gating : int { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+
+ARGUMENTS Route {
     const float* logits;
-    // If not null, experts compete by the sigmoid of their logit plus this, and not by their logit.
+    // If not null, experts compete by their weight plus this, and not by their logit.
     const float* bias;
+    // If not null, they compete by these, which have the logits' shape and also multiply the weights.
+    const float* counts;
     // By token, then rank.
     int* chosen;
     float* weights;
     float logit_scale, weight_sum;
     // `used` and `groups` are at most 32.
-    int experts, used, groups, groups_used, sigmoid_gating, unused;
+    int experts, used, groups, groups_used, unused;
+    Gating gating;
+
+    // The weight of a logit, for the gatings that look at no other.
+    DEVICE float weigh(float logit) const { return gating == SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit)); }
+    DEVICE float count(int token, int expert) const { return counts ? __ldg(counts + (size_t)token * experts + expert) : 1.0f; }
 };
 
 // The place of one of some keys, if they were sorted best first and ties by index.
@@ -49,12 +59,13 @@ DEVICE void drop_groups(const Route& route, uint32_t* keys) {
 // Takes one token's best experts, best first and ties by index. The whole block calls it.
 DEVICE void choose_experts(const Route& route, int token) {
     __shared__ uint32_t keys[MOST_EXPERTS];
-    __shared__ float best[32];
+    __shared__ float best[32], counts[32];
     auto logit_of = [&](int expert) { return __ldcg(route.logits + (size_t)token * route.experts + expert) * route.logit_scale; };
     bool damaged = false;
     for (int expert = threadIdx.x; expert < route.experts; expert += blockDim.x) {
         float score = logit_of(expert);
-        if (route.bias) score = sigmoid(score) + __ldg(route.bias + expert);
+        if (route.bias) score = route.weigh(score) + __ldg(route.bias + expert);
+        if (route.counts) score = route.count(token, expert);
         keys[expert] = sort_key(score);
         damaged |= score != score;
     }
@@ -65,33 +76,36 @@ DEVICE void choose_experts(const Route& route, int token) {
         int rank = rank_of(keys, route.experts, expert);
         if (rank < route.used) {
             route.chosen[token * route.used + rank] = expert;
-            best[rank] = logit;
+            best[rank] = logit, counts[rank] = route.count(token, expert);
         }
     }
     __syncthreads();
     if (warp() == 0) {
         float weight = 0.0f;
         if (lane() < route.used)
-            weight = route.sigmoid_gating ? sigmoid(best[lane()]) : softmax_weight(best[lane()] - best[0]);
+            weight = counts[lane()] * (route.gating == SOFTMAX ? softmax_weight(best[lane()] - best[0]) : route.weigh(best[lane()]));
         weight /= fmaxf(sum_lanes(weight), 1.0f / 16384);
         if (lane() < route.used) route.weights[token * route.used + lane()] = damaged ? nanf("") : weight * route.weight_sum;
     }
 }
 
 // What follows a product, for each expert in turn if the matrix is an expert's.
-struct Affine {
+ARGUMENTS Affine {
     // One factor for all rows, and one number to add to each row. Either may be null.
     const float* scales;
     const float* biases;
+    // The result is clamped to these.
+    float lowest, highest;
 
     DEVICE float operator()(float product, int expert, int rows, int row) const {
         if (scales) product *= __ldg(scales + expert);
-        return biases ? product + __ldg(biases + (size_t)expert * rows + row) : product;
+        if (biases) product += __ldg(biases + (size_t)expert * rows + row);
+        return product < lowest ? lowest : product > highest ? highest : product;
     }
 };
 
 // Where a layer's experts are.
-struct ExpertSlots {
+ARGUMENTS ExpertSlots {
     // Each expert's slot, or -1 to leave it for another launch. Null if expert `e` is in slot `e`.
     const int* slots;
     size_t slot_bytes;

@@ -6,10 +6,13 @@ use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::{KvHead, LatentHead, Pairing};
 
 use crate::launch::Shape;
+use crate::raw;
 use crate::{Gpu, Region, Scratch};
 
 const PIECE: usize = 128;
 const TILE_QUERIES: usize = 16;
+/// More positions than any context has.
+const UNLIMITED: usize = 1 << 30;
 /// Larger heads take a kernel of their own.
 const USUAL_SIZE: usize = 256;
 /// Up to this many tokens, several blocks share out the positions that a query sees.
@@ -35,10 +38,12 @@ pub struct KvShape {
     pub latent: Option<usize>,
     /// The cache is a ring of at least this many.
     pub positions: usize,
+    /// In compressed attention, the entries that a sequence has room for.
+    pub entries: usize,
 }
 
 impl KvShape {
-    /// The largest head that sparse attention takes.
+    /// The largest head that sparse attention takes, unless it is a latent one.
     pub const MOST_SPARSE_SIZE: usize = USUAL_SIZE;
 
     fn capacity(&self) -> usize {
@@ -56,9 +61,13 @@ impl KvShape {
         copies * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
     }
 
+    fn most_pieces(&self) -> usize {
+        (self.capacity() + self.entries) / PIECE + 1
+    }
+
     /// The floats that the partial softmaxes of one token take, when blocks share its positions.
     pub(crate) fn partial_words(&self) -> usize {
-        self.query_heads * (self.capacity() / PIECE + 1) * (self.value_size() + 4)
+        self.query_heads * self.most_pieces() * (self.value_size() + 4)
     }
 
     fn kernel(&self, is_sparse: bool) -> &'static CStr {
@@ -73,7 +82,8 @@ impl KvShape {
             (None, false, false) => c"attend_wide",
             (None, true, true) => c"attend_sparse",
             (Some(_), false, _) => c"attend_latent",
-            _ => panic!("sparse attention takes only ordinary heads"),
+            (Some(_), true, _) => c"attend_latent_sparse",
+            (None, true, false) => panic!("the heads are too large for sparse attention"),
         }
     }
 }
@@ -89,22 +99,11 @@ pub struct Heads {
     pub pairing: Pairing,
 }
 
-/// The kernels' `Heads`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct RawHeads {
-    rotations: u64,
-    epsilon: f32,
-    size: i32,
-    rotated: i32,
-    adjacent_pairs: i32,
-}
-
 impl Heads {
     /// `rotations` are the tables of so many `tokens` from `Rope::fill`.
-    pub(crate) fn raw(&self, size: usize, rotations: Region, tokens: usize) -> RawHeads {
+    pub(crate) fn raw(&self, size: usize, rotations: Region, tokens: usize) -> raw::Heads {
         assert!(self.rotated <= size);
-        RawHeads {
+        raw::Heads {
             rotations: rotations.holding_words(tokens * 2 * self.rotated),
             epsilon: self.epsilon,
             size: size as i32,
@@ -148,37 +147,17 @@ pub struct AttentionInputs {
     pub blocks: Option<(Region, usize)>,
     /// The batch's tables from `Rope::fill`.
     pub rotations: Region,
+    pub compressed: Option<Compressed>,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Attend {
-    heads: RawHeads,
-    queries: u64,
-    keys: u64,
-    values: u64,
-    out: u64,
-    norms: [u64; 2],
-    sinks: u64,
-    blocks: u64,
-    spans: u64,
-    cache: u64,
-    partials: u64,
-    arrivals: u64,
-    scale: f32,
-    temperature: f32,
-    temperature_period: i32,
-    query_heads: i32,
-    kv_heads: i32,
-    value_size: i32,
-    capacity: i32,
-    window: i32,
-    top_blocks: i32,
-    gated: i32,
-    latent: i32,
-    norms_values: i32,
-    appends: i32,
-    unused: i32,
+/// What a latent attention with a window sees besides that. Any blocks then choose among these.
+#[derive(Clone, Copy, Debug)]
+pub struct Compressed {
+    /// For each token, an entry. Only that of a token that finishes `ratio` positions is kept.
+    pub entries: Region,
+    pub ratio: usize,
+    /// Each sequence's [`KvShape::entries`] in turn, as halves.
+    pub cache: Region,
 }
 
 /// The tokens of some spans, and the sequences up to the last that they name.
@@ -197,18 +176,20 @@ impl Gpu {
         inputs: &AttentionInputs,
         out: Region,
     ) {
-        let (shape, AttentionInputs { queries, keys, values, blocks, rotations }) =
+        let (shape, AttentionInputs { queries, keys, values, blocks, rotations, compressed }) =
             (attention.shape, *inputs);
         let KvShape { query_heads, kv_heads, size, latent, .. } = shape;
         assert!(query_heads.is_multiple_of(kv_heads));
         assert_eq!(values.is_some(), keys.is_some() && latent.is_none());
         let (tokens, sequences) = tokens_and_sequences(spans);
         // In sparse attention, no tile has the queries of two tokens.
-        let stride = (query_heads / kv_heads).next_multiple_of(blocks.map_or(1, |_| TILE_QUERIES));
+        let is_sparse = blocks.is_some() || compressed.is_some();
+        let stride =
+            (query_heads / kv_heads).next_multiple_of(if is_sparse { TILE_QUERIES } else { 1 });
         let tiles_of = |span: &Span| (span.tokens as usize * stride).div_ceil(TILE_QUERIES);
         let tiles: usize = spans.iter().map(tiles_of).sum();
         // Then no block needs a key that another block has to prepare.
-        let appends = keys.is_some() && blocks.is_none() && tiles == spans.len() && tokens == tiles;
+        let appends = keys.is_some() && !is_sparse && tiles == spans.len() && tokens == tiles;
         let (split_tokens, splits) = match tokens <= SPLIT_TOKENS {
             true => (tokens, 2 * self.info.multiprocessors / (tiles * kv_heads).max(1)),
             false => (0, 1),
@@ -216,17 +197,24 @@ impl Gpu {
 
         let (all_heads, key_words) = (tokens * query_heads, tokens * kv_heads * size);
         let (temperature, period) = attention.temperature.unwrap_or((0.0, 1));
-        let job = Attend {
+        let [query_norm, key_norm] = attention.heads.raw_norms(size);
+        let window = attention.window.unwrap_or(usize::MAX).min(UNLIMITED) as i32;
+        assert!(compressed.is_none() || (latent.is_some() && size.is_multiple_of(32)));
+        let job = raw::Attend {
             heads: attention.heads.raw(size, rotations, tokens),
             queries: queries.holding_words(all_heads * size * if attention.gated { 2 } else { 1 }),
             keys: keys.map_or(0, |keys| keys.holding_words(key_words)),
             values: values.map_or(0, |values| values.holding_words(key_words)),
             out: out.holding_words(all_heads * shape.value_size()),
-            norms: attention.heads.raw_norms(size),
+            query_norm,
+            key_norm,
             sinks: attention.sinks.map_or(0, |sinks| sinks.holding_words(query_heads)),
             blocks: blocks.map_or(0, |(blocks, top)| blocks.holding_words(tokens * (top + 1))),
             spans: spans_on_gpu.holding(size_of_val(spans)),
             cache: attention.cache.holding(sequences * shape.cache_bytes()),
+            new_entries: compressed.map_or(0, |it| it.entries.holding_words(key_words)),
+            entries: compressed
+                .map_or(0, |it| it.cache.holding(2 * sequences * shape.entries * size)),
             partials: scratch.partials.holding_words(split_tokens * shape.partial_words()),
             arrivals: scratch.arrivals.holding_words(split_tokens * query_heads),
             scale: attention.scale,
@@ -236,8 +224,12 @@ impl Gpu {
             kv_heads: kv_heads as i32,
             value_size: shape.value_size() as i32,
             capacity: shape.capacity() as i32,
-            window: attention.window.unwrap_or(usize::MAX).min(1 << 30) as i32,
-            top_blocks: blocks.map_or(0, |(_, top)| top as i32),
+            window: compressed.map_or(window, |_| UNLIMITED as i32),
+            ratio: compressed.map_or(1, |it| it.ratio as i32),
+            entry_capacity: shape.entries as i32,
+            recent: window,
+            most_pieces: shape.most_pieces() as i32,
+            top_blocks: blocks.map_or(UNLIMITED, |(_, top)| top) as i32,
             gated: attention.gated.into(),
             latent: latent.is_some().into(),
             norms_values: attention.norms_values.into(),
@@ -247,7 +239,7 @@ impl Gpu {
         if keys.is_some() && !appends {
             self.pending.push(Shape::new(c"append_kv", [tokens, kv_heads, 1], 32), &job);
         }
-        let grid = [tiles, kv_heads, splits.clamp(1, shape.capacity() / PIECE)];
-        self.pending.push(Shape::new(shape.kernel(blocks.is_some()), grid, 256), &job);
+        let grid = [tiles, kv_heads, splits.clamp(1, shape.most_pieces() - 1)];
+        self.pending.push(Shape::new(shape.kernel(is_sparse), grid, 256), &job);
     }
 }

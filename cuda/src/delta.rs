@@ -2,11 +2,11 @@
 
 use std::ffi::CStr;
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::{Activation, Kernels};
 
 use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
+use crate::raw;
 use crate::{Effect, Gpu, Region, Span};
 
 #[derive(Clone, Copy, Debug)]
@@ -60,45 +60,10 @@ pub struct Convolution {
     pub channels: usize,
     pub dilation: usize,
     pub taps: Region,
+    pub biases: Option<Region>,
     /// Starts with the first sequence's last inputs. Each next one's are `stride` floats further on.
     pub states: Region,
     pub stride: usize,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Convolve {
-    values: u64,
-    taps: u64,
-    out: u64,
-    spans: u64,
-    states: u64,
-    sequence_len: u64,
-    channels: i32,
-    dilation: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RawDeltaNet {
-    channels: u64,
-    gates: u64,
-    alphas: u64,
-    betas: u64,
-    out: u64,
-    taps: u64,
-    decay_rates: u64,
-    alpha_biases: u64,
-    norm: u64,
-    spans: u64,
-    states: u64,
-    sequence_len: u64,
-    epsilon: f32,
-    key_heads: i32,
-    value_heads: i32,
-    tiled: i32,
-    gate: i32,
-    unused: i32,
 }
 
 impl Gpu {
@@ -114,7 +79,7 @@ impl Gpu {
         let (tokens, sequences) = tokens_and_sequences(spans);
         let width = (2 * key_heads + value_heads) * size;
         let state_words = sequences.saturating_sub(1) * net.stride + net.shape.state_words();
-        let job = RawDeltaNet {
+        let job = raw::DeltaNet {
             channels: channels.holding_words(tokens * width),
             gates: gates.holding_words(tokens * value_heads * size),
             alphas: alphas.holding_words(tokens * value_heads),
@@ -141,16 +106,17 @@ impl Gpu {
     /// Convolves each span of `values`, and advances its state.
     pub fn convolve(
         &mut self,
-        &Convolution { channels, dilation, taps, states, stride }: &Convolution,
+        &Convolution { channels, dilation, taps, biases, states, stride }: &Convolution,
         (spans, spans_on_gpu): (&[Span], Region),
         values: Region,
         out: Region,
     ) {
         let (tokens, sequences) = tokens_and_sequences(spans);
         let state_words = (Kernels::CONVOLUTION_TAPS - 1) * dilation * channels;
-        let job = Convolve {
+        let job = raw::Convolve {
             values: values.holding_words(tokens * channels),
             taps: taps.holding_words(Kernels::CONVOLUTION_TAPS * channels),
+            biases: biases.map_or(0, |biases| biases.holding_words(channels)),
             out: out.holding_words(tokens * channels),
             spans: spans_on_gpu.holding(size_of_val(spans)),
             states: states.holding_words(sequences.saturating_sub(1) * stride + state_words),

@@ -1,8 +1,7 @@
 //! Launching `kernels/experts.cu`. A *choice* is one token's use of one expert.
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::launch::Shape;
+use crate::raw;
 use crate::{Effect, Gpu, Region, Scratch};
 
 /// The experts that some tokens chose.
@@ -20,8 +19,9 @@ pub struct Routing {
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub logits: Region,
-    /// Whether logits become weights through a sigmoid, rather than a softmax.
-    pub sigmoid: bool,
+    pub gating: Gating,
+    /// If there are any, experts compete by these, which also multiply their weights.
+    pub counts: Option<Region>,
     /// Multiplies the logits first.
     pub logit_scale: f32,
     /// Without this, the largest logits win.
@@ -31,7 +31,15 @@ pub struct Route {
     pub out: Routing,
 }
 
-/// Experts compete by `sigmoid(logit) + bias`, within the groups whose two best sum to the most.
+/// How logits become weights. The kernels number these in the same order.
+#[derive(Clone, Copy, Debug)]
+pub enum Gating {
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+/// Experts compete by their weight plus a `bias`, within the groups whose two best sum to the most.
 #[derive(Clone, Copy, Debug)]
 pub struct Balance {
     pub bias: Region,
@@ -55,48 +63,6 @@ pub struct ExpertSlots {
     pub slot_of: Option<Region>,
 }
 
-/// The kernels' `Route`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct RawRoute {
-    logits: u64,
-    bias: u64,
-    chosen: u64,
-    weights: u64,
-    logit_scale: f32,
-    weight_sum: f32,
-    experts: i32,
-    used: i32,
-    groups: i32,
-    groups_used: i32,
-    sigmoid_gating: i32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Group {
-    chosen: u64,
-    counts: u64,
-    picks: u64,
-    tokens: i32,
-    used: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Combine {
-    outputs: u64,
-    weights: u64,
-    shared: u64,
-    shared_gates: u64,
-    out: u64,
-    effect: i32,
-    scale: f32,
-    width: i32,
-    used: i32,
-}
-
 impl Routing {
     pub const MOST_EXPERTS: usize = 1024;
     pub const MOST_USED: usize = 32;
@@ -112,12 +78,12 @@ impl Routing {
 }
 
 impl Route {
-    pub(crate) fn raw(&self) -> RawRoute {
+    pub(crate) fn raw(&self) -> raw::Route {
         let Routing { tokens, experts, used, weights, .. } = self.out;
         assert!(experts <= Routing::MOST_EXPERTS && used <= Routing::MOST_USED.min(experts));
         let (groups, groups_used) = self.balance.map_or((1, 1), |it| (it.groups, it.groups_used));
         assert!(groups <= Routing::MOST_GROUPS && experts.is_multiple_of(groups));
-        RawRoute {
+        raw::Route {
             bias: self.balance.map_or(0, |balance| balance.bias.holding_words(experts)),
             logit_scale: self.logit_scale,
             weight_sum: self.weight_sum,
@@ -128,7 +94,8 @@ impl Route {
             weights: weights.holding_words(self.out.choices()),
             experts: experts as i32,
             used: used as i32,
-            sigmoid_gating: self.sigmoid.into(),
+            gating: self.gating as i32,
+            counts: self.counts.map_or(0, |counts| counts.holding_words(tokens * experts)),
             unused: 0,
         }
     }
@@ -141,7 +108,7 @@ impl Gpu {
 
     /// Lists each expert's choices in the scratch.
     pub(crate) fn group(&mut self, scratch: &Scratch, routing: &Routing) {
-        let job = Group {
+        let job = raw::Group {
             chosen: routing.chosen_address(),
             counts: scratch.counts.holding_words(routing.experts),
             picks: scratch.picks.holding_words(routing.experts * routing.tokens),
@@ -162,7 +129,7 @@ impl Gpu {
     ) {
         let (tokens, (effect, scale)) = (routing.tokens, effect.raw());
         let shared_gates = shared.and_then(|shared| shared.gates);
-        let job = Combine {
+        let job = raw::Combine {
             outputs: outputs.holding_words(routing.choices() * width),
             weights: routing.weights.holding_words(routing.choices()),
             shared: shared.map_or(0, |shared| shared.outputs.holding_words(tokens * width)),

@@ -1,24 +1,14 @@
 //! The grids of the IQ formats, in the form that `kernels/formats/grids.cuh` reads.
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Format;
 
+use crate::raw;
 use crate::{Gpu, Region, Result};
 
 /// The kernels copy and place grids in pieces of this many bytes.
 const PIECE_BYTES: usize = 16;
 
-/// The kernels' `GridCopy`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct GridCopy {
-    pub from: u64,
-    /// Where it goes in shared memory, in pieces.
-    pub at: i32,
-    pub pieces: i32,
-}
-
-impl GridCopy {
+impl raw::GridCopy {
     /// Puts `grid` at byte `at` of a block's dynamic shared memory.
     pub fn new(grid: Region, at: usize) -> Self {
         let [at, pieces] = [at, grid.bytes].map(|bytes| (bytes / PIECE_BYTES) as i32);

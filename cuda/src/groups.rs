@@ -1,9 +1,10 @@
 //! Launching `kernels/groups.cu`.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
 use crate::launch::Shape;
-use crate::{Gpu, Region};
+use crate::raw;
+use crate::{Gpu, Heads, Region};
 
 const THREADS: usize = 128;
 
@@ -16,37 +17,7 @@ pub struct Columns {
     pub len: usize,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RawColumns {
-    values: u64,
-    width: i32,
-    start: i32,
-    len: i32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Concat {
-    parts: [RawColumns; 2],
-    out: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Streams {
-    streams: u64,
-    other: u64,
-    gates: u64,
-    out: u64,
-    scale: f32,
-    groups: i32,
-    width: i32,
-    unused: i32,
-}
-
-impl Streams {
+impl raw::Streams {
     fn new(groups: usize, width: usize) -> Self {
         Self { groups: groups as i32, width: width as i32, ..Self::zeroed() }
     }
@@ -60,19 +31,33 @@ impl Gpu {
             assert!(start + len <= width);
             let [width_in_words, start, len] = [width, start, len].map(|number| number as i32);
             let values = values.holding_words(rows * width);
-            RawColumns { values, width: width_in_words, start, len, unused: 0 }
+            raw::Columns { values, width: width_in_words, start, len, unused: 0 }
         };
         let width = parts[0].len + parts[1].len;
-        let job = Concat { parts: parts.map(raw), out: out.holding_words(rows * width) };
+        let [first, second] = parts.map(raw);
+        let job = raw::Concat { first, second, out: out.holding_words(rows * width) };
         self.pending.push(Shape::new(c"concat", [rows, width.div_ceil(THREADS), 1], THREADS), &job);
+    }
+
+    /// Copies `values`, and turns the last `heads.rotated` dimensions of each group by `rotations`.
+    pub fn rotate(
+        &mut self,
+        [rows, groups, width]: [usize; 3],
+        (heads, rotations): (&Heads, Region),
+        values: Region,
+        out: Region,
+    ) {
+        let [values, out] = [values, out].map(|all| all.holding_words(rows * groups * width));
+        let job = raw::Rotate { heads: heads.raw(width, rotations, rows), values, out };
+        self.pending.push(Shape::new(c"rotate", [rows, groups, 1], THREADS), &job);
     }
 
     /// Writes the mean of each row's groups.
     pub fn mean(&mut self, [rows, groups, width]: [usize; 3], streams: Region, out: Region) {
-        let job = Streams {
+        let job = raw::Streams {
             streams: streams.holding_words(rows * groups * width),
             out: out.holding_words(rows * width),
-            ..Streams::new(groups, width)
+            ..raw::Streams::new(groups, width)
         };
         let grid = [rows, width.div_ceil(THREADS), 1];
         self.pending.push(Shape::new(c"mean_of_streams", grid, THREADS), &job);
@@ -87,13 +72,13 @@ impl Gpu {
         y: Region,
         out: Region,
     ) {
-        let job = Streams {
+        let job = raw::Streams {
             streams: total.map_or(0, |total| total.holding_words(rows * groups * width)),
             other: y.holding_words(rows * width),
             gates: gates.holding_words(rows * groups),
             out: out.holding_words(rows * groups * width),
             scale,
-            ..Streams::new(groups, width)
+            ..raw::Streams::new(groups, width)
         };
         self.pending.push(Shape::new(c"inject", [rows, width.div_ceil(THREADS), 1], THREADS), &job);
     }
@@ -106,11 +91,11 @@ impl Gpu {
         out: Region,
     ) {
         let [streams, other] = x_and_y.map(|all| all.holding_words(rows * groups * width));
-        let job = Streams {
+        let job = raw::Streams {
             streams,
             other,
             out: out.holding_words(rows * groups),
-            ..Streams::new(groups, width)
+            ..raw::Streams::new(groups, width)
         };
         self.pending.push(Shape::new(c"similarity", [rows, groups, 1], 32), &job);
     }

@@ -1,10 +1,10 @@
 //! Launching `kernels/indexer.cu`.
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::KvHead;
 
-use crate::attention::{RawHeads, tokens_and_sequences};
+use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
+use crate::raw;
 use crate::{Gpu, Heads, Region, Scratch, Span};
 
 /// The most tokens whose blocks are ranked at the same time.
@@ -47,23 +47,17 @@ pub struct Indexer {
     pub stride: usize,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Index {
-    query_and_key_heads: [RawHeads; 2],
-    queries: u64,
-    keys: u64,
-    norms: [u64; 2],
-    spans: u64,
-    sums: u64,
-    sequence_len: u64,
-    pooled: u64,
-    scores: u64,
-    out: u64,
-    heads: i32,
-    top_pools: i32,
-    capacity: i32,
-    tokens: i32,
+/// Pools each `ratio` positions by a softmax of their gates, channel by channel.
+#[derive(Clone, Copy, Debug)]
+pub struct Compressor {
+    pub size: usize,
+    pub ratio: usize,
+    /// With two series of channels, a pool takes the first from the pool before it.
+    pub series: usize,
+    pub biases: Region,
+    /// Starts with the first sequence's state. Each next one is `stride` floats further on.
+    pub states: Region,
+    pub stride: usize,
 }
 
 impl Gpu {
@@ -75,18 +69,22 @@ impl Gpu {
         indexer: &Indexer,
         (spans, spans_on_gpu): (&[Span], Region),
         [(queries, query_tables), (keys, key_tables)]: [(Region, Region); 2],
+        head_weights: Option<Region>,
         out: Region,
     ) {
         let IndexShape { heads, size, blocks, top_blocks } = indexer.shape;
         assert!(indexer.shape.is_supported());
         let (tokens, sequences) = tokens_and_sequences(spans);
         let ranked = tokens.min(RANKED_TOKENS);
-        let job = Index {
-            query_and_key_heads: [query_tables, key_tables]
-                .map(|tables| indexer.heads.raw(size, tables, tokens)),
+        let [query_norm, key_norm] = indexer.heads.raw_norms(size);
+        let job = raw::Index {
+            query_heads: indexer.heads.raw(size, query_tables, tokens),
+            key_heads: indexer.heads.raw(size, key_tables, tokens),
             queries: queries.holding_words(tokens * heads * size),
             keys: keys.holding_words(tokens * size),
-            norms: indexer.heads.raw_norms(size),
+            query_norm,
+            key_norm,
+            weights: head_weights.map_or(0, |weights| weights.holding_words(tokens * heads)),
             spans: spans_on_gpu.holding(size_of_val(spans)),
             sums: indexer.sums.holding_words(sequences.saturating_sub(1) * indexer.stride + size),
             sequence_len: indexer.stride as u64,
@@ -100,5 +98,33 @@ impl Gpu {
         };
         self.pending.push(Shape::new(c"pool_keys", [spans.len(), 1, 1], 256), &job);
         self.pending.push(Shape::new(c"choose_blocks", [ranked, 1, 1], 256), &job);
+    }
+
+    /// Writes its pool for each token that finishes one, and zeros for the others.
+    pub fn compress(
+        &mut self,
+        &Compressor { size, ratio, series, biases, states, stride }: &Compressor,
+        (spans, spans_on_gpu): (&[Span], Region),
+        values_and_gates: [Region; 2],
+        out: Region,
+    ) {
+        assert!((1..=2).contains(&series) && ratio > 0);
+        let (tokens, sequences) = tokens_and_sequences(spans);
+        let [values, gates] = values_and_gates.map(|all| all.holding_words(tokens * series * size));
+        let state_words = sequences.saturating_sub(1) * stride + 3 * (series + 1) * size;
+        let job = raw::Compress {
+            values,
+            gates,
+            biases: biases.holding_words(ratio * series * size),
+            out: out.holding_words(tokens * size),
+            spans: spans_on_gpu.holding(size_of_val(spans)),
+            states: states.holding_words(state_words),
+            sequence_len: stride as u64,
+            size: size as i32,
+            series: series as i32,
+            ratio: ratio as i32,
+            unused: 0,
+        };
+        self.pending.push(Shape::new(c"compress", [size.div_ceil(128), spans.len(), 1], 128), &job);
     }
 }

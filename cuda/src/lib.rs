@@ -21,18 +21,27 @@ mod multiply;
 mod operands;
 mod region;
 mod rows;
+mod scan;
 mod scratch;
+mod streams;
 
-pub use attention::{Attention, AttentionInputs, Heads, KvShape, Span};
+/// The kernels' arguments. `build.rs` writes these from their definitions in `kernels/`.
+mod raw {
+    include!(concat!(env!("OUT_DIR"), "/arguments.rs"));
+}
+
+pub use attention::{Attention, AttentionInputs, Compressed, Heads, KvShape, Span};
 pub use context::{Info, probe};
 pub use delta::{Convolution, DeltaNet, DeltaShape};
 pub use error::{Error, Result};
-pub use experts::{Balance, ExpertSlots, Route, Routing, SharedExpert};
+pub use experts::{Balance, ExpertSlots, Gating, Route, Routing, SharedExpert};
 pub use gpu::Gpu;
 pub use groups::Columns;
-pub use indexer::{IndexShape, Indexer};
+pub use indexer::{Compressor, IndexShape, Indexer};
 pub use matrix::Matrix;
 pub use multiply::{MOST_PRODUCTS, Product};
 pub use operands::{Effect, Source};
 pub use region::{GpuArena, Region};
+pub use scan::{Scan, ScanRule};
 pub use scratch::{Scratch, ScratchSizes};
+pub use streams::Sinkhorn;

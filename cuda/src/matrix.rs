@@ -3,10 +3,10 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::{Encoding, Format};
 
 use crate::launch::Shape;
+use crate::raw;
 use crate::{Gpu, Region, Result};
 
 pub(crate) const CHUNK: usize = 256;
@@ -37,25 +37,7 @@ pub struct Matrix {
     pub(crate) address: u64,
     scales: Option<Region>,
     biases: Option<Region>,
-}
-
-/// The kernels' `Affine`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Affine {
-    scales: u64,
-    biases: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Arrange {
-    blocks: u64,
-    tiles: u64,
-    format: i32,
-    rows: i32,
-    columns: i32,
-    unused: i32,
+    limits: Option<[f32; 2]>,
 }
 
 impl Matrix {
@@ -90,7 +72,7 @@ impl Matrix {
     pub fn new(format: Format, rows: usize, columns: usize, region: Region) -> Self {
         assert!(Self::is_supported(format, rows, columns));
         let address = region.holding(Self::bytes(format, rows, columns));
-        Self { format, rows, columns, address, scales: None, biases: None }
+        Self { format, rows, columns, address, scales: None, biases: None, limits: None }
     }
 
     /// The same matrix, whose products are multiplied by one float of `scales`, and then have one
@@ -99,8 +81,16 @@ impl Matrix {
         Self { scales, biases, ..self }
     }
 
-    pub(crate) fn affine(&self, experts: usize) -> Affine {
-        Affine {
+    /// The same matrix, whose results are then clamped to any `limits`.
+    pub fn clamped(self, limits: Option<[f32; 2]>) -> Self {
+        Self { limits, ..self }
+    }
+
+    pub(crate) fn affine(&self, experts: usize) -> raw::Affine {
+        let [lowest, highest] = self.limits.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]);
+        raw::Affine {
+            lowest,
+            highest,
             scales: self.scales.map_or(0, |scales| scales.holding_words(experts)),
             biases: self.biases.map_or(0, |biases| biases.holding_words(experts * self.rows)),
         }
@@ -139,7 +129,7 @@ impl Gpu {
         }
         self.upload(staging, blocks)?;
         let chunks = matrix.rows.div_ceil(Matrix::TILE_ROWS) * matrix.columns.div_ceil(CHUNK);
-        let job = Arrange {
+        let job = raw::Arrange {
             blocks: staging.address,
             tiles: matrix.address,
             format: matrix.format_code(),

@@ -1,8 +1,8 @@
 //! What most kernels have in common: the rows that they read, and what they do with each result.
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Activation;
 
+use crate::raw;
 use crate::{Matrix, Region};
 
 /// The threads of the kernels that read a [`Source`].
@@ -18,24 +18,14 @@ pub struct Source {
     pub norm: Option<(Region, f32)>,
 }
 
-/// The kernels' `Source`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct RawSource {
-    pub values: u64,
-    norm: u64,
-    epsilon: f32,
-    columns: i32,
-}
-
 impl Source {
-    pub(crate) fn raw(&self) -> RawSource {
+    pub(crate) fn raw(&self) -> raw::Source {
         let (norm, epsilon) = self.norm.map_or((0, 0.0), |(weights, epsilon)| {
             assert!(self.columns.is_multiple_of(Matrix::COLUMN_STEP));
             (weights.holding_words(self.columns), epsilon)
         });
         let values = self.values.holding_words(self.rows * self.columns);
-        RawSource { values, norm, epsilon, columns: self.columns as i32 }
+        raw::Source { values, norm, epsilon, columns: self.columns as i32 }
     }
 }
 
@@ -46,6 +36,8 @@ pub enum Effect<G> {
     Store(f32),
     /// `out += scale * value`.
     Add(f32),
+    /// `out = max(value, 0)²`.
+    SquaredRelu,
     /// `out = activation(gate) * value`. A product gets its gates from a second matrix. For the
     /// other kernels `G` is `()`, and the gates are the numbers that `out` already holds.
     Gate(G, Activation),
@@ -57,11 +49,12 @@ impl<G> Effect<G> {
         match *self {
             Self::Store(scale) => (0, scale),
             Self::Add(scale) => (1, scale),
-            Self::Gate(_, Activation::Silu) => (2, 1.0),
-            Self::Gate(_, Activation::Relu) => (3, 1.0),
-            Self::Gate(_, Activation::Sigmoid) => (4, 1.0),
-            Self::Gate(_, Activation::Gelu) => (5, 1.0),
-            Self::Gate(_, Activation::ClampedSwiglu) => (6, 1.0),
+            Self::SquaredRelu => (2, 1.0),
+            Self::Gate(_, Activation::Silu) => (3, 1.0),
+            Self::Gate(_, Activation::Relu) => (4, 1.0),
+            Self::Gate(_, Activation::Sigmoid) => (5, 1.0),
+            Self::Gate(_, Activation::Gelu) => (6, 1.0),
+            Self::Gate(_, Activation::ClampedSwiglu) => (7, 1.0),
             Self::Gate(_, other) => unreachable!("no architecture uses {other:?}"),
         }
     }

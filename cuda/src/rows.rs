@@ -1,53 +1,11 @@
 //! Launching `kernels/elementwise.cu` and `kernels/argmax.cu`, which need no weights but a norm's.
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::launch::Shape;
-use crate::operands::{Effect, RawSource, SOURCE_THREADS, Source};
+use crate::operands::{Effect, SOURCE_THREADS, Source};
+use crate::raw;
 use crate::{Gpu, Region};
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Elementwise {
-    source: RawSource,
-    row_gates: u64,
-    out: u64,
-    effect: i32,
-    scale: f32,
-    norm_groups: i32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Map {
-    values: u64,
-    factor: u64,
-    out: u64,
-    len: u64,
-    cap: f32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct CopyRows {
-    from: u64,
-    to: u64,
-    rows: i32,
-    columns: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Argmax {
-    values: u64,
-    out: u64,
-    len: i32,
-    unused: i32,
-}
-
-impl Elementwise {
+impl raw::Elementwise {
     fn new(source: &Source, effect: Effect<()>, out: Region) -> Self {
         let ((effect, scale), out) =
             (effect.raw(), out.holding_words(source.rows * source.columns));
@@ -66,21 +24,34 @@ impl Gpu {
         out: Region,
     ) {
         let row_gates = row_gates.map_or(0, |gates| gates.holding_words(source.rows));
-        let job = Elementwise { row_gates, ..Elementwise::new(source, effect, out) };
+        let job = raw::Elementwise { row_gates, ..raw::Elementwise::new(source, effect, out) };
         self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
     }
 
     /// Stores the source's norm, where each of the `groups` in a row has its own root mean square.
+    /// The weights are as many as a row's columns, or as one group's.
     pub fn grouped_rms_norm(&mut self, source: &Source, groups: usize, out: Region) {
         let (weights, _) = source.norm.expect("the source has a norm");
-        assert!(weights.bytes >= 4 * source.columns && source.columns.is_multiple_of(groups));
+        assert!(source.columns.is_multiple_of(groups));
+        let norm_groups = if weights.bytes >= 4 * source.columns { groups as i32 } else { 1 };
         let source =
             &Source { rows: source.rows * groups, columns: source.columns / groups, ..*source };
-        let job = Elementwise {
-            norm_groups: groups as i32,
-            ..Elementwise::new(source, Effect::Store(1.0), out)
+        let job = raw::Elementwise {
+            norm_groups,
+            ..raw::Elementwise::new(source, Effect::Store(1.0), out)
         };
         self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
+    }
+
+    /// Stores a LayerNorm of the source, which subtracts each row's mean before its norm, and then
+    /// adds the `biases`.
+    pub fn layer_norm(&mut self, source: &Source, biases: Region, out: Region) {
+        let raw::Source { values, norm: weights, epsilon, columns } = source.raw();
+        assert!(source.norm.is_some());
+        let (biases, out) =
+            (biases.holding_words(source.columns), out.holding_words(source.rows * source.columns));
+        let job = raw::LayerNorm { values, weights, biases, out, epsilon, columns };
+        self.pending.push(Shape::new(c"layer_norm", [source.rows, 1, 1], 32), &job);
     }
 
     /// Writes all the `values` times the one float in `factor`.
@@ -95,7 +66,7 @@ impl Gpu {
 
     fn map(&mut self, values: Region, (factor, cap): (u64, f32), out: Region) {
         let (len, out) = (values.bytes / 4, out.holding(values.bytes));
-        let job = Map { values: values.address, factor, out, len: len as u64, cap, unused: 0 };
+        let job = raw::Map { values: values.address, factor, out, len: len as u64, cap, unused: 0 };
         self.pending.push(Shape::new(c"map", [len.div_ceil(256), 1, 1], 256), &job);
     }
 
@@ -103,7 +74,7 @@ impl Gpu {
     /// a graph can hold, and `to` may overlap `from` if it starts whole rows earlier.
     pub fn copy_rows(&mut self, to: Region, from: Region, columns: usize) {
         let rows = from.bytes / (4 * columns);
-        let job = CopyRows {
+        let job = raw::CopyRows {
             from: from.address,
             to: to.holding(from.bytes),
             rows: rows as i32,
@@ -117,7 +88,7 @@ impl Gpu {
     /// Writes the index of each row's first largest value, or `u32::MAX` if any is not finite.
     pub fn argmax(&mut self, values: Region, rows: usize, len: usize, out: Region) {
         let (values, out) = (values.holding_words(rows * len), out.holding_words(rows));
-        let job = Argmax { values, out, len: len as i32, unused: 0 };
+        let job = raw::Argmax { values, out, len: len as i32, unused: 0 };
         self.pending.push(Shape::new(c"argmax", [rows, 1, 1], 1024), &job);
     }
 }

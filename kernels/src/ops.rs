@@ -94,6 +94,11 @@ impl Kernels {
         dispatch!(self, vector::soft_cap(values, cap));
     }
 
+    /// Replaces each value by its [`exp`](crate::exp).
+    pub fn exp(self, values: &mut [f32]) {
+        dispatch!(self, vector::exponentials(values));
+    }
+
     /// Turns scores into probabilities. One that is over 60 below the largest gets exactly 0.
     pub fn softmax(self, scores: &mut [f32]) {
         let weights = &mut *scores;
@@ -156,17 +161,19 @@ impl Kernels {
 
     /// [`Kernels::attend`] for a compressed cache. Each result has the size of a value.
     ///
+    /// There may be no `sinks`, or one for each query.
     /// `scratch` must be as long as the head's buffer for one position.
     pub fn attend_latent(
         self,
         head: LatentHead<'_>,
         queries: &[f32],
         visible: &[Range<usize>],
-        scale: f32,
+        (scale, sinks): (f32, &[f32]),
         scratch: &mut [u16],
         out: &mut [f32],
     ) {
-        let queries = Queries { values: queries, visible, scale, sinks: &[] };
+        assert!(sinks.is_empty() || sinks.len() == visible.len());
+        let queries = Queries { values: queries, visible, scale, sinks };
         self.attend_to(head.cache(scratch), queries, out);
     }
 
@@ -184,9 +191,21 @@ impl Kernels {
     ///
     /// `taps` holds four for each channel, oldest first. `history` holds the last three tokens.
     pub fn convolve(self, taps: &[f32], history: &mut [f32], values: &mut [f32]) {
+        self.convolve_with_biases(taps, &[], history, values);
+    }
+
+    /// The same, with no `biases` or with one for each channel, which is added before the SiLU.
+    pub fn convolve_with_biases(
+        self,
+        taps: &[f32],
+        biases: &[f32],
+        history: &mut [f32],
+        values: &mut [f32],
+    ) {
+        assert!(biases.is_empty() || biases.len() == values.len());
         assert!(taps.len() == TAPS * values.len() && history.len() == (TAPS - 1) * values.len());
         assert!(values.len().is_multiple_of(STRIPE));
-        dispatch!(self, delta::convolve(taps, history, values));
+        dispatch!(self, delta::convolve(taps, biases, history, values));
     }
 
     /// One token of one head of a gated delta net. `value` becomes the head's output.
@@ -203,5 +222,20 @@ impl Kernels {
         assert!(query.len() == key.len() && state.len() == key.len() * value.len());
         assert!(!key.is_empty() && value.len().is_multiple_of(STRIPE));
         dispatch!(self, delta::step(state, query, key, value, decay, rate));
+    }
+
+    /// [`Kernels::delta_step`] with a decay for each dimension of the key, as in Kimi's delta
+    /// attention. Unless it `corrects` what the key recalls, it just adds the value, as Mamba-2 does.
+    pub fn scan_step(
+        self,
+        state: &mut [f32],
+        [query, key, decays]: [&[f32]; 3],
+        value: &mut [f32],
+        rate: f32,
+        corrects: bool,
+    ) {
+        assert!(query.len() == key.len() && state.len() == key.len() * value.len());
+        assert!(decays.len() == key.len() && !key.is_empty() && value.len().is_multiple_of(STRIPE));
+        dispatch!(self, delta::scan(state, [query, key, decays], value, rate, corrects));
     }
 }

@@ -123,7 +123,7 @@ fn json(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> Value {
         account.parts().map(|(part, bytes)| (part.name().into(), bytes.into())).collect()
     };
     let types = contents.types.iter().map(|(kind, &(count, bytes))| {
-        let known = kind.format().is_some();
+        let known = kind.is_supported();
         (kind.to_string(), json!({"tensors": count, "bytes": bytes, "supported": known}))
     });
     let (planned, obstacles) = (outcome.as_ref().ok(), outcome.as_ref().err());
@@ -161,7 +161,7 @@ fn text(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> String {
         contents.tokens.map(|tokens| format!(", {tokens} tokens")).unwrap_or_default()
     );
     for (kind, &(count, bytes)) in &contents.types {
-        let size = kind.format().map_or("unsupported".into(), |_| Size(bytes).to_string());
+        let size = if kind.is_supported() { Size(bytes).to_string() } else { "unsupported".into() };
         text += &format!("  {:<10}{count:>6}{size:>14}\n", kind.to_string());
     }
     match outcome {

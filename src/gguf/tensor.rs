@@ -18,6 +18,14 @@ const NAMED: [(u32, &str); 11] = [
 ];
 
 impl TensorType {
+    /// Only DeepSeek-V4's tables of experts have this.
+    pub const I32: Self = Self(26);
+
+    /// Whether its size is known, and some tensor may have it.
+    pub fn is_supported(self) -> bool {
+        self == Self::I32 || self.format().is_some()
+    }
+
     pub fn format(self) -> Option<Format> {
         Format::ALL.iter().copied().find(|format| format.gguf_type() == self.0)
     }
@@ -60,7 +68,7 @@ impl TensorInfo {
         let Some(weights) = weights.filter(|&weights| weights < 1 << 56) else {
             fail!(InvalidModel, "tensor {name:?} has the impossible shape {shape:?}");
         };
-        let mut bytes = 0;
+        let mut bytes = if kind == TensorType::I32 { 4 * weights } else { 0 };
         if let Some(format) = kind.format() {
             let (row, block) = (shape.first().copied().unwrap_or(1), format.block_len() as u64);
             if !row.is_multiple_of(block) {

@@ -21,7 +21,7 @@ pub fn first_that_runs<'a>(
     for shards in candidates {
         let (name, mut knows_types) = (&*shards[0].path, false);
         let spec = read(shards).and_then(|gguf| {
-            knows_types = gguf.tensors.iter().all(|tensor| tensor.kind.format().is_some());
+            knows_types = gguf.tensors.iter().all(|tensor| tensor.kind.is_supported());
             ModelSpec::new(gguf)
         });
         let cause = match spec {

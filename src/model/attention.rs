@@ -4,7 +4,7 @@ use nibmul_kernels::{KvHead, Pairing};
 
 use super::recorder::Recorder;
 use crate::error::{Result, fail};
-use crate::program::{Attention, QkNorm, Rope, Temperature, Value};
+use crate::program::{Attention, Compressor, Indexer, QkNorm, Rope, Temperature, Value};
 
 impl Recorder<'_> {
     /// This layer's attention as the `attention.*` and `rope.*` keys describe it, with no QK-norm,
@@ -25,7 +25,7 @@ impl Recorder<'_> {
                 "the model's {heads} query heads cannot share {kv_heads} key heads"
             );
         }
-        check_head(head_size, KvHead::MAX_SIZE, &rope)?;
+        check_head(head_size, KvHead::MAX_SIZE, Some(&rope))?;
         self.keys.expect(&format!("attention.value_length{suffix}"), &[head_size as f32])?;
         let scale = self.keys.factor("attention.scale", 1.0 / (head_size as f32).sqrt())?;
         Ok(Attention { rope: Some(rope), ..Attention::plain(heads, kv_heads, head_size, scale) })
@@ -65,6 +65,29 @@ impl Recorder<'_> {
         self.linears(x, "attn_qkv", [("attn_q", q), ("attn_k", k), ("attn_v", v)])
     }
 
+    /// DeepSeek's lightning indexer, without its projections, for `top_blocks` of pooled keys.
+    pub fn lightning_indexer_params(&self, top_blocks: usize) -> Result<Indexer> {
+        let (heads, head_size) = (
+            self.size("attention.indexer.head_count")?,
+            self.size("attention.indexer.key_length")?,
+        );
+        check_head(head_size, KvHead::MAX_SIZE, None)?;
+        Ok(Indexer { heads, head_size, top_blocks, norm: None, rope: None })
+    }
+
+    /// Pools blocks of `values` by the gates that `STEM_gate` projects from `x`.
+    pub fn compress(
+        &mut self,
+        [x, values]: [Value; 2],
+        stem: &str,
+        ratio: usize,
+        series: usize,
+    ) -> Result<Value> {
+        let gates = self.linear(x, &format!("{stem}_gate"), values.width)?;
+        let biases = self.vector(&format!("{stem}_ape.weight"), &[values.width, ratio])?;
+        Ok(self.ops.compress([values, gates], Compressor { ratio, series, biases }))
+    }
+
     /// Applies any QK-norm and RoPE, appends to the KV cache, and attends to it.
     pub fn attention(&mut self, qkv: [Value; 3], attention: Attention) -> Value {
         self.ops.attention(qkv, attention, None)
@@ -72,8 +95,8 @@ impl Recorder<'_> {
 }
 
 /// Refuses a size of head that the kernels cannot take, or that its RoPE does not fit in.
-pub(super) fn check_head(size: usize, most: usize, rope: &Rope) -> Result<()> {
-    let (step, rotated) = (KvHead::SIZE_STEP, rope.dimensions);
+pub(super) fn check_head(size: usize, most: usize, rope: Option<&Rope>) -> Result<()> {
+    let (step, rotated) = (KvHead::SIZE_STEP, rope.map_or(size, |rope| rope.dimensions));
     if !(1..=most).contains(&size) || !size.is_multiple_of(step) {
         fail!(
             Unsupported,

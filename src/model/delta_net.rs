@@ -1,4 +1,4 @@
-//! Recording the gated delta nets and the gated attention of Qwen's hybrid models.
+//! Recording the recurrent layers of hybrid models, and the gated attention that Qwen's alternate with.
 
 use nibmul_kernels::{Activation, Kernels, Pairing};
 
@@ -20,6 +20,29 @@ impl Recorder<'_> {
         }
         let interval = self.optional_size("full_attention_interval")?.unwrap_or(4);
         Ok(!(self.layer + 1).is_multiple_of(interval))
+    }
+
+    /// A causal convolution by `STEM.weight` and any `STEM.bias`, and then SiLU. The file gives
+    /// its taps for each channel this `shape`.
+    pub fn convolution(
+        &mut self,
+        x: Value,
+        stem: &str,
+        shape: &[usize],
+        dilation: usize,
+    ) -> Result<Value> {
+        let (taps, bias) = (format!("{stem}.weight"), format!("{stem}.bias"));
+        if !x.width.is_multiple_of(Kernels::DELTA_SIZE_STEP) {
+            let (name, step) = (self.full_name(&taps), Kernels::DELTA_SIZE_STEP);
+            fail!(
+                Unsupported,
+                "tensor {name} has {} channels; nibmul needs a multiple of {step}",
+                x.width
+            );
+        }
+        let taps = self.vector(&taps, &[&[Kernels::CONVOLUTION_TAPS], shape].concat())?;
+        let biases = self.has(&bias).then(|| self.vector(&bias, &[x.width])).transpose()?;
+        Ok(self.ops.convolution(x, (taps, biases), dilation))
     }
 
     /// Attention with QK-norm and an output gate.

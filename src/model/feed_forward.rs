@@ -5,6 +5,7 @@ use nibmul_kernels::Activation;
 use super::recorder::Recorder;
 use crate::error::{Result, fail};
 use crate::program::{Balance, Gating, Router, Routing, Value};
+use crate::weights::{Dense, ExpertWeights};
 
 impl Recorder<'_> {
     /// `ffn_down(activation(ffn_gate(x)) * ffn_up(x))`: SwiGLU with SiLU, and GeGLU with GELU.
@@ -29,8 +30,13 @@ impl Recorder<'_> {
         suffix: &str,
         hidden: usize,
     ) -> Result<Value> {
-        let gate = self.linear(x, &format!("ffn_gate{suffix}"), hidden)?;
-        let up = self.linear(x, &format!("ffn_up{suffix}"), hidden)?;
+        let limits = self.swiglu_limits("swiglu_clamp_shexp")?;
+        let mut project = |part: &str, limits| -> Result<Value> {
+            let stem = self.full_name(&format!("ffn_{part}{suffix}"));
+            let [found] = self.catalog.find(&stem, x.width, [hidden])?;
+            Ok(self.ops.linear(x, Dense { limits, ..self.catalog.add_dense(found) }))
+        };
+        let (gate, up) = (project("gate", limits[0])?, project("up", limits[1])?);
         let gated = self.ops.gate(activation, gate, up);
         self.linear(gated, &format!("ffn_down{suffix}"), x.width)
     }
@@ -42,16 +48,29 @@ impl Recorder<'_> {
 
     /// Chooses each token's top `expert_used_count` experts by the router `ffn_gate_inp`.
     pub fn route(&mut self, x: Value, router: impl Into<Router>) -> Result<Routing> {
-        let router = router.into();
+        self.route_by_counts(x, None, router.into())
+    }
+
+    /// The same, unless the `counts` of a table choose, and the router only weighs.
+    pub fn route_by_counts(
+        &mut self,
+        x: Value,
+        counts: Option<Value>,
+        router: Router,
+    ) -> Result<Routing> {
         let (count, used) = (self.size("expert_count")?, self.size("expert_used_count")?);
         let logits = self.linear(x, "ffn_gate_inp", count)?;
         if used > count {
             fail!(InvalidModel, "the model uses {used} experts for a token but has only {count}");
         }
-        // GGUF numbers softmax 1 and sigmoid 2. A file that leaves the choice to its family says 0.
-        let code = if router.gating == Gating::Softmax { 1.0 } else { 2.0 };
+        // These are GGUF's numbers. A file that leaves the choice to its family says 0.
+        let code = match router.gating {
+            Gating::Softmax => 1.0,
+            Gating::Sigmoid => 2.0,
+            Gating::SqrtSoftplus => 4.0,
+        };
         self.keys.expect("expert_gating_func", &[0.0, code])?;
-        Ok(self.ops.route(logits, used, router))
+        Ok(self.ops.route(logits, counts, used, router))
     }
 
     /// The router of DeepSeek-V3 and its followers: sigmoid weights that sum to
@@ -80,6 +99,14 @@ impl Recorder<'_> {
         })
     }
 
+    /// The converter leaves this key out when it is false, as it is for DeepSeek-V2.
+    pub fn require_normalized_weights(&self) -> Result<()> {
+        match self.keys.optional_flag("expert_weights_norm", self.layer)? {
+            Some(true) => Ok(()),
+            _ => self.keys.unsupported("expert_weights_norm", false),
+        }
+    }
+
     fn expert_hidden(&self) -> Result<usize> {
         match self.optional_size("expert_feed_forward_length")? {
             Some(hidden) => Ok(hidden),
@@ -95,11 +122,30 @@ impl Recorder<'_> {
         activation: Activation,
         shared: Option<Value>,
     ) -> Result<Value> {
-        let (hidden, count) = (self.expert_hidden()?, self.size("expert_count")?);
-        let ffn = self.full_name("ffn");
-        let stem = |part: &str| format!("{ffn}_{part}_exps");
-        let weights = self.catalog.expert_weights(stem, x.width, hidden, count)?;
+        let mut weights = self.expert_weights(x.width, true)?;
+        [weights.gate.limits, weights.up.limits] = self.swiglu_limits("swiglu_clamp_exp")?;
         Ok(self.ops.experts(x, routing, (weights, activation), shared))
+    }
+
+    /// This layer's `ffn_*_exps`, for inputs of `width`.
+    pub fn expert_weights(&mut self, width: usize, gated: bool) -> Result<ExpertWeights> {
+        let (shape, ffn) =
+            ([width, self.expert_hidden()?, self.size("expert_count")?], self.full_name("ffn"));
+        self.catalog.expert_weights(|part| format!("{ffn}_{part}_exps"), shape, gated)
+    }
+
+    /// The limits of the gate and of the up projection. The routed experts' serve if `key` is absent.
+    fn swiglu_limits(&self, key: &str) -> Result<[Option<[f32; 2]>; 2]> {
+        if !self.clamps_swiglu {
+            return Ok([None; 2]);
+        }
+        let key = if self.keys.metadata.value(&self.keys.name(key)).is_some() {
+            key
+        } else {
+            "swiglu_clamp_exp"
+        };
+        let limit = self.keys.optional_factor(key, self.layer)?;
+        Ok([limit.map(|limit| [f32::NEG_INFINITY, limit]), limit.map(|limit| [-limit, limit])])
     }
 
     /// SwiGLU: softmax-routed experts if the layer has a router, and one dense network otherwise.
@@ -116,10 +162,7 @@ impl Recorder<'_> {
         if self.layer < self.optional_size("leading_dense_block_count")?.unwrap_or(0) {
             return self.glu(x, Activation::Silu);
         }
-        // The converter leaves this key out when it is false, as it is for DeepSeek-V2.
-        if self.keys.optional_flag("expert_weights_norm", self.layer)? != Some(true) {
-            return self.keys.unsupported("expert_weights_norm", false);
-        }
+        self.require_normalized_weights()?;
         // Early GLM-4.7-Flash files do not name their gating, so the bias is what tells.
         let router = match self.has("exp_probs_b.bias") {
             true => self.balanced_router()?,

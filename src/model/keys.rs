@@ -105,7 +105,19 @@ impl<'a> Keys<'a> {
         }
     }
 
-    /// The same, for a key that the file must have. Only a zero then means the default.
+    /// A positive number, which may be given for each layer. Zero and absence are both `None`.
+    pub fn optional_factor(&self, key: &str, layer: usize) -> Result<Option<f32>> {
+        let name = self.name_to_read(key);
+        let Some(value) = self.metadata.value(&name) else { return Ok(None) };
+        match for_layer(value, layer).map(float) {
+            Some(factor @ 0.0..) => Ok((factor > 0.0).then_some(factor)),
+            _ => {
+                fail!(InvalidModel, "the model's {name} is not a positive number for layer {layer}")
+            }
+        }
+    }
+
+    /// [`Self::factor`] for a key that the file must have. Only a zero then means the default.
     pub fn required_factor(&self, key: &str, default: f32) -> Result<f32> {
         self.require::<f32>(key)?;
         self.factor(key, default)

@@ -6,6 +6,7 @@ use crate::error::{Result, fail};
 
 /// The architecture's keys that are read by each model that they matter to, and are idle in the rest.
 const CONDITIONAL: &[&str] = &[
+    "attention.compress_rope_freq_base",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",
@@ -41,6 +42,7 @@ const CONDITIONAL: &[&str] = &[
     "ssm.time_step_rank",
     "ssm.v_head_reordered",
     // Those that only repeat what the tensors' names and shapes say.
+    "embedding_length_out",
     "ssm.inner_size",
     "vocab_size",
 ];
@@ -48,7 +50,7 @@ const CONDITIONAL: &[&str] = &[
 /// The architecture's keys that cannot change the logits of a text. One that ends in a dot stands
 /// for all that start with it.
 const IRRELEVANT: &[&str] = &[
-    // These belong to a LayerNorm and to sentence embeddings, which we lack.
+    // These belong to a LayerNorm, which few models have, and to sentence embeddings.
     "attention.layer_norm_epsilon",
     "pooling_type",
     // This is a remark in early Llama files.

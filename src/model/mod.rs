@@ -4,6 +4,7 @@ mod architectures;
 mod attention;
 mod delta_net;
 mod feed_forward;
+mod hyper_connections;
 mod keys;
 mod known_keys;
 mod recorder;
@@ -42,7 +43,7 @@ impl Model {
         known_keys::refuse_foreign(&keys)?;
         let context = keys.get::<u32>("context_length")?.filter(|&tokens| tokens > 0);
         let context = context.unwrap_or(u32::MAX) as usize;
-        let (blocks, skipped_blocks) = count_blocks(&keys)?;
+        let (blocks, skipped_blocks) = count_blocks(&keys, catalog, architecture)?;
 
         let mut rope_warnings = Vec::new();
         let rope = rope::read_rope(&keys, catalog, blocks, context, &mut rope_warnings)?;
@@ -68,12 +69,21 @@ impl Model {
 }
 
 /// The number of the model's own layers, and the blocks after them, which predict further tokens.
-fn count_blocks(keys: &Keys<'_>) -> Result<(usize, Range<usize>)> {
+fn count_blocks(
+    keys: &Keys<'_>,
+    catalog: &Catalog,
+    architecture: &str,
+) -> Result<(usize, Range<usize>)> {
     let (blocks, most) = (keys.size("block_count", 0)?, keys::MAX_LAYERS);
     if blocks > most {
         fail!(InvalidModel, "the model claims {blocks} layers; at most {most} are supported");
     }
     let main = blocks.saturating_sub(keys.optional_size("nextn_predict_layers", 0)?.unwrap_or(0));
+    // Some DeepSeek-V4 files announce such blocks, but neither have nor count them.
+    if architecture == "deepseek4" && !catalog.contains(&format!("blk.{main}.nextn.eh_proj.weight"))
+    {
+        return Ok((blocks, blocks..blocks));
+    }
     if main == 0 {
         fail!(InvalidModel, "the model has only multi-token-prediction layers: use its main file");
     }

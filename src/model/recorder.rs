@@ -24,6 +24,8 @@ pub struct Recorder<'a> {
     pub layer: usize,
     /// That of every RMSNorm.
     pub epsilon: f32,
+    /// Whether the keys `swiglu_clamp_*` limit the gate and the up projection, as in DeepSeek-V4.
+    pub clamps_swiglu: bool,
     pub(super) catalog: &'a mut Catalog,
     /// As the `rope.*` keys describe it.
     pub rope: Rope,
@@ -41,14 +43,19 @@ impl<'a> Recorder<'a> {
         forward: Forward,
     ) -> Result<Program> {
         let width = keys.size("embedding_length", 0)?;
+        // Nemotron's files give their RMSNorms' epsilon under the name of a LayerNorm's.
+        let names = ["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"];
+        let is_given = |key: &&str| keys.metadata.value(&keys.name(key)).is_some();
+        let epsilon_key = names.into_iter().find(is_given).unwrap_or(names[0]);
         let mut recorder = Self {
             keys,
             ops: ProgramBuilder::default(),
             width,
             layer_count,
             layer: 0,
-            epsilon: keys.required_factor("attention.layer_norm_rms_epsilon", 0.0)?,
+            epsilon: keys.required_factor(epsilon_key, 0.0)?,
             embeddings: catalog.embeddings("token_embd.weight", width)?,
+            clamps_swiglu: false,
             catalog,
             rope,
             prefix: String::new(),
@@ -114,7 +121,7 @@ impl<'a> Recorder<'a> {
     pub fn layers(
         &mut self,
         mut residual: Value,
-        layer: impl Fn(&mut Self, Value) -> Result<Value>,
+        mut layer: impl FnMut(&mut Self, Value) -> Result<Value>,
     ) -> Result<Value> {
         for index in 0..self.layer_count {
             (self.layer, self.prefix) = (index, format!("blk.{index}."));
@@ -133,6 +140,18 @@ impl<'a> Recorder<'a> {
     pub fn grouped_rms_norm(&mut self, x: Value, stem: &str, groups: usize) -> Result<Value> {
         let norm = self.norm(stem, x.width)?;
         Ok(self.ops.rms_norm(x, norm, groups))
+    }
+
+    /// The same for groups that are as wide as the weights, which they share.
+    pub fn rms_norm_by_head(&mut self, x: Value, stem: &str, heads: usize) -> Result<Value> {
+        let norm = self.norm(stem, x.width / heads)?;
+        Ok(self.ops.rms_norm(x, norm, heads))
+    }
+
+    /// The same without weights.
+    pub fn unweighted_rms_norm(&mut self, x: Value, groups: usize) -> Value {
+        let norm = Norm { weight: self.catalog.ones(x.width / groups), epsilon: self.epsilon };
+        self.ops.rms_norm(x, norm, groups)
     }
 
     /// `STEM.weight * x`, plus `STEM.bias` if the file has one. The result is `width` wide.

@@ -16,9 +16,29 @@ pub struct AttentionOp {
     pub values: Option<Value>,
     /// For sparse attention, the blocks that an [`IndexerOp`] chose. No other position is seen.
     pub blocks: Option<Value>,
+    pub compressed: Option<Compressed>,
     pub attention: Attention,
     pub cache: usize,
     pub out: Value,
+}
+
+/// Latent attention with a window may also see one entry for each earlier `ratio` positions. Any
+/// `blocks` then choose among those entries.
+#[derive(Clone, Copy, Debug)]
+pub struct Compressed {
+    /// For each token, an entry. Only that of a token that finishes a block is kept.
+    pub entries: Value,
+    pub ratio: usize,
+    /// The number of its cache of pooled keys.
+    pub cache: usize,
+}
+
+impl AttentionOp {
+    /// The entries that a token sees if it has `end` positions up to and including its own.
+    pub fn visible_entries(&self, end: usize) -> usize {
+        let most = self.blocks.map_or(usize::MAX, |blocks| blocks.width - 1);
+        self.compressed.map_or(0, |compressed| most.min(end / compressed.ratio))
+    }
 }
 
 /// Causal grouped-query attention (GQA), without its projections.
@@ -106,10 +126,13 @@ impl Attention {
 ///
 /// A whole block has one *pooled key*: the mean of its keys, normalized and then rotated to its first
 /// position. Its score is the sum, over the query heads, of the ReLUs of their products with that.
+/// Keys from a [`Compress`](super::Compress) are pooled already, and their mean only scales them.
 #[derive(Clone, Copy, Debug)]
 pub struct IndexerOp {
     pub queries: Value,
     pub key: Value,
+    /// For each token, the weight of each head in that sum.
+    pub weights: Option<Value>,
     pub indexer: Indexer,
     /// The number of its cache of pooled keys.
     pub cache: usize,
@@ -125,8 +148,8 @@ pub struct Indexer {
     pub head_size: usize,
     /// The most whole blocks that a token sees. It also sees the unfinished one.
     pub top_blocks: usize,
-    pub norm: QkNorm,
-    pub rope: Rope,
+    pub norm: Option<QkNorm>,
+    pub rope: Option<Rope>,
 }
 
 impl Indexer {
@@ -134,8 +157,8 @@ impl Indexer {
     pub const BLOCK: usize = KvHead::BLOCK;
 
     /// The RoPE of the pooled keys.
-    pub fn key_rope(&self) -> Rope {
-        Rope { position_step: Self::BLOCK, ..self.rope }
+    pub fn key_rope(&self) -> Option<Rope> {
+        self.rope.map(|rope| Rope { position_step: Self::BLOCK, ..rope })
     }
 
     /// The positions that are seen by a token that has `end` up to and including its own.

@@ -2,12 +2,14 @@
 
 use nibmul_kernels::Activation;
 
-use super::attention::{Attention, AttentionOp, Indexer, IndexerOp};
+use super::attention::{Attention, AttentionOp, Compressed, Indexer, IndexerOp};
 use super::list::Program;
 use super::moe::{Experts, Moe, Route, Router, Routing};
 use super::ngrams::NgramHash;
-use super::ops::{Concat, Embed, Inject, Linear, Lookup, Norm, Op};
-use super::recurrent::{Convolution, DeltaNet, DeltaNetOp};
+use super::ops::{Concat, Embed, Inject, Linear, Lookup, LookupKind, Norm, Op};
+use super::recurrent::{Compress, Compressor, Convolution, DeltaNet, DeltaNetOp, Scan, ScanOp};
+use super::rope::Rope;
+use super::streams::{Remix, STREAMS, Sinkhorn, StreamWeights};
 use super::value::{Columns, Value, ValueIds};
 use crate::weights::{Dense, ExpertWeights, Extent, Vector};
 
@@ -20,7 +22,7 @@ pub struct ProgramBuilder {
     ops: Vec<Op>,
     ids: ValueIds,
     kv_caches: usize,
-    index_caches: usize,
+    pooled_caches: usize,
     recurrent_states: usize,
     ngram_hash: Option<NgramHash>,
     /// The index of the head's first operation, and its input.
@@ -41,10 +43,27 @@ impl ProgramBuilder {
 
     /// With a `hash`, that chooses the rows. Otherwise they are the tokens' own.
     pub fn lookup(&mut self, table: Extent, hash: Option<NgramHash>, scale: f32) -> Value {
-        assert_eq!(self.ops.len(), 1, "a program has at most one lookup, after its embedding");
-        let (rows, hashed) = (hash.as_ref().map_or(1, |hash| hash.heads.len()), hash.is_some());
-        self.ngram_hash = hash;
-        self.push(rows * table.columns, |out| Op::Lookup(Lookup { table, hashed, scale, out }))
+        let Some(hash) = hash else {
+            return self.push_lookup(table, LookupKind::Token, scale, table.columns);
+        };
+        let width = hash.heads.len() * table.columns;
+        assert!(self.ngram_hash.replace(hash).is_none(), "a program has at most one hash");
+        self.push_lookup(table, LookupKind::Ngrams, scale, width)
+    }
+
+    /// For each of so many `experts`, how often a token's row of the `table` names it.
+    pub fn count_experts(&mut self, table: Extent, experts: usize) -> Value {
+        self.push_lookup(table, LookupKind::Counts, 1.0, experts)
+    }
+
+    fn push_lookup(&mut self, table: Extent, kind: LookupKind, scale: f32, width: usize) -> Value {
+        let is_early = matches!(self.ops.last(), Some(Op::Embed(_) | Op::Lookup(_)));
+        assert!(is_early, "lookups follow the embedding");
+        self.push(width, |out| Op::Lookup(Lookup { table, kind, scale, out }))
+    }
+
+    pub fn layer_norm(&mut self, x: Value, norm: Norm, biases: Vector) -> Value {
+        self.push(x.width, |out| Op::LayerNorm { x, norm, biases, out })
     }
 
     pub fn rms_norm(&mut self, x: Value, norm: Norm, groups: usize) -> Value {
@@ -133,6 +152,23 @@ impl ProgramBuilder {
         self.push(groups, |out| Op::Similarity { x, y, out })
     }
 
+    pub fn stream_weights(&mut self, logits: Value, sinkhorn: Sinkhorn) -> Value {
+        assert!([STREAMS, StreamWeights::ALL].contains(&logits.width));
+        self.push(logits.width, |out| Op::StreamWeights(StreamWeights { logits, sinkhorn, out }))
+    }
+
+    pub fn remix(&mut self, streams: Value, weights: Value, block: Option<Value>) -> Value {
+        let fits = |block: Value| STREAMS * block.width == streams.width;
+        assert!(block.is_none_or(|block| fits(block) && weights.width == StreamWeights::ALL));
+        let width = block.map_or(streams.width / STREAMS, |_| streams.width);
+        self.push(width, |out| Op::Remix(Remix { streams, weights, block, out }))
+    }
+
+    pub fn rotate(&mut self, x: Value, rope: Rope, groups: usize) -> Value {
+        assert!(x.width.is_multiple_of(groups) && rope.dimensions <= x.width / groups);
+        self.push(x.width, |out| Op::Rotate { x, rope, groups, out })
+    }
+
     /// With the `blocks` of an indexer, the attention is sparse.
     pub fn attention(
         &mut self,
@@ -143,15 +179,34 @@ impl ProgramBuilder {
         assert_eq!([queries.width, keys.width, values.width], attention.qkv_widths());
         assert!(attention.latent.is_none() && (blocks.is_none() || attention.window.is_none()));
         let cache = next(&mut self.kv_caches);
-        self.attend(queries, [Some(keys), Some(values), blocks], attention, cache)
+        self.attend(queries, [Some(keys), Some(values), blocks], None, attention, cache)
     }
 
-    /// Attention whose values are the ends of its keys.
-    pub fn latent_attention(&mut self, queries: Value, keys: Value, attention: Attention) -> Value {
+    /// Attention whose values are the ends of its keys. It may also see `compressed` entries, of
+    /// which there is one for so many positions.
+    pub fn latent_attention(
+        &mut self,
+        [queries, keys]: [Value; 2],
+        attention: Attention,
+        blocks: Option<Value>,
+        compressed: Option<(Value, usize)>,
+    ) -> Value {
         assert_eq!([queries.width, keys.width], attention.qkv_widths()[..2]);
-        assert!(attention.latent.is_some() && attention.sinks.is_none() && !attention.gated);
+        assert!(attention.latent.is_some() && !attention.gated);
+        match compressed {
+            Some((entries, ratio)) => {
+                assert!(entries.width == attention.head_size && attention.window.is_some());
+                assert!(blocks.is_none() || ratio == Indexer::BLOCK);
+            }
+            None => assert!(blocks.is_none() || attention.window.is_none()),
+        }
+        let compressed = compressed.map(|(entries, ratio)| Compressed {
+            entries,
+            ratio,
+            cache: next(&mut self.pooled_caches),
+        });
         let cache = next(&mut self.kv_caches);
-        self.attend(queries, [Some(keys), None, None], attention, cache)
+        self.attend(queries, [Some(keys), None, blocks], compressed, attention, cache)
     }
 
     /// The last attention so far that passes a test.
@@ -165,26 +220,42 @@ impl ProgramBuilder {
     /// Attends to the KV cache of an `earlier` layer, with its parameters, and appends nothing.
     pub fn attend_again(&mut self, queries: Value, earlier: AttentionOp) -> Value {
         assert_eq!(queries.width, earlier.queries.width);
-        self.attend(queries, [None; 3], earlier.attention, earlier.cache)
+        self.attend(queries, [None; 3], None, earlier.attention, earlier.cache)
     }
 
     fn attend(
         &mut self,
         queries: Value,
         [keys, values, blocks]: [Option<Value>; 3],
+        compressed: Option<Compressed>,
         attention: Attention,
         cache: usize,
     ) -> Value {
         self.push(attention.heads * attention.value_size(), |out| {
-            Op::Attention(AttentionOp { queries, keys, values, blocks, attention, cache, out })
+            Op::Attention(AttentionOp {
+                queries,
+                keys,
+                values,
+                blocks,
+                compressed,
+                attention,
+                cache,
+                out,
+            })
         })
     }
 
-    pub fn indexer(&mut self, queries: Value, key: Value, indexer: Indexer) -> Value {
+    pub fn indexer(
+        &mut self,
+        [queries, key]: [Value; 2],
+        weights: Option<Value>,
+        indexer: Indexer,
+    ) -> Value {
+        assert!(weights.is_none_or(|weights| weights.width == indexer.heads));
         assert!(key.width == indexer.head_size && queries.width == indexer.heads * key.width);
-        let (cache, state) = (next(&mut self.index_caches), next(&mut self.recurrent_states));
+        let (cache, state) = (next(&mut self.pooled_caches), next(&mut self.recurrent_states));
         self.push(indexer.top_blocks + 1, |out| {
-            Op::Indexer(IndexerOp { queries, key, indexer, cache, state, out })
+            Op::Indexer(IndexerOp { queries, key, weights, indexer, cache, state, out })
         })
     }
 
@@ -194,15 +265,41 @@ impl ProgramBuilder {
         self.push(width, |out| Op::DeltaNet(DeltaNetOp { inputs, net, state, out }))
     }
 
-    pub fn convolution(&mut self, x: Value, taps: Vector, dilation: usize) -> Value {
+    pub fn scan(&mut self, inputs: [Value; 5], scan: Scan) -> Value {
+        assert_eq!(inputs.map(|value| value.width), scan.input_widths());
         let state = next(&mut self.recurrent_states);
-        self.push(x.width, |out| Op::Convolution(Convolution { x, taps, dilation, state, out }))
+        self.push(inputs[2].width, |out| Op::Scan(ScanOp { inputs, scan, state, out }))
     }
 
-    pub fn route(&mut self, logits: Value, used: usize, router: Router) -> Routing {
+    pub fn compress(&mut self, [values, gates]: [Value; 2], compressor: Compressor) -> Value {
+        assert!(values.width == gates.width && values.width.is_multiple_of(compressor.series));
+        let (state, width) = (next(&mut self.recurrent_states), values.width / compressor.series);
+        self.push(width, |out| Op::Compress(Compress { values, gates, compressor, state, out }))
+    }
+
+    pub fn convolution(
+        &mut self,
+        x: Value,
+        (taps, biases): (Vector, Option<Vector>),
+        dilation: usize,
+    ) -> Value {
+        let state = next(&mut self.recurrent_states);
+        self.push(x.width, |out| {
+            Op::Convolution(Convolution { x, taps, biases, dilation, state, out })
+        })
+    }
+
+    pub fn route(
+        &mut self,
+        logits: Value,
+        counts: Option<Value>,
+        used: usize,
+        router: Router,
+    ) -> Routing {
+        assert!(counts.is_none_or(|counts| counts.width == logits.width));
         assert!((1..=logits.width).contains(&used));
         let out = Routing { ids: self.ids.fresh(used), weights: self.ids.fresh(used) };
-        self.ops.push(Op::Route(Route { logits, router, out }));
+        self.ops.push(Op::Route(Route { logits, counts, router, out }));
         out
     }
 

@@ -45,7 +45,7 @@ impl Program {
         }
         let in_head = |value: &Value| writers[value.id] >= head_start;
         let stands_alone = |op: &Op| {
-            let sees_positions = op.needs_all_tokens() || matches!(op, Op::Attention(_));
+            let sees_positions = op.needs_all_tokens() || op.reads_positions();
             !sees_positions && op.inputs().iter().all(|value| *value == hidden || in_head(value))
         };
         assert!(in_head(&logits) && ops[head_start..].iter().all(stands_alone), "a wrong head");
@@ -114,8 +114,8 @@ impl Program {
         embed
     }
 
-    pub fn lookup(&self) -> Option<&Lookup> {
-        if let Op::Lookup(lookup) = &self.ops[1] { Some(lookup) } else { None }
+    pub fn lookups(&self) -> impl Iterator<Item = &Lookup> {
+        self.ops.iter().filter_map(|op| if let Op::Lookup(op) = op { Some(op) } else { None })
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
@@ -137,12 +137,20 @@ impl Program {
         self.attention_ops().filter(|op| op.keys.is_some()).map(|op| &op.attention)
     }
 
-    /// Whether a layer attends to an earlier one's KV cache when only the outputs are left.
-    pub fn attends_from_outputs(&self) -> bool {
-        self.ops[self.outputs_only.clone()].iter().any(|op| matches!(op, Op::Attention(_)))
+    /// Whether an operation needs their positions when only the outputs are left.
+    pub fn outputs_need_positions(&self) -> bool {
+        self.ops[self.outputs_only.clone()].iter().any(Op::reads_positions)
     }
 
-    /// One for each cache of pooled keys, in order.
+    /// For each cache of pooled keys in order, the positions that a key stands for, and its size.
+    pub fn pooled_caches(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Indexer(op) => Some((Indexer::BLOCK, op.key.width)),
+            Op::Attention(op) => op.compressed.map(|it| (it.ratio, it.entries.width)),
+            _ => None,
+        })
+    }
+
     pub fn indexers(&self) -> impl Iterator<Item = &Indexer> {
         self.ops.iter().filter_map(|op| match op {
             Op::Indexer(op) => Some(&op.indexer),
@@ -177,7 +185,9 @@ impl Program {
     pub fn ropes(&self) -> Vec<Rope> {
         let mut ropes = Vec::new();
         let of_indexers = self.indexers().flat_map(|indexer| [indexer.rope, indexer.key_rope()]);
-        for rope in self.kv_caches().filter_map(|attention| attention.rope).chain(of_indexers) {
+        let alone = |op: &Op| if let Op::Rotate { rope, .. } = *op { Some(rope) } else { None };
+        let of_attention = self.kv_caches().map(|attention| attention.rope);
+        for rope in of_attention.chain(of_indexers).chain(self.ops.iter().map(alone)).flatten() {
             if !ropes.contains(&rope) {
                 ropes.push(rope);
             }

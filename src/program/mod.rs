@@ -13,15 +13,19 @@ mod ops;
 mod recurrent;
 mod rope;
 mod schedule;
+mod streams;
 mod value;
 
-pub use attention::{Attention, AttentionOp, Indexer, IndexerOp, QkNorm, Temperature};
+pub use attention::{Attention, AttentionOp, Compressed, Indexer, IndexerOp, QkNorm, Temperature};
 pub use builder::ProgramBuilder;
 pub use list::Program;
 pub use moe::{Balance, Experts, Gating, Moe, Route, Router, Routing};
 pub use ngrams::NgramHash;
-pub use ops::{Concat, Embed, Inject, Linear, Lookup, Norm, Op};
-pub use recurrent::{Convolution, DeltaNet, DeltaNetOp};
+pub use ops::{Concat, Embed, Inject, Linear, Lookup, LookupKind, Norm, Op};
+pub use recurrent::{
+    Compress, Compressor, Convolution, DeltaNet, DeltaNetOp, Scan, ScanOp, ScanRule,
+};
 pub use rope::{Rope, RopeTables, Yarn};
 pub use schedule::{Access, Layout, Schedule, Scheduled, Step};
+pub use streams::{Remix, STREAMS, Sinkhorn, StreamWeights};
 pub use value::{Columns, Value, ValueIds};

@@ -9,6 +9,9 @@ use crate::weights::{ExpertWeights, Vector};
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub logits: Value,
+    /// In hash routing, how often each token's row of a table names each expert. Experts then
+    /// compete by these counts, which also multiply their weights.
+    pub counts: Option<Value>,
     pub router: Router,
     pub out: Routing,
 }
@@ -29,6 +32,7 @@ pub struct Router {
 pub enum Gating {
     Softmax,
     Sigmoid,
+    SqrtSoftplus,
 }
 
 impl From<Gating> for Router {
@@ -37,7 +41,7 @@ impl From<Gating> for Router {
     }
 }
 
-/// DeepSeek-V3's load balancing: experts compete by `sigmoid(logit) + bias`, their *score*.
+/// DeepSeek-V3's load balancing: experts compete by their weight plus a bias, their *score*.
 #[derive(Clone, Copy, Debug)]
 pub struct Balance {
     pub bias: Vector,
@@ -65,7 +69,7 @@ pub struct Experts {
     pub out: Value,
 }
 
-/// One layer's experts. Each is `down(activation(gate x) * up x)`.
+/// One layer's experts. Each is `down(activation(gate x) * up x)`, or without a gate, `down(relu(up x)²)`.
 #[derive(Clone, Copy, Debug)]
 pub struct Moe {
     pub weights: ExpertWeights,

@@ -6,7 +6,9 @@ use nibmul_kernels::Activation;
 
 use super::attention::{AttentionOp, IndexerOp};
 use super::moe::{Experts, Route};
-use super::recurrent::{Convolution, DeltaNetOp};
+use super::recurrent::{Compress, Convolution, DeltaNetOp, ScanOp};
+use super::rope::Rope;
+use super::streams::{Remix, StreamWeights};
 use super::value::{Columns, Value};
 use crate::weights::{Dense, Extent, Vector};
 
@@ -14,11 +16,19 @@ use crate::weights::{Dense, Extent, Vector};
 pub enum Op {
     Embed(Embed),
     Lookup(Lookup),
-    /// `out = x / rms(x) * weight`, where each group has its own root mean square.
+    /// `out = x / rms(x) * weight`, where each group has its own root mean square. The weights are
+    /// as many as the columns of `x`, or of one group.
     RmsNorm {
         x: Value,
         norm: Norm,
         groups: usize,
+        out: Value,
+    },
+    /// The norm of `x` less its mean, plus `biases`.
+    LayerNorm {
+        x: Value,
+        norm: Norm,
+        biases: Vector,
         out: Value,
     },
     Linear(Linear),
@@ -73,10 +83,21 @@ pub enum Op {
         y: Value,
         out: Value,
     },
+    StreamWeights(StreamWeights),
+    Remix(Remix),
+    /// RoPE on the last dimensions of each group. Attention has its own, on the first.
+    Rotate {
+        x: Value,
+        rope: Rope,
+        groups: usize,
+        out: Value,
+    },
     Attention(AttentionOp),
     Indexer(IndexerOp),
     DeltaNet(DeltaNetOp),
+    Scan(ScanOp),
     Convolution(Convolution),
+    Compress(Compress),
     Route(Route),
     Experts(Experts),
 }
@@ -92,6 +113,9 @@ impl Op {
             | Self::ScaleBy { x, .. }
             | Self::SoftCap { x, .. }
             | Self::Mean { x, .. }
+            | Self::LayerNorm { x, .. }
+            | Self::Rotate { x, .. }
+            | Self::StreamWeights(StreamWeights { logits: x, .. })
             | Self::Convolution(Convolution { x, .. }) => vec![x],
             Self::Add { x, y, .. } | Self::Similarity { x, y, .. } => vec![x, y],
             Self::Gate { gate, x, .. } | Self::GateTokens { gate, x, .. } => vec![gate, x],
@@ -99,12 +123,16 @@ impl Op {
             Self::Inject(Inject { total, gates, y, .. }) => {
                 [gates, y].into_iter().chain(total).collect()
             }
-            Self::Attention(AttentionOp { queries, keys, values, blocks, .. }) => {
-                [Some(queries), keys, values, blocks].into_iter().flatten().collect()
+            Self::Attention(AttentionOp { queries, keys, values, blocks, compressed, .. }) => {
+                let entries = compressed.map(|compressed| compressed.entries);
+                [Some(queries), keys, values, blocks, entries].into_iter().flatten().collect()
             }
-            Self::Indexer(op) => vec![op.queries, op.key],
+            Self::Remix(op) => [op.streams, op.weights].into_iter().chain(op.block).collect(),
+            Self::Indexer(op) => [op.queries, op.key].into_iter().chain(op.weights).collect(),
+            Self::Scan(op) => op.inputs.into(),
+            Self::Compress(op) => vec![op.values, op.gates],
             Self::DeltaNet(op) => op.inputs.into(),
-            Self::Route(route) => vec![route.logits],
+            Self::Route(route) => [route.logits].into_iter().chain(route.counts).collect(),
             Self::Experts(Experts { x, routing, shared, .. }) => {
                 [x, routing.ids, routing.weights].into_iter().chain(shared).collect()
             }
@@ -125,6 +153,12 @@ impl Op {
             | Self::GateTokens { out, .. }
             | Self::Concat(Concat { out, .. })
             | Self::Mean { out, .. }
+            | Self::LayerNorm { out, .. }
+            | Self::Rotate { out, .. }
+            | Self::StreamWeights(StreamWeights { out, .. })
+            | Self::Remix(Remix { out, .. })
+            | Self::Scan(ScanOp { out, .. })
+            | Self::Compress(Compress { out, .. })
             | Self::Inject(Inject { out, .. })
             | Self::Similarity { out, .. }
             | Self::Attention(AttentionOp { out, .. })
@@ -147,7 +181,24 @@ impl Op {
 
     /// Whether it has a state that each token changes, and that cannot be cut back.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::Indexer(_) | Self::DeltaNet(_) | Self::Convolution(_))
+        self.state_len().is_some()
+    }
+
+    /// The floats in that state, for one sequence.
+    pub fn state_len(&self) -> Option<usize> {
+        match self {
+            Self::DeltaNet(op) => Some(op.net.conv_state_len() + op.out.width * op.net.head_size),
+            Self::Scan(op) => Some(op.scan.state_len()),
+            Self::Convolution(op) => Some(op.state_len()),
+            Self::Compress(op) => Some(op.state_len()),
+            Self::Indexer(op) => Some(op.key.width),
+            _ => None,
+        }
+    }
+
+    /// Whether it needs the tokens' positions, although it keeps nothing of them.
+    pub fn reads_positions(&self) -> bool {
+        matches!(self, Self::Attention(_) | Self::Rotate { .. })
     }
 }
 
@@ -163,11 +214,19 @@ pub struct Embed {
 #[derive(Clone, Copy, Debug)]
 pub struct Lookup {
     pub table: Extent,
-    /// Whether the program's [`NgramHash`](super::NgramHash) chooses the rows. Otherwise a token
-    /// has one row of its own.
-    pub hashed: bool,
+    pub kind: LookupKind,
     pub scale: f32,
     pub out: Value,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LookupKind {
+    /// A token has one row of its own.
+    Token,
+    /// The program's [`NgramHash`](super::NgramHash) chooses the rows.
+    Ngrams,
+    /// A token's row holds integers, and `out` counts how often it has each.
+    Counts,
 }
 
 /// The parameters of an RMSNorm.

@@ -29,6 +29,8 @@ pub struct Rope {
     pub long_factors: Option<(usize, Vector)>,
     /// Positions are rounded down to a multiple of this, which is usually 1.
     pub position_step: usize,
+    /// Whether it turns the other way, which undoes the rotation.
+    pub reversed: bool,
 }
 
 /// YaRN stretches only the slow pairs of dimensions, since the fast ones tell neighbours apart.
@@ -76,6 +78,7 @@ impl Rope {
             freq_factors: None,
             long_factors: None,
             position_step: 1,
+            reversed: false,
         }
     }
 
@@ -92,7 +95,8 @@ impl Rope {
             let ramp = self.yarn.map_or(1.0, |yarn| yarn.ramp(base, self.dimensions, pair));
             let stretched = original / f64::from(self.scaling_factor);
             let scaled = ramp * stretched + (1.0 - ramp) * original;
-            scaled / f64::from(freq_factors.map_or(1.0, |factors| factors[pair]))
+            let radians = scaled / f64::from(freq_factors.map_or(1.0, |factors| factors[pair]));
+            if self.reversed { -radians } else { radians }
         };
         (0..pairs).map(frequency).collect()
     }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use nibmul_kernels::Format;
+
 use super::disk::Disk;
-use super::tensors::{Dense, ExpertMatrices, ExpertWeights, Extent, Vector};
+use super::tensors::{Dense, ExpertMatrices, ExpertWeights, Extent, Vector, VectorSource};
 use crate::error::{Result, fail};
-use crate::gguf::TensorInfo;
+use crate::gguf::{TensorInfo, TensorType};
 
 /// A matrix that was found in the file, and has no place in the order of use yet.
 #[derive(Clone, Copy)]
@@ -40,10 +42,10 @@ pub struct Catalog {
     pub dense: Vec<Extent>,
     /// The ids of those that choose experts, in ascending order.
     pub routers: Vec<usize>,
-    pub vectors: Vec<Extent>,
+    pub vectors: Vec<VectorSource>,
     pub experts: Vec<ExpertWeights>,
     /// The bytes of one token's embedding.
-    pub(super) table_row_bytes: usize,
+    table_row_bytes: usize,
 }
 
 impl Catalog {
@@ -76,9 +78,16 @@ impl Catalog {
         self.dense.iter().copied().chain(self.experts.iter().flat_map(|layer| layer.expert(0)))
     }
 
+    /// The bytes of the largest embedding or vector, which are read one at a time.
+    pub fn largest_single_read(&self) -> usize {
+        let vectors = self.vectors.iter().filter_map(VectorSource::extent);
+        vectors.map(Extent::bytes).fold(self.table_row_bytes, usize::max)
+    }
+
     /// Drops the header from the page cache. `disk` is the first shard.
     pub fn forget_header(&self, disk: &Disk) {
-        let tensors = self.dense.iter().chain(&self.vectors).filter(|extent| extent.shard == 0);
+        let vectors = self.vectors.iter().filter_map(VectorSource::extent);
+        let tensors = self.dense.iter().chain(vectors).filter(|extent| extent.shard == 0);
         disk.forget_start(tensors.map(|extent| extent.offset).min().unwrap_or(0));
     }
 
@@ -165,12 +174,20 @@ impl Catalog {
     /// Makes a matrix the next that a token uses.
     pub fn add_dense(&mut self, Found { extent, scale, bias }: Found) -> Dense {
         self.dense.push(extent);
-        Dense { id: self.dense.len() - 1, extent, scale, bias }
+        Dense { id: self.dense.len() - 1, extent, scale, bias, limits: None }
     }
 
     fn add_vector(&mut self, extent: Extent) -> Vector {
-        self.vectors.push(extent);
+        self.vectors.push(VectorSource::File(extent));
         Vector(self.vectors.len() - 1)
+    }
+
+    pub fn ones(&mut self, len: usize) -> Vector {
+        let ones = VectorSource::Ones(len);
+        Vector(self.vectors.iter().position(|&vector| vector == ones).unwrap_or_else(|| {
+            self.vectors.push(ones);
+            self.vectors.len() - 1
+        }))
     }
 
     pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<Vector> {
@@ -183,6 +200,17 @@ impl Catalog {
         self.take(name, &[width, rows.unwrap_or(1) as usize])
     }
 
+    /// A table of 32-bit integers. It is called F32, since reading that type keeps every bit.
+    pub fn integer_table(&mut self, name: &str, shape: [usize; 2]) -> Result<Extent> {
+        if let Some(tensor) = self.unused.get_mut(name) {
+            if tensor.kind != TensorType::I32 {
+                fail!(InvalidModel, "tensor {name} is {}, but must be I32", tensor.kind);
+            }
+            tensor.kind = Format::F32.into();
+        }
+        self.take(name, &shape)
+    }
+
     /// The embeddings, which have a row for each token of the vocabulary.
     pub fn embeddings(&mut self, name: &str, width: usize) -> Result<Extent> {
         let table = self.table(name, width)?;
@@ -191,14 +219,14 @@ impl Catalog {
     }
 
     /// `stem` gives the name of the tensor for `gate`, `up`, `gate_up` or `down`, without `.weight`.
+    /// Experts that are not `gated` have only the up and the down matrix.
     pub fn expert_weights(
         &mut self,
         stem: impl Fn(&str) -> String,
-        width: usize,
-        hidden: usize,
-        count: usize,
+        [width, hidden, count]: [usize; 3],
+        gated: bool,
     ) -> Result<ExpertWeights> {
-        let fused = self.contains(&(stem("gate_up") + ".weight"));
+        let fused = gated && self.contains(&(stem("gate_up") + ".weight"));
         let mut take = |part: &str, columns, rows| -> Result<Found> {
             let found = self.take_scaled(&stem(part), &[columns, rows, count], count)?;
             let name = stem(part) + ".bias";
@@ -209,15 +237,20 @@ impl Catalog {
         let (gate, up) = if fused {
             let both = take("gate_up", width, 2 * hidden)?;
             (both, Found { extent: both.extent.slice(hidden, 0), ..both })
-        } else {
+        } else if gated {
             (take("gate", width, hidden)?, take("up", width, hidden)?)
+        } else {
+            let up = take("up", width, hidden)?;
+            (Extent { offset: 0, ..up.extent }.into(), up)
         };
+        let gate_rows = if gated { hidden } else { 0 };
         let [gate, up, down] =
-            [(gate, hidden), (up, hidden), (take("down", hidden, width)?, width)].map(
+            [(gate, gate_rows), (up, hidden), (take("down", hidden, width)?, width)].map(
                 |(all, rows)| ExpertMatrices {
                     first: all.extent.slice(0, rows),
                     scales: all.scale,
                     biases: all.bias,
+                    limits: None,
                 },
             );
         let weights = ExpertWeights { layer: self.experts.len(), count, gate, up, down, fused };

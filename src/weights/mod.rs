@@ -29,7 +29,7 @@ pub use rows::RowReader;
 pub use slots::SizeClass;
 use slots::Slot;
 use stream::Stream;
-pub use tensors::{Dense, ExpertMatrices, ExpertPart, ExpertWeights, Extent, Vector};
+pub use tensors::{Dense, ExpertMatrices, ExpertPart, ExpertWeights, Extent, Vector, VectorSource};
 
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
@@ -83,8 +83,7 @@ impl Weights {
     pub fn fixed_bytes(catalog: &Catalog) -> u64 {
         // The policy's and the cache's tables.
         const PER_EXPERT: usize = 32;
-        let vectors: usize =
-            catalog.vectors.iter().map(|vector| 4 * vector.rows * vector.columns).sum();
+        let vectors: usize = catalog.vectors.iter().map(|vector| 4 * vector.floats()).sum();
         let experts: usize = catalog.experts.iter().map(|layer| layer.count).sum();
         (vectors + PER_EXPERT * experts + row_buffer_bytes(catalog)) as u64
     }
@@ -122,9 +121,8 @@ impl Weights {
         if let Some(placement) = placement {
             weights.place(catalog, placement)?;
         }
-        for extent in &catalog.vectors {
-            let mut values = vec![0.0; extent.rows * extent.columns];
-            weights.read_singly(extent, &mut values)?;
+        for vector in &catalog.vectors {
+            let values = vector.load(|extent, values| weights.read_singly(extent, values))?;
             weights.vectors.push(values);
         }
         Ok(weights)
@@ -294,9 +292,7 @@ impl Weights {
 }
 
 fn row_buffer_bytes(catalog: &Catalog) -> usize {
-    disk::buffer_bytes(
-        catalog.vectors.iter().map(Extent::bytes).fold(catalog.table_row_bytes, usize::max),
-    )
+    disk::buffer_bytes(catalog.largest_single_read())
 }
 
 /// The buffers for what is kept, for the stream's ring and for the cache.

@@ -2,6 +2,8 @@
 
 use nibmul_kernels::Format;
 
+use crate::error::Result;
+
 /// Rows of weights, and where they are in the files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -36,11 +38,41 @@ pub struct Dense {
     pub scale: Option<Vector>,
     /// One number to add to each row's product, after the scale.
     pub bias: Option<Vector>,
+    /// Each result is then clamped to these.
+    pub limits: Option<[f32; 2]>,
 }
 
 /// A few floats that always stay in memory, such as a norm's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vector(pub(crate) usize);
+
+/// Where a [`Vector`]'s floats come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VectorSource {
+    File(Extent),
+    /// So many ones, for a norm that has no weights.
+    Ones(usize),
+}
+
+impl VectorSource {
+    pub fn extent(&self) -> Option<&Extent> {
+        if let Self::File(extent) = self { Some(extent) } else { None }
+    }
+
+    pub fn floats(&self) -> usize {
+        match *self {
+            Self::File(extent) => extent.rows * extent.columns,
+            Self::Ones(len) => len,
+        }
+    }
+
+    /// `read` writes the floats of an extent.
+    pub fn load(&self, read: impl FnOnce(&Extent, &mut [f32]) -> Result<()>) -> Result<Vec<f32>> {
+        let mut values = vec![1.0; self.floats()];
+        self.extent().map_or(Ok(()), |extent| read(extent, &mut values))?;
+        Ok(values)
+    }
+}
 
 /// One of an expert's three matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +91,8 @@ pub struct ExpertMatrices {
     pub scales: Option<Vector>,
     /// For each expert in turn, one number to add to each row's product.
     pub biases: Option<Vector>,
+    /// Each result is then clamped to these.
+    pub limits: Option<[f32; 2]>,
 }
 
 /// One layer's experts.
@@ -67,6 +101,7 @@ pub struct ExpertWeights {
     /// Its number among the layers that have experts.
     pub layer: usize,
     pub count: usize,
+    /// For experts without a gate, these have no rows.
     pub gate: ExpertMatrices,
     pub up: ExpertMatrices,
     pub down: ExpertMatrices,
@@ -75,6 +110,10 @@ pub struct ExpertWeights {
 }
 
 impl ExpertWeights {
+    pub fn has_gate(&self) -> bool {
+        self.gate.first.rows > 0
+    }
+
     pub fn part(&self, part: ExpertPart) -> &ExpertMatrices {
         [&self.gate, &self.up, &self.down][part as usize]
     }
@@ -82,8 +121,8 @@ impl ExpertWeights {
     /// The gate, up and down matrices of expert number `index`.
     pub fn expert(&self, index: usize) -> [Extent; 3] {
         let [gate, up, down] = [self.gate.first, self.up.first, self.down.first];
-        let step = if self.fused { 2 * gate.rows } else { gate.rows };
-        [(gate, step), (up, step), (down, down.rows)]
+        let step = if self.fused { 2 } else { 1 };
+        [(gate, step * gate.rows), (up, step * up.rows), (down, down.rows)]
             .map(|(first, step)| first.slice(index * step, first.rows))
     }
 

@@ -132,7 +132,9 @@ impl Model {
             let [matrix] =
                 catalog.find(&format!("dense{layer}"), WIDTH, [[70, 9000][layer % 2]]).unwrap();
             dense.push(catalog.add_dense(matrix));
-            catalog.expert_weights(|part| format!("{part}{layer}"), WIDTH, WIDTH, EXPERTS).unwrap();
+            catalog
+                .expert_weights(|part| format!("{part}{layer}"), [WIDTH, WIDTH, EXPERTS], true)
+                .unwrap();
         }
         catalog.routers = (0..LAYERS).step_by(2).collect();
         let mut bytes = vec![0; end as usize];

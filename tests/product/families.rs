@@ -1,20 +1,24 @@
 //! The keys and tensors of each architecture's presets, besides those that `sized` gives them all.
 
-use super::{Builder, END, VOCABULARY};
-use crate::gguf::{flag, flags, float, int, ints, text};
+use super::{Builder, END, Random, VOCABULARY};
+use crate::gguf::{Tensor, flag, flags, float, int, ints, text};
 
 type Family = fn(&mut Builder);
 
 pub const ALL: &[(&str, Family)] = &[
     ("deepseek2", deepseek2),
+    ("deepseek4", deepseek4),
     ("gemma3", gemma3),
     ("gemma4", gemma4),
     ("glm4moe", glm4moe),
+    ("glm5-next", glm5_next),
     ("gpt-oss", gpt_oss),
     ("granitemoe", granitemoe),
     ("llama", llama),
     ("minimax-m2", minimax_m2),
     ("mistral3", mistral3),
+    ("nemotron_h", nemotron_h),
+    ("nemotron_h_moe", nemotron_h),
     ("phi3", phi3),
     ("qwen2", qwen2),
     ("qwen3", qwen3),
@@ -398,6 +402,202 @@ fn qwen4exp(m: &mut Builder) {
             m.matrix("indexer.k_proj", &[width, 16], 1.0);
             m.norm("indexer.q_norm", 16);
             m.norm("indexer.k_norm", 16);
+        }
+    });
+}
+
+/// Mamba, a feed-forward layer, attention, and another. The second layer of experts is latent.
+fn nemotron_h(m: &mut Builder) {
+    let (width, hidden, experts) = (m.width, m.hidden, m.experts);
+    m.keys([
+        ("feed_forward_length", ints([0, hidden as i32, 0, hidden as i32])),
+        ("attention.head_count_kv", ints([0, 0, 2, 0])),
+        ("ssm.conv_kernel", int(4)),
+        ("ssm.state_size", int(32)),
+        ("ssm.group_count", int(2)),
+        ("ssm.time_step_rank", int(4)),
+        ("ssm.inner_size", int(128)),
+    ]);
+    m.head();
+    m.layers(4, |m, layer| {
+        m.norms(["attn_norm"]);
+        let feed_forward =
+            |m: &mut Builder, suffix: &str, [width, hidden]: [usize; 2], stack: &[usize]| {
+                m.matrix(&format!("ffn_up{suffix}"), &[&[width, hidden], stack].concat(), 1.0);
+                m.matrix(&format!("ffn_down{suffix}"), &[&[hidden, width], stack].concat(), 0.2);
+            };
+        match layer {
+            0 => {
+                m.matrix("ssm_in", &[width, 128 + 256 + 4], 1.0);
+                m.vector("ssm_conv1d.weight", &[4, 256], -1.0, 1.0);
+                m.bias("ssm_conv1d", &[256]);
+                m.vector("ssm_a", &[1, 4], -1.0, -0.03);
+                m.vector("ssm_d", &[1, 4], 0.5, 1.5);
+                m.vector("ssm_dt.bias", &[4], -2.0, 0.0);
+                m.vector("ssm_norm.weight", &[64, 2], 0.6, 1.5);
+                m.matrix("ssm_out", &[128, width], 0.3);
+            }
+            2 => m.attention(),
+            _ if m.architecture == "nemotron_h" => feed_forward(m, "", [width, hidden], &[]),
+            _ => {
+                m.keys([
+                    ("expert_count", int(experts)),
+                    ("expert_used_count", int(3)),
+                    ("expert_shared_feed_forward_length", int(96)),
+                    ("expert_weights_norm", flag(true)),
+                    ("expert_weights_scale", float(2.5)),
+                    ("moe_latent_size", ints([0, 0, 0, 32])),
+                ]);
+                m.vector("ffn_gate_inp.weight", &[width, experts], -0.3, 0.3);
+                m.vector("exp_probs_b.bias", &[experts], -0.3, 0.3);
+                feed_forward(m, "_shexp", [width, 96], &[]);
+                feed_forward(m, "_exps", [if layer == 3 { 32 } else { width }, hidden], &[experts]);
+                if layer == 3 {
+                    m.matrix("ffn_latent_down", &[width, 32], 1.0);
+                    m.matrix("ffn_latent_up", &[32, width], 1.0);
+                }
+            }
+        }
+    });
+}
+
+fn stream_weights(m: &mut Builder, stem: &str, count: usize) {
+    m.matrix(&format!("{stem}_fn"), &[4 * m.width, count], 1.0);
+    m.vector(&format!("{stem}_base.weight"), &[count], -1.0, 1.0);
+    m.vector(&format!("{stem}_scale.weight"), &[(count / 4).min(3)], 0.5, 1.5);
+}
+
+/// What a layer of GLM-5 shares with one of DeepSeek-V4.
+fn hyper_connected_layer(m: &mut Builder) {
+    m.keys([
+        ("hyper_connection.count", int(4)),
+        ("hyper_connection.sinkhorn_iterations", int(2)),
+        ("hyper_connection.epsilon", float(0.01)),
+        ("swiglu_clamp_exp", float(1.0)),
+        ("swiglu_clamp_shexp", float(1.5)),
+        ("attention.q_lora_rank", int(32)),
+        ("attention.indexer.head_count", int(12)),
+        ("attention.indexer.key_length", int(16)),
+    ]);
+    m.norms(["attn_norm", "ffn_norm"]);
+    stream_weights(m, "hc_attn", 24);
+    stream_weights(m, "hc_ffn", 24);
+}
+
+fn low_rank_queries(m: &mut Builder, width: usize) {
+    m.matrix("attn_q_a", &[m.width, 32], 1.0);
+    m.norm("attn_q_a_norm", 32);
+    m.matrix("attn_q_b", &[32, width], 1.2);
+}
+
+fn lightning_indexer(m: &mut Builder) {
+    m.matrix("indexer.attn_q_b", &[32, 12 * 16], 1.0);
+    m.matrix("indexer.proj", &[m.width, 12], 1.0);
+}
+
+fn compressor_gates(m: &mut Builder, stem: &str, width: usize, ratio: usize) {
+    m.matrix(&format!("{stem}_gate"), &[m.width, width], 1.0);
+    m.vector(&format!("{stem}_ape.weight"), &[width, ratio], -1.0, 1.0);
+}
+
+/// Delta attention, sparse attention, and then sparse attention by the same blocks.
+fn glm5_next(m: &mut Builder) {
+    let (width, heads, rank) = (m.width, 2, 48);
+    m.keys([
+        ("attention.head_count", int(heads)),
+        ("attention.head_count_kv", ints([0, 1, 1])),
+        ("attention.kv_lora_rank", int(rank)),
+        ("attention.key_length_mla", int(32)),
+        ("attention.value_length_mla", int(24)),
+        ("attention.indexer.top_k", int(12)),
+        ("attention.indexer.types", flags([true, true, false])),
+        ("kda.head_dim", int(32)),
+        ("kda.gate_lower_bound", float(-2.0)),
+    ]);
+    m.head();
+    m.layers(3, |m, layer| {
+        hyper_connected_layer(m);
+        deepseek_moe(m, layer);
+        if layer == 0 {
+            m.projections([64; 4]);
+            ["q", "k", "v"].into_iter().for_each(|part| {
+                m.vector(&format!("ssm_conv1d_{part}.weight"), &[4, 1, 64], -1.0, 1.0)
+            });
+            for stem in ["ssm_f", "ssm_g"] {
+                m.matrix(&format!("{stem}_a"), &[width, 32], 1.0);
+                m.matrix(&format!("{stem}_b"), &[32, 64], 1.0);
+            }
+            m.matrix("ssm_beta", &[width, heads], 1.0);
+            m.vector("ssm_a", &[heads], -2.0, -0.5);
+            m.vector("ssm_dt.bias", &[64], -3.0, 0.0);
+            return m.norm("ssm_norm", 32);
+        }
+        low_rank_queries(m, heads * 32);
+        m.matrix("attn_kv_a_mqa", &[width, rank], 1.0);
+        m.norm("attn_kv_a_norm", rank);
+        m.matrix("attn_k_b", &[32, rank, heads], 0.7);
+        m.matrix("attn_v_b", &[rank, 24, heads], 1.0);
+        m.matrix("attn_output", &[heads * 24, width], 0.5);
+        if layer == 1 {
+            lightning_indexer(m);
+            compressor_gates(m, "indexer_compressor", 16, 4);
+            m.matrix("indexer.attn_k", &[width, 16], 1.0);
+            m.norm("indexer.k_norm", 16);
+            m.bias("indexer.k_norm", &[16]);
+        }
+    });
+}
+
+/// A window alone, with a table that names some experts twice; then blocks of 16, and of 4.
+fn deepseek4(m: &mut Builder) {
+    let (width, ratios) = (m.width, [0, 16, 4]);
+    yarn(m, 128);
+    m.keys([
+        ("attention.head_count", int(4)),
+        ("attention.head_count_kv", int(1)),
+        ("attention.sliding_window", int(6)),
+        ("attention.compress_ratios", ints(ratios)),
+        ("attention.compress_rope_freq_base", float(20_000.0)),
+        ("attention.indexer.top_k", int(3)),
+        ("attention.output_group_count", int(2)),
+        ("attention.output_lora_rank", int(16)),
+        ("rope.dimension_count", int(8)),
+        ("hash_layer_count", int(1)),
+        ("expert_shared_count", int(1)),
+        ("expert_weights_norm", flag(true)),
+        ("expert_weights_scale", float(1.5)),
+    ]);
+    m.head();
+    stream_weights(m, "output_hc", 4);
+    let mut random = Random::new("tid2eid");
+    let data = (0..3 * VOCABULARY).flat_map(|_| (random.bits() % m.experts as u32).to_le_bytes());
+    let table = Tensor { shape: vec![3, VOCABULARY], kind: 26, data: data.collect() };
+    m.file.tensors.insert("blk.0.ffn_gate_tid2eid.weight".into(), table);
+    m.layers(3, |m, layer| {
+        hyper_connected_layer(m);
+        low_rank_queries(m, 4 * 32);
+        m.matrix("attn_kv", &[width, 32], 1.0);
+        m.norm("attn_kv_a_norm", 32);
+        m.vector("attn_sinks.weight", &[4], 0.0, 2.0);
+        m.matrix("attn_output_a", &[64, 32], 1.0);
+        m.matrix("attn_output_b", &[32, width], 0.6);
+        if layer == 0 {
+            m.experts()
+        } else {
+            balanced_experts(m)
+        }
+        m.glu("_shexp", m.hidden, &[]);
+        let compressor = |m: &mut Builder, stem: &str, size: usize, series: usize| {
+            compressor_gates(m, stem, series * size, ratios[layer] as usize);
+            m.matrix(&format!("{stem}_kv"), &[width, series * size], 1.0);
+            m.norm(&format!("{stem}_norm"), size);
+        };
+        if layer == 2 {
+            compressor(m, "attn_compressor", 32, 2);
+            compressor(m, "indexer_compressor", 16, 2);
+            lightning_indexer(m);
+        } else if layer == 1 {
+            compressor(m, "attn_compressor", 32, 1);
         }
     });
 }

@@ -107,6 +107,9 @@ fn no_batch_or_budget_changes_a_bit() {
         "gemma4",
         "gemma4-e",
         "deepseek2",
+        "deepseek4",
+        "glm5-next",
+        "nemotron_h_moe",
         "llama-quantized",
         "granitemoe-quantized",
     ] {
@@ -301,6 +304,9 @@ mod emulated {
             "gpt-oss",
             "gemma4-e",
             "deepseek2",
+            "deepseek4",
+            "glm5-next",
+            "nemotron_h_moe",
             "granitemoe-quantized",
         ] {
             let fixture = Fixture::new(&model(preset));

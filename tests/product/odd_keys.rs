@@ -12,6 +12,10 @@ fn a_feature_that_we_lack_is_refused_by_name() {
         ("deepseek2", "expert_weights_norm", flag(false)),
         ("deepseek2", "expert_gating_func", int(1)),
         ("deepseek2", "attention.kv_lora_rank", int(1024)),
+        ("deepseek4", "hyper_connection.count", int(3)),
+        ("glm5-next", "attention.indexer.kpool", int(8)),
+        ("glm5-next", "rope.dimension_count", int(16)),
+        ("nemotron_h_moe", "ssm.conv_kernel", int(3)),
         ("glm4moe", "rope.scaling.type", text("dynamic")),
         ("gpt-oss", "swiglu_clamp_exp", float(3.0)),
         ("gpt-oss", "expert_weights_scale", float(2.0)),
@@ -34,6 +38,9 @@ fn a_feature_that_we_lack_is_refused_by_name() {
     let mut voxtral = model("mistral3");
     voxtral.tensors.insert("blk.0.ffn_norm_ada_up.weight".into(), stray);
     Fixture::new(&voxtral).refuses("run hi", "ffn_norm_ada_up");
+    let mut misrouted = model("deepseek4");
+    misrouted.tensors.get_mut("blk.0.ffn_gate_tid2eid.weight").unwrap().data.fill(0xff);
+    Fixture::new(&misrouted).refuses("run hi", "names expert -1");
 }
 
 /// Returns whether the file ran. It may be refused.
@@ -50,6 +57,7 @@ fn an_odd_or_missing_key_is_refused_or_runs() {
     let newer = PRESETS.iter().filter(|preset| {
         ["qwen4exp", "gpt-oss", "gemma4-e", "deepseek2", "mistral3", "phi3", "qwen3next"]
             .contains(preset)
+            || ["deepseek4", "glm5-next", "nemotron_h_moe"].contains(preset)
     });
     for preset in newer {
         let whole = model(preset);

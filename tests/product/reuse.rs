@@ -31,7 +31,7 @@ pub fn assert_reuse_past_the_window(preset: &'static str, device: &str) {
 
 #[test]
 fn a_turn_is_reused_after_a_long_answer() {
-    for preset in ["gpt-oss", "gemma4-e", "qwen4exp", "deepseek2"] {
+    for preset in ["gpt-oss", "gemma4-e", "qwen4exp", "deepseek2", "deepseek4", "glm5-next"] {
         assert_reuse_past_the_window(preset, "cpu");
     }
 }

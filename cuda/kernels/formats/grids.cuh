@@ -27,7 +27,7 @@ extern __shared__ uint4 shared_grids[];
 DEVICE const Grid& grid_at(int piece) { return *(const Grid*)(shared_grids + piece); }
 
 // A grid that a block copies, in pieces of 16 bytes, to where `grid_at(at)` finds it.
-struct GridCopy {
+ARGUMENTS GridCopy {
     const uint4* from;
     int at, pieces;
 

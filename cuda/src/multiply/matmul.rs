@@ -1,45 +1,14 @@
 //! Launching `kernels/encode.cu` and `kernels/matmul.cu`.
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::Encoding;
 
-use super::{RawSlots, Work};
-use crate::grids::GridCopy;
+use super::Work;
 use crate::launch::Shape;
-use crate::matrix::{Affine, CHUNK};
-use crate::operands::{Effect, RawSource, SOURCE_THREADS};
+use crate::matrix::CHUNK;
+use crate::operands::{Effect, SOURCE_THREADS};
+use crate::raw;
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix};
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Encode {
-    source: RawSource,
-    small: u64,
-    large: u64,
-    floats: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Matmul {
-    weights: u64,
-    affine: Affine,
-    input: u64,
-    out: u64,
-    counts: u64,
-    picks: u64,
-    experts: RawSlots,
-    grid: GridCopy,
-    format: i32,
-    effect: i32,
-    scale: f32,
-    rows: i32,
-    columns: i32,
-    tokens: i32,
-    chunk_bytes: i32,
-    unused: i32,
-}
 
 impl Gpu {
     pub(super) fn matmul(&mut self, work: &Work<'_>) {
@@ -54,9 +23,9 @@ impl Gpu {
     }
 
     /// Returns where the source is in each form that is needed.
-    fn encode(&mut self, work: &Work<'_>) -> Encode {
+    fn encode(&mut self, work: &Work<'_>) -> raw::Encode {
         let (scratch, rows, columns) = (work.scratch, work.source.rows, work.source.columns);
-        let mut job = Encode { source: work.source.raw(), small: 0, large: 0, floats: 0 };
+        let mut job = raw::Encode { source: work.source.raw(), small: 0, large: 0, floats: 0 };
         if work.needs(Encoding::Q8x32) {
             job.small = scratch.small.holding(encoded_bytes(rows, columns));
         }
@@ -69,13 +38,13 @@ impl Gpu {
         if [job.small, job.large, job.floats] != [0; 3] {
             self.pending.push(Shape::new(c"encode", [rows, 1, 1], SOURCE_THREADS), &job);
         }
-        Encode { floats: if job.floats == 0 { job.source.values } else { job.floats }, ..job }
+        raw::Encode { floats: if job.floats == 0 { job.source.values } else { job.floats }, ..job }
     }
 
     fn multiply_batch(
         &mut self,
         work: &Work<'_>,
-        inputs: &Encode,
+        inputs: &raw::Encode,
         matrix: &Matrix,
         effect: Effect<Matrix>,
         out: u64,
@@ -94,7 +63,7 @@ impl Gpu {
 
         let (effect, scale) = effect.raw();
         let grid = self.grid(matrix.format).unwrap_or_default();
-        let job = Matmul {
+        let job = raw::Matmul {
             weights: matrix.address,
             affine: matrix.affine(experts),
             input: match matrix.format.encoding() {
@@ -106,7 +75,7 @@ impl Gpu {
             counts: work.experts.map_or(0, |_| work.scratch.counts.address),
             picks: work.scratch.picks.address,
             experts: work.raw_slots(),
-            grid: GridCopy::new(grid, 0),
+            grid: raw::GridCopy::new(grid, 0),
             format: matrix.format_code(),
             effect,
             scale,

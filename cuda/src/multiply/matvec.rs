@@ -2,15 +2,15 @@
 
 use std::ffi::CStr;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use nibmul_kernels::Encoding;
 
-use super::{Product, RawSlots, Work};
-use crate::experts::{RawRoute, Route};
-use crate::grids::GridCopy;
+use super::{Product, Work};
+use crate::experts::Route;
 use crate::launch::Shape;
-use crate::matrix::{Affine, CHUNK};
-use crate::operands::{RawSource, SOURCE_THREADS};
+use crate::matrix::CHUNK;
+use crate::operands::SOURCE_THREADS;
+use crate::raw;
 use crate::scratch::encoded_bytes;
 use crate::{Gpu, Matrix, Region};
 
@@ -25,54 +25,10 @@ const STATIC_SHARED_BYTES: usize = 5 << 10;
 /// stay busy while the tokens are encoded.
 const MOST_AHEAD_BYTES: usize = 8 << 20;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Operand {
-    weights: u64,
-    affine: Affine,
-    format: i32,
-    unit_bytes: i32,
-    grid_at: i32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RawProduct {
-    operands: [Operand; 2],
-    out: u64,
-    effect: i32,
-    scale: f32,
-    rows: i32,
-    unit_rows: i32,
-    units: i32,
-    unused: i32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Matvec {
-    source: RawSource,
-    products: [RawProduct; MOST_PRODUCTS],
-    chosen: u64,
-    experts: RawSlots,
-    route: RawRoute,
-    arrivals: u64,
-    tokens: i32,
-    units: i32,
-    warps: i32,
-    ahead_bytes: i32,
-    small_at: i32,
-    large_at: i32,
-    grids: [GridCopy; MOST_GRIDS],
-    grid_count: i32,
-    unused: i32,
-}
-
 /// A block's dynamic shared memory: the encoded tokens, and then each grid that it needs, once.
 struct Shared {
     bytes: usize,
-    grids: [GridCopy; MOST_GRIDS],
+    grids: [raw::GridCopy; MOST_GRIDS],
     grid_count: usize,
 }
 
@@ -83,7 +39,7 @@ impl Shared {
         if let Some(copy) = placed.iter().find(|copy| copy.from == grid.address) {
             return copy.at;
         }
-        let copy = GridCopy::new(grid, self.bytes);
+        let copy = raw::GridCopy::new(grid, self.bytes);
         self.grids[self.grid_count] = copy;
         self.grid_count += 1;
         self.bytes += grid.bytes;
@@ -91,12 +47,12 @@ impl Shared {
     }
 }
 
-fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Shared) -> RawProduct {
+fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Shared) -> raw::Product {
     let all_floats = product.matrices().all(|matrix| matrix.is_float());
     let (rows, unit_rows) = (product.matrix.rows, if all_floats { 1 } else { Matrix::TILE_ROWS });
-    let mut operands = [Operand::zeroed(); 2];
+    let mut operands = [raw::Operand::zeroed(); 2];
     for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
-        *operand = Operand {
+        *operand = raw::Operand {
             weights: matrix.address,
             affine: matrix.affine(work.expert_count()),
             format: matrix.format_code(),
@@ -106,7 +62,7 @@ fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Share
         };
     }
     let (effect, scale) = product.effect.raw();
-    RawProduct {
+    raw::Product {
         operands,
         out: work.out(product),
         effect,
@@ -138,7 +94,7 @@ impl Gpu {
         }
         let bytes = encoded_bytes(encodings * tokens, work.source.columns);
         let mut shared = Shared { bytes, grids: Zeroable::zeroed(), grid_count: 0 };
-        let mut products = [RawProduct::zeroed(); MOST_PRODUCTS];
+        let mut products = [raw::Product::zeroed(); MOST_PRODUCTS];
         for (index, product) in work.products.iter().enumerate() {
             products[index] = raw_product(self, work, product, &mut shared);
         }
@@ -152,12 +108,12 @@ impl Gpu {
         let warps = units.div_ceil(units.div_ceil(blocks * SOURCE_THREADS / 32));
         let ahead_bytes = (self.info.l2_bytes / 4).min(MOST_AHEAD_BYTES) / (warps * choices);
         let small_chunks = if small { tokens * work.source.columns.div_ceil(CHUNK) } else { 0 };
-        let job = Matvec {
+        let job = raw::Matvec {
             source: work.source.raw(),
             products,
             chosen: work.experts.map_or(0, |(_, routing)| routing.chosen_address()),
             experts: work.raw_slots(),
-            route: route.map_or(RawRoute::zeroed(), Route::raw),
+            route: route.map_or(raw::Route::zeroed(), Route::raw),
             arrivals: work.scratch.arrivals.holding_words(1),
             tokens: tokens as i32,
             units: units as i32,

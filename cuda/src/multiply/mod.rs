@@ -4,12 +4,13 @@
 mod matmul;
 mod matvec;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use nibmul_kernels::Encoding;
 
 pub(crate) use matvec::MATVEC;
 pub use matvec::MOST_PRODUCTS;
 
+use crate::raw;
 use crate::{Effect, ExpertSlots, Gpu, Matrix, Region, Route, Routing, Scratch, Source};
 
 #[derive(Clone, Copy, Debug)]
@@ -62,24 +63,14 @@ impl Work<'_> {
         product.out.holding_words(self.output_rows() * product.matrix.rows)
     }
 
-    fn raw_slots(&self) -> RawSlots {
-        self.experts.map_or(RawSlots::zeroed(), |(slots, routing)| RawSlots {
+    fn raw_slots(&self) -> raw::ExpertSlots {
+        self.experts.map_or(raw::ExpertSlots::zeroed(), |(slots, routing)| raw::ExpertSlots {
             slots: slots.slot_of.map_or(0, |table| table.holding_words(routing.experts)),
             slot_bytes: slots.slot_bytes as u64,
             sharing: (routing.choices() / self.source.rows) as i32,
             unused: 0,
         })
     }
-}
-
-/// The kernels' `ExpertSlots`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct RawSlots {
-    slots: u64,
-    slot_bytes: u64,
-    sharing: i32,
-    unused: i32,
 }
 
 impl Gpu {

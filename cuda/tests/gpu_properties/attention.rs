@@ -113,7 +113,14 @@ impl Problem {
                 let sink = if has_sinks { self.sinks[head] } else { f32::NEG_INFINITY };
                 if latent.is_some() {
                     let head = LatentHead::new(cache, size, value_size);
-                    SCALAR.attend_latent(head, query, visible, self.scale(), &mut scratch, out);
+                    SCALAR.attend_latent(
+                        head,
+                        query,
+                        visible,
+                        (self.scale(), &[sink]),
+                        &mut scratch,
+                        out,
+                    );
                 } else {
                     let head = KvHead::new(cache, size);
                     SCALAR.attend_with_sinks(head, query, visible, self.scale(), &[sink], out);
@@ -131,7 +138,7 @@ impl Problem {
             self.case;
         let positions = window.map_or(len, |window| window + LONGEST_SPAN);
         let (latent, width) = (self.case.latent, query_heads * self.case.latent.unwrap_or(size));
-        let shape = KvShape { query_heads, kv_heads, size, latent, positions };
+        let shape = KvShape { query_heads, kv_heads, size, latent, positions, entries: 0 };
         let attention = Attention {
             shape,
             cache: rig.put(&vec![0u8; 2 * shape.cache_bytes()]),
@@ -167,6 +174,7 @@ impl Problem {
                 values: latent.is_none().then_some(values),
                 blocks: self.case.top_blocks.map(|top| (put(&self.blocks), top)),
                 rotations: put(&self.rotations),
+                compressed: None,
             };
             let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(rows.len() * width));
             rig.0.attend(&scratch, &attention, (&spans, spans_on_gpu), &inputs, out);
@@ -238,7 +246,7 @@ fn the_widest_heads_take_two_slices() {
 #[ignore = "needs a CUDA driver"]
 fn a_latent_cache_has_its_values_in_its_keys() {
     check(Case { heads: [3, 1, 576], len: 140, latent: Some(512), ..PLAIN });
-    check(Case { heads: [20, 1, 80], rotated: 32, latent: Some(48), ..PLAIN });
+    check(Case { heads: [20, 1, 80], rotated: 32, latent: Some(48), has_sinks: true, ..PLAIN });
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use nibmul_cuda::{
-    Effect, ExpertSlots, Product, Route, Routing, ScratchSizes, SharedExpert, Source,
+    Effect, ExpertSlots, Gating, Product, Route, Routing, ScratchSizes, SharedExpert, Source,
 };
 use nibmul_kernels::{Encoding, Format, sigmoid};
 use proptest::prelude::*;
@@ -37,7 +37,7 @@ proptest! {
             let bytes = bytemuck::cast_slice(&integers(8 * experts)).to_vec();
             let (router, x) = (Weights { format: Format::F32, rows: experts, columns: 8, bytes }, integers(8 * tokens));
             let routing = routing(rig, tokens, experts, used);
-            let route = Route { logits: rig.poison(tokens * experts), sigmoid: gating, logit_scale: 1.0, balance: None, weight_sum: 1.0, out: routing };
+            let route = Route { logits: rig.poison(tokens * experts), gating: if gating { Gating::Sigmoid } else { Gating::Softmax }, counts: None, logit_scale: 1.0, balance: None, weight_sum: 1.0, out: routing };
             let scratch = rig.scratch(ScratchSizes { tokens, columns: 8, ..Default::default() });
             let source = Source { values: rig.put(&x), rows: tokens, columns: 8, norm: None };
             let product = Product { matrix: rig.matrix(&router), effect: Effect::Store(1.0), out: route.logits };

@@ -2,7 +2,9 @@
 
 use half::f16;
 
-use super::math::{SUM_LANES, clamped_swiglu, fold_lanes, gelu, sigmoid, silu, softmax_weight};
+use super::math::{
+    SUM_LANES, clamped_swiglu, exp, fold_lanes, gelu, sigmoid, silu, softmax_weight,
+};
 use crate::attention::Partial;
 use crate::{Activation, Rope};
 
@@ -51,6 +53,13 @@ pub fn gate(activation: Activation, gates: &[f32], values: &mut [f32]) {
 pub fn soft_cap(values: &mut [f32], cap: f32) {
     for value in values {
         *value = sigmoid(*value * (2.0 / cap)).mul_add(2.0 * cap, -cap);
+    }
+}
+
+#[inline(always)]
+pub fn exponentials(values: &mut [f32]) {
+    for value in values {
+        *value = exp(*value);
     }
 }
 

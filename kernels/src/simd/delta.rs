@@ -1,11 +1,17 @@
-//! The gated delta net and the convolution before it. Lanes are channels, or values.
+//! The gated delta net, its relatives, and the convolution before them. Lanes are channels, or values.
 
 use super::Simd;
 use super::math::logistic;
 use crate::scalar::delta::{STRIPE, TAPS};
 
 #[inline(always)]
-pub fn convolve<S: Simd>(s: S, taps: &[f32], history: &mut [f32], values: &mut [f32]) {
+pub fn convolve<S: Simd>(
+    s: S,
+    taps: &[f32],
+    biases: &[f32],
+    history: &mut [f32],
+    values: &mut [f32],
+) {
     let channels = values.len();
     for (index, taps) in taps.chunks_exact(TAPS * S::LANES).enumerate() {
         let channel = index * S::LANES;
@@ -15,7 +21,7 @@ pub fn convolve<S: Simd>(s: S, taps: &[f32], history: &mut [f32], values: &mut [
         for age in 0..TAPS - 1 {
             window[age] = s.load(&history[age * channels + channel..]);
         }
-        let mut sum = s.splat(0.0);
+        let mut sum = if biases.is_empty() { s.splat(0.0) } else { s.load(&biases[channel..]) };
         for age in 0..TAPS {
             sum = s.fma(window[age], s.with_bits(taps[age]), sum);
         }
@@ -62,6 +68,48 @@ pub fn step<S: Simd>(
                 let cells = &mut cells[r * S::LANES..];
                 let decayed = s.mul(s.load(cells), s.splat(decay));
                 let updated = s.fma(corrections[r], s.splat(key), decayed);
+                s.store(cells, updated);
+                out[r] = s.fma(updated, s.splat(query), out[r]);
+            }
+        }
+        for r in 0..registers {
+            s.store(&mut value[r * S::LANES..], out[r]);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn scan<S: Simd>(
+    s: S,
+    state: &mut [f32],
+    [query, key, decays]: [&[f32]; 3],
+    value: &mut [f32],
+    rate: f32,
+    corrects: bool,
+) {
+    let registers = STRIPE / S::LANES;
+    let stripes = state.as_chunks_mut::<STRIPE>().0.chunks_exact_mut(key.len());
+    for (stripe, value) in stripes.zip(value.as_chunks_mut::<STRIPE>().0) {
+        let mut recalled = [s.splat(0.0); STRIPE / 4];
+        if corrects {
+            for ((cells, &key), &decay) in stripe.iter().zip(key).zip(decays) {
+                for r in 0..registers {
+                    recalled[r] =
+                        s.fma(s.load(&cells[r * S::LANES..]), s.splat(key * decay), recalled[r]);
+                }
+            }
+        }
+        let mut corrections = recalled;
+        for r in 0..registers {
+            corrections[r] =
+                s.mul(s.splat(rate), s.sub(s.load(&value[r * S::LANES..]), recalled[r]));
+        }
+        let mut out = [s.splat(0.0); STRIPE / 4];
+        for (((cells, &key), &query), &decay) in stripe.iter_mut().zip(key).zip(query).zip(decays) {
+            for r in 0..registers {
+                let cells = &mut cells[r * S::LANES..];
+                let updated =
+                    s.fma(corrections[r], s.splat(key), s.mul(s.load(cells), s.splat(decay)));
                 s.store(cells, updated);
                 out[r] = s.fma(updated, s.splat(query), out[r]);
             }

@@ -7,7 +7,7 @@ use crate::scalar::math::{
 };
 
 #[inline(always)]
-fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
+pub fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
     exp_in_range(s, s.min(s.splat(EXP_LIMIT), s.max(s.splat(-EXP_LIMIT), x)))
 }
 

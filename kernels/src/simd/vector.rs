@@ -1,7 +1,7 @@
 //! Operations on one vector.
 
 use super::Simd;
-use super::math::{Sum, clamped_swiglu, gelu, logistic, softmax_weight};
+use super::math::{Sum, clamped_swiglu, exp, gelu, logistic, softmax_weight};
 use crate::attention::Partial;
 use crate::scalar::math::SUM_LANES;
 use crate::scalar::vector as scalar;
@@ -69,6 +69,15 @@ pub fn soft_cap<S: Simd>(s: S, values: &mut [f32], cap: f32) {
         s.store(values, s.fma(sigmoid, s.splat(2.0 * cap), s.splat(-cap)));
     }
     scalar::soft_cap(registers.into_remainder(), cap);
+}
+
+#[inline(always)]
+pub fn exponentials<S: Simd>(s: S, values: &mut [f32]) {
+    let mut registers = values.chunks_exact_mut(S::LANES);
+    for values in &mut registers {
+        s.store(values, exp(s, s.load(values)));
+    }
+    scalar::exponentials(registers.into_remainder());
 }
 
 #[inline(always)]

@@ -71,7 +71,7 @@ proptest! {
             let mut buffer = vec![0; LatentHead::buffer_len(size, end.min(window + count))];
             keys.chunks(size).enumerate().for_each(|(at, key)| kernels.append_latent(&mut buffer, at, key));
             let (mut scratch, mut out) = (vec![u16::MAX; LatentHead::buffer_len(size, 1)], vec![f32::NAN; count * value_size]);
-            kernels.attend_latent(LatentHead::new(&buffer, size, value_size), &queries, &visible, 0.1, &mut scratch, &mut out);
+            kernels.attend_latent(LatentHead::new(&buffer, size, value_size), &queries, &visible, (0.1, &[]), &mut scratch, &mut out);
             out
         });
 

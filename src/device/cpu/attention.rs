@@ -1,23 +1,23 @@
 //! Grouped-query attention (GQA), shared between threads by KV head and by runs of tokens. The
 //! kernel is flash attention: it keeps an online softmax, and never stores all the scores.
 
-use std::ops::Range;
-
 use nibmul_kernels::{Activation, Grid, Kernels, KvHead, LatentHead};
 
 use super::buffers::View;
 use super::cores::Cores;
 use super::heads::HeadPreparer;
+use super::sight::Sight;
 use crate::device::Batch;
-use crate::program::{Attention, AttentionOp, Indexer, Program};
+use crate::program::{Attention, AttentionOp, Program};
 use crate::sys::{Arena, Buffer};
 
 /// What one thread works in.
 pub(super) struct Tile {
     /// Its queries, and as many results.
     floats: Buffer<f32>,
-    /// The positions that sparse attention gathers, or the keys that latent attention transposes.
-    halves: Buffer<u16>,
+    /// The positions that sparse attention gathers, and the keys that latent attention transposes.
+    gathered: Buffer<u16>,
+    transposed: Buffer<u16>,
 }
 
 impl Tile {
@@ -25,24 +25,14 @@ impl Tile {
         let largest = |len: &dyn Fn(&AttentionOp) -> usize| {
             program.attention_ops().map(len).max().unwrap_or(0)
         };
-        let halves = |op: &AttentionOp| match (op.blocks, op.attention.head_size) {
-            (Some(blocks), size) => {
-                KvHead::buffer_len(size, context.min(blocks.width * Indexer::BLOCK))
-            }
-            (None, size) => op.attention.latent.map_or(0, |_| LatentHead::buffer_len(size, 1)),
+        let transposed = |op: &AttentionOp| {
+            op.attention.latent.map_or(0, |_| LatentHead::buffer_len(op.attention.head_size, 1))
         };
         Self {
             floats: arena.take(2 * KvHead::MAX_QUERIES * largest(&|op| op.attention.head_size)),
-            halves: arena.take(largest(&halves)),
+            gathered: arena.take(largest(&|op| Sight::gathered_len(op, context))),
+            transposed: arena.take(largest(&transposed)),
         }
-    }
-}
-
-/// The halves in one KV head's cache.
-pub(super) fn head_len(attention: &Attention, positions: usize) -> usize {
-    match attention.latent {
-        Some(_) => LatentHead::buffer_len(attention.head_size, positions),
-        None => KvHead::buffer_len(attention.head_size, positions),
     }
 }
 
@@ -105,30 +95,29 @@ impl Cores {
         }
     }
 
-    /// Attends to one layer's `caches`, or to only some `blocks` of them for each token.
+    /// Attends to one layer's `caches`, as far as each token sees them.
     pub fn attend(
         &mut self,
-        attention: &Attention,
+        sight: Sight<'_>,
         Positions { batch, rotations }: Positions<'_>,
-        (queries, blocks): (View<'_>, Option<View<'_>>),
+        queries: View<'_>,
         caches: &[Buffer<u16>],
         tiles: &mut [Tile],
         out: &mut [f32],
     ) {
         let Self { kernels, weights, pool } = self;
-        let &Attention { qk_norm, rope, sinks, .. } = attention;
+        let attention @ &Attention { qk_norm, rope, sinks, .. } = &sight.op.attention;
         let norm = qk_norm.map(|norm| (weights.vector(norm.query), norm.epsilon));
         let preparer = HeadPreparer { kernels: *kernels, norm, rope, rotations };
         let sinks = sinks.map(|sinks| weights.vector(sinks));
-        let layer =
-            Layer { kernels: *kernels, attention, preparer, sinks, queries, blocks, caches };
+        let layer = Layer { kernels: *kernels, attention, preparer, sinks, queries, sight, caches };
 
         let threads = pool.threads().div_ceil(batch.spans.len().max(1));
         let mut out = Grid::new(out, attention.heads * attention.value_size());
         let tasks = batch.span_rows().flat_map(|(span, tokens)| {
             let sharing = heads_per_task(attention, span.tokens, threads);
             // Tokens that chose different blocks cannot share the loads of their keys.
-            let is_sparse = layer.is_sparse(span.position + span.tokens);
+            let is_sparse = sight.is_sparse(span.position + span.tokens);
             let run = if is_sparse { 1 } else { KvHead::MAX_QUERIES / sharing };
             let strips = out.take_tokens(span.tokens).strips(sharing * attention.value_size());
             strips.enumerate().flat_map(move |(strip, grid)| {
@@ -152,25 +141,12 @@ struct Layer<'a> {
     preparer: HeadPreparer<'a>,
     sinks: Option<&'a [f32]>,
     queries: View<'a>,
-    blocks: Option<View<'a>>,
+    sight: Sight<'a>,
     caches: &'a [Buffer<u16>],
 }
 
 impl Layer<'_> {
-    /// Whether a token with `end` positions has more whole blocks than the indexer may choose.
-    fn is_sparse(&self, end: usize) -> bool {
-        self.blocks.is_some_and(|blocks| end / Indexer::BLOCK >= blocks.width)
-    }
-
-    /// The positions that such a token sees, counted among its own blocks if it has chosen some.
-    fn visible(&self, end: usize) -> Range<usize> {
-        match (self.blocks, self.attention.window) {
-            (Some(blocks), _) => 0..Indexer::visible_positions(blocks.width - 1, end),
-            (None, window) => window.map_or(0, |window| end.saturating_sub(window))..end,
-        }
-    }
-
-    fn run(&self, Tile { floats, halves }: &mut Tile, task: Task<'_>) {
+    fn run(&self, Tile { floats, gathered, transposed }: &mut Tile, task: Task<'_>) {
         let Self { kernels, attention, queries, .. } = *self;
         let Task { sequence, first_head, first_token, first_position, mut out } = task;
         let (size, value_size) = (attention.head_size, attention.value_size());
@@ -189,7 +165,7 @@ impl Layer<'_> {
             if let Some(temperature) = attention.temperature {
                 super::cores::scale(query, temperature.factor(position));
             }
-            visible[index] = self.visible(position + 1);
+            visible[index] = self.sight.visible(position + 1);
             sinks[index] = self.sinks.map_or(0.0, |sinks| sinks[head]);
         }
 
@@ -197,26 +173,22 @@ impl Layer<'_> {
         let kv_head = first_head / (attention.heads / attention.kv_heads);
         let head_len = cache.len() / attention.kv_heads;
         let cache = &cache[kv_head * head_len..][..head_len];
+        let cache = self.sight.gather(cache, (sequence, first_token, first_position + 1), gathered);
+        let sinks = &sinks[..self.sinks.map_or(0, |_| count)];
         if attention.latent.is_some() {
             let head = LatentHead::new(cache, size, value_size);
-            kernels.attend_latent(head, tile, visible, scale, halves, results);
+            kernels.attend_latent(head, tile, visible, (scale, sinks), transposed, results);
+        } else if sinks.is_empty() {
+            kernels.attend(KvHead::new(cache, size), tile, visible, scale, results);
         } else {
-            let mut head = KvHead::new(cache, size);
-            if let Some(blocks) = self.blocks.filter(|_| self.is_sparse(first_position + 1)) {
-                let gathered =
-                    &mut halves[..KvHead::buffer_len(size, blocks.width * Indexer::BLOCK)];
-                head.gather(
-                    bytemuck::cast_slice(blocks.part(first_token, 0, blocks.width)),
-                    gathered,
-                );
-                head = KvHead::new(gathered, size);
-            }
-            match self.sinks {
-                Some(_) => {
-                    kernels.attend_with_sinks(head, tile, visible, scale, &sinks[..count], results)
-                }
-                None => kernels.attend(head, tile, visible, scale, results),
-            }
+            kernels.attend_with_sinks(
+                KvHead::new(cache, size),
+                tile,
+                visible,
+                scale,
+                sinks,
+                results,
+            );
         }
 
         for (index, result) in results.chunks_mut(value_size).enumerate() {

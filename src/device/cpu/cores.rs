@@ -2,13 +2,13 @@
 //!
 //! How the work is shared out never changes a bit of it.
 
-use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, Matrix, sigmoid};
+use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, Matrix, exp, sigmoid};
 
 use super::buffers::View;
 use crate::device::Pool;
 use crate::error::Result;
 use crate::program::{Embed, Norm};
-use crate::weights::Weights;
+use crate::weights::{Vector, Weights};
 
 pub(super) struct Cores {
     pub kernels: Kernels,
@@ -41,6 +41,19 @@ impl Cores {
         });
     }
 
+    pub fn layer_norm(&mut self, x: View<'_>, norm: Norm, biases: Vector, out: &mut [f32]) {
+        let (kernels, [weights, biases]) =
+            (self.kernels, [norm.weight, biases].map(|it| self.weights.vector(it)));
+        for_each_run(&mut self.pool, out, x, |out, values| {
+            for (out, values) in out.chunks_mut(x.width).zip(values.chunks(x.width)) {
+                let mean = values.iter().sum::<f32>() / x.width as f32;
+                out.iter_mut().zip(values).for_each(|(out, value)| *out = value - mean);
+                kernels.rms_norm(out, weights, norm.epsilon);
+                kernels.add_scaled(out, 1.0, biases);
+            }
+        });
+    }
+
     pub fn soft_cap(&mut self, values: &mut [f32], cap: f32) {
         let kernels = self.kernels;
         self.pool.for_each(values.chunks_mut(run_tokens(1)), |run| kernels.soft_cap(run, cap));
@@ -63,6 +76,10 @@ impl Cores {
 
 pub(super) fn scale(values: &mut [f32], factor: f32) {
     values.iter_mut().for_each(|value| *value *= factor);
+}
+
+pub(super) fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { libm::log1pf(exp(x)) }
 }
 
 /// The product of a matrix of one row with one token.

@@ -4,7 +4,8 @@
 use nibmul_kernels::{Grid, Kernels, exp, sigmoid};
 
 use super::buffers::View;
-use super::cores::Cores;
+use super::cores::{Cores, softplus};
+use super::scan::set_length;
 use crate::program::{Convolution, DeltaNet};
 
 impl Cores {
@@ -25,9 +26,7 @@ impl Cores {
                     if head < 2 * net.key_heads {
                         let length =
                             if head < net.key_heads { 1.0 / (size as f32).sqrt() } else { 1.0 };
-                        let scale =
-                            length / (kernels.sum_of_squares(values) + net.norm.epsilon).sqrt();
-                        values.iter_mut().for_each(|value| *value *= scale);
+                        set_length(*kernels, values, length, net.norm.epsilon);
                     }
                 }
             },
@@ -47,13 +46,15 @@ impl Cores {
         let Self { kernels, weights, pool } = self;
         let taps = weights.vector(op.taps).chunks(Kernels::CONVOLUTION_TAPS * STRIP);
         let histories = state.chunks_mut(op.dilation * KEPT * STRIP);
-        let strips = channels.strips(STRIP).zip(taps.zip(histories));
-        pool.for_each(strips, |(mut strip, (taps, histories))| {
+        let strips = channels.strips(STRIP).zip(taps.zip(histories)).enumerate();
+        pool.for_each(strips, |(index, (mut strip, (taps, histories)))| {
+            let own = index * STRIP..index * STRIP + strip.width();
+            let biases = op.biases.map_or(&[][..], |biases| &weights.vector(biases)[own]);
             let len = KEPT * strip.width();
             // Positions that are `dilation` apart make an ordinary convolution of their own.
             for token in 0..strip.tokens() {
                 let history = &mut histories[(position + token) % op.dilation * len..][..len];
-                kernels.convolve(taps, history, strip.token(token));
+                kernels.convolve_with_biases(taps, biases, history, strip.token(token));
             }
         });
     }
@@ -99,8 +100,4 @@ impl Cores {
             },
         );
     }
-}
-
-fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { libm::log1pf(exp(x)) }
 }

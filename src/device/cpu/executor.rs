@@ -11,14 +11,15 @@ use super::experts::ExpertScratch;
 use super::indexer::Ranking;
 use super::matmul::{Encoded, MOST_MATRICES};
 use super::routing::{Groups, TopK};
+use super::sight::Sight;
 use super::state::State;
 use super::steps::{Prefetch, Request, Step};
 use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
 use crate::program::{
-    AttentionOp, Experts, IndexerOp, Inject, Layout, Op, Program, Rope, RopeTables, Route,
-    Scheduled,
+    AttentionOp, Compressed, Experts, IndexerOp, Inject, Layout, Op, Program, Remix, Rope,
+    RopeTables, Route, Scheduled, StreamWeights,
 };
 use crate::sys::{Arena, Buffer};
 
@@ -130,17 +131,21 @@ impl Executor {
 
     /// The plain form of each operation.
     fn run_op(&mut self, op: &Op, batch: Batch<'_>) -> Result<()> {
-        let Self { cores, scratch, state, lookup, .. } = self;
-        let Scratch { buffers, encoded, top_k, groups, experts, .. } = scratch;
+        let Self { cores, scratch, state, lookup, rope_tables } = self;
+        let Scratch { buffers, encoded, rotations, top_k, groups, experts, .. } = scratch;
         match *op {
             Op::Embed(ref embed) => cores.embed(embed, batch.tokens, buffers.write(embed.out))?,
             Op::Lookup(ref op) => {
                 let lookup = lookup.as_mut().expect("it was made for this operation");
-                lookup.run(batch, buffers.write(op.out))?;
+                lookup.run(op, batch, buffers.write(op.out))?;
             }
             Op::RmsNorm { x, norm, groups, out } => {
                 let ([x], [out]) = buffers.open([x], [out]);
                 cores.rms_norm(x, norm, groups, out);
+            }
+            Op::LayerNorm { x, norm, biases, out } => {
+                let ([x], [out]) = buffers.open([x], [out]);
+                cores.layer_norm(x, norm, biases, out);
             }
             Op::Scale { factor, out, .. } => cores::scale(buffers.write(out), factor),
             Op::ScaleBy { factor, out, .. } => {
@@ -180,6 +185,19 @@ impl Executor {
                 let (inputs, [similarities]) = buffers.open([x, y], [out]);
                 cores.similarity(inputs, out.width, similarities);
             }
+            Op::StreamWeights(StreamWeights { logits, ref sinkhorn, out }) => {
+                let ([logits], [out]) = buffers.open([logits], [out]);
+                cores.stream_weights(sinkhorn, logits, out);
+            }
+            Op::Remix(Remix { streams, weights, block, out }) => {
+                let ([streams, weights, y], [out]) =
+                    buffers.open([streams, weights, block.unwrap_or(streams)], [out]);
+                cores.remix([streams, weights], block.map(|_| y), out);
+            }
+            Op::Rotate { ref rope, groups, out, .. } => {
+                let rotations = &rotations[rope_tables.locate(rope, buffers.rows.len())];
+                cores.rotate(rope, rotations, [out.width, groups], buffers.write(out));
+            }
             Op::Attention(ref op) => self.attend(op, batch),
             Op::Indexer(ref op) => self.index(op, batch),
             Op::Convolution(ref op) => {
@@ -194,12 +212,33 @@ impl Executor {
                     );
                 }
             }
-            Op::Route(Route { logits, ref router, out }) => {
-                let ([logits], [ids, weights]) = buffers.open([logits], [out.ids, out.weights]);
+            Op::Scan(ref op) => {
+                let (inputs, [out]) = buffers.open(op.inputs, [op.out]);
+                let mut out = Grid::new(out, op.out.width);
+                for (span, rows) in batch.span_rows() {
+                    let inputs = inputs.map(|all| all.slice(rows.clone()));
+                    let state = &mut state.recurrent[op.state][span.sequence];
+                    cores.scan(&op.scan, state, inputs, out.take_tokens(span.tokens));
+                }
+            }
+            Op::Compress(ref op) => {
+                let (inputs, [out]) = buffers.open([op.values, op.gates], [op.out]);
+                for (span, rows) in batch.span_rows() {
+                    let out = &mut out[rows.start * op.out.width..rows.end * op.out.width];
+                    let state = (&mut state.recurrent[op.state][span.sequence][..], span.position);
+                    cores.compress(op, state, inputs.map(|all| all.slice(rows.clone())), out);
+                }
+            }
+            Op::Route(Route { logits, counts, ref router, out }) => {
+                let inputs = [logits, counts.unwrap_or(logits)];
+                let (inputs, [ids, weights]) = buffers.open(inputs, [out.ids, out.weights]);
                 let ids = bytemuck::cast_slice_mut(ids).chunks_mut(out.ids.width);
-                let choices = ids.zip(weights.chunks_mut(out.ids.width));
-                for (logits, (ids, weights)) in logits.values.chunks(logits.width).zip(choices) {
-                    top_k.route((cores.kernels, &cores.weights), router, logits, ids, weights);
+                for (token, (ids, weights)) in
+                    ids.zip(weights.chunks_mut(out.ids.width)).enumerate()
+                {
+                    let [logits, own_counts] = inputs.map(|all| all.part(token, 0, all.width));
+                    let inputs = (logits, counts.map(|_| own_counts));
+                    top_k.route((cores.kernels, &cores.weights), router, inputs, ids, weights);
                 }
             }
             Op::Experts(Experts { x, routing, ref moe, shared, out }) => {
@@ -223,22 +262,33 @@ impl Executor {
             let (keys_and_values, _) = buffers.open_with_optional((keys, op.values), None);
             cores.append_kv(attention, positions, keys_and_values, caches);
         }
-        let (inputs, out) = buffers.open_with_optional((op.queries, op.blocks), op.out);
-        cores.attend(attention, positions, inputs, caches, tiles, out);
+        if let Some(Compressed { entries, ratio, cache }) = op.compressed {
+            cores.append_entries(
+                batch,
+                buffers.read(entries),
+                ratio,
+                &mut state.pooled_keys[cache],
+            );
+        }
+        let entries = op.compressed.map_or(&[][..], |it| &state.pooled_keys[it.cache]);
+        let ((queries, blocks), out) = buffers.open_with_optional((op.queries, op.blocks), op.out);
+        cores.attend(Sight { op, blocks, entries }, positions, queries, caches, tiles, out);
     }
 
     fn index(&mut self, op: &IndexerOp, batch: Batch<'_>) {
         let Self { cores, state, rope_tables, scratch, .. } = self;
         let Scratch { buffers, rotations, rankings, .. } = scratch;
         let (indexer, caches) = (&op.indexer, &mut state.pooled_keys[op.cache]);
-        let positions = |rope: Rope| Positions {
+        let positions = |rope: Option<Rope>| Positions {
             batch,
-            rotations: &rotations[rope_tables.locate(&rope, batch.tokens.len())],
+            rotations: &rotations
+                [rope.map_or(0..0, |it| rope_tables.locate(&it, batch.tokens.len()))],
         };
-        let ([queries, keys], [out]) = buffers.open([op.queries, op.key], [op.out]);
-        let (sums, out) = (&mut state.recurrent[op.state], bytemuck::cast_slice_mut(out));
+        let (sums, keys) = (&mut state.recurrent[op.state], buffers.read(op.key));
         cores.pool_keys(indexer, positions(indexer.key_rope()), keys, sums, caches);
-        cores.choose_blocks(indexer, positions(indexer.rope), queries, caches, rankings, out);
+        let (inputs, out) = buffers.open_with_optional((op.queries, op.weights), op.out);
+        let out = bytemuck::cast_slice_mut(out);
+        cores.choose_blocks(indexer, positions(indexer.rope), inputs, caches, rankings, out);
     }
 
     fn prefetch(&mut self, prefetch: &Prefetch, batch: Batch<'_>) -> Result<()> {

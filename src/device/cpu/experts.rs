@@ -150,14 +150,20 @@ impl Cores {
         let (mut gate_rows, mut up_rows) = (Grid::new(gates, width), Grid::new(ups, width));
         let products = wave.starting[first..][..count].iter().map(|&expert| {
             let tokens = groups.tokens_of(expert);
-            let parts = [(ExpertPart::Gate, &mut gate_rows), (ExpertPart::Up, &mut up_rows)];
-            let [gate, up] = parts.map(|(part, out)| {
+            let product = |part, out| {
                 let matrix = weights.expert(&moe.weights, expert, part);
                 let input = encoded.input(x, matrix.format().encoding()).pick(tokens);
-                let out = out.take_tokens(tokens.len());
                 Product::of_expert(weights, moe.weights.part(part), (matrix, expert), input, out)
-            });
-            Gated { gate, up, activation: moe.activation }
+            };
+            let gate = moe
+                .weights
+                .has_gate()
+                .then(|| product(ExpertPart::Gate, gate_rows.take_tokens(tokens.len())));
+            Gated {
+                gate,
+                up: product(ExpertPart::Up, up_rows.take_tokens(tokens.len())),
+                activation: moe.activation,
+            }
         });
         read_and_multiply(pool, *kernels, weights, total * width, products);
 

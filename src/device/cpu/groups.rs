@@ -4,11 +4,11 @@ use nibmul_kernels::sigmoid;
 
 use super::buffers::View;
 use super::cores::{self, Cores, run_tokens};
-use crate::program::Columns;
+use crate::program::{Columns, Rope};
 
 impl Cores {
     /// Calls `work` on each token of `out`, with its number.
-    fn for_each_token(
+    pub fn for_each_token(
         &mut self,
         out: &mut [f32],
         width: usize,
@@ -31,6 +31,24 @@ impl Cores {
             for (group, out) in out.chunks_mut(width / groups).enumerate() {
                 let columns = &x.part(token, group, x.width / groups)[from.start..][..from.len];
                 out[start..][..from.len].copy_from_slice(columns);
+            }
+        });
+    }
+
+    /// Turns the last dimensions of each of a token's `groups` by its table in `rotations`.
+    pub fn rotate(
+        &mut self,
+        rope: &Rope,
+        rotations: &[f32],
+        [width, groups]: [usize; 2],
+        values: &mut [f32],
+    ) {
+        let (kernels, tables) = (self.kernels, View { values: rotations, width: rope.table_len() });
+        self.for_each_token(values, width, |token, heads| {
+            let table =
+                nibmul_kernels::Rope::new(rope.pairing, tables.part(token, 0, tables.width));
+            for head in heads.chunks_mut(width / groups) {
+                kernels.rotate(table, &mut head[width / groups - rope.dimensions..]);
             }
         });
     }

@@ -8,6 +8,7 @@ use super::attention::Positions;
 use super::buffers::View;
 use super::cores::{self, Cores};
 use super::heads::HeadPreparer;
+use crate::device::Batch;
 use crate::program::{Indexer, Program};
 use crate::sys::{Arena, Buffer};
 
@@ -35,7 +36,13 @@ impl Ranking {
     }
 
     /// Writes the indices of the best of the `pooled` keys for its queries, in ascending order.
-    fn choose(&mut self, kernels: Kernels, indexer: &Indexer, pooled: &[f16], best: &mut [u32]) {
+    fn choose(
+        &mut self,
+        kernels: Kernels,
+        (indexer, weights): (&Indexer, Option<&[f32]>),
+        pooled: &[f16],
+        best: &mut [u32],
+    ) {
         let &Indexer { heads, head_size: size, .. } = indexer;
         let queries =
             Input::new(Encoding::F32, size, bytemuck::cast_slice(&self.queries[..heads * size]));
@@ -47,15 +54,25 @@ impl Ranking {
             let products = &mut self.products[..heads * len];
             kernels.matmul(keys, queries, Grid::new(products, len));
             for (index, rank) in ranks.iter_mut().enumerate() {
-                let products = products[index..].iter().step_by(len);
-                let score = products.filter(|&&product| product > 0.0).fold(0.0, |sum, x| sum + x);
-                // The bits of a float that is not negative sort as it does.
-                *rank = u64::from(!f32::to_bits(score)) << 32 | (run * RUN + index) as u64;
+                let products = products[index..].iter().step_by(len).enumerate();
+                let weigh = |(head, x)| x * weights.map_or(1.0, |weights| weights[head]);
+                let score =
+                    products.filter(|&(_, &x)| x > 0.0).map(weigh).fold(0.0, |sum, x: f32| sum + x);
+                *rank = u64::from(!sort_key(score)) << 32 | (run * RUN + index) as u64;
             }
         }
         ranks.select_nth_unstable(best.len());
         best.iter_mut().zip(&*ranks).for_each(|(block, &rank)| *block = rank as u32);
         best.sort_unstable();
+    }
+}
+
+/// An integer that sorts as `x` does. A NaN comes last, whatever sign this CPU gave it.
+fn sort_key(x: f32) -> u32 {
+    match x.to_bits() {
+        _ if x.is_nan() => 0,
+        bits if x.is_sign_negative() => !bits,
+        bits => bits | 1 << 31,
     }
 }
 
@@ -70,8 +87,8 @@ impl Cores {
         caches: &mut [Buffer<f16>],
     ) {
         let (kernels, size) = (self.kernels, indexer.head_size);
-        let norm = Some((self.weights.vector(indexer.norm.key), indexer.norm.epsilon));
-        let preparer = HeadPreparer { kernels, norm, rope: Some(indexer.key_rope()), rotations };
+        let norm = indexer.norm.map(|norm| (self.weights.vector(norm.key), norm.epsilon));
+        let preparer = HeadPreparer { kernels, norm, rope: indexer.key_rope(), rotations };
         let pooled = &mut [0.0; KvHead::MAX_SIZE][..size];
         for (span, tokens) in batch.span_rows() {
             let (sum, cache) = (&mut sums[span.sequence], &mut caches[span.sequence]);
@@ -88,20 +105,41 @@ impl Cores {
         }
     }
 
+    /// Caches the `entries` of the tokens that finish a block of `ratio` positions.
+    pub fn append_entries(
+        &self,
+        batch: Batch<'_>,
+        entries: View<'_>,
+        ratio: usize,
+        caches: &mut [Buffer<f16>],
+    ) {
+        for (span, tokens) in batch.span_rows() {
+            let cache = bytemuck::cast_slice_mut(&mut caches[span.sequence]);
+            for (token, end) in tokens.zip(span.position + 1..).filter(|(_, end)| end % ratio == 0)
+            {
+                self.kernels.append_latent(
+                    cache,
+                    end / ratio - 1,
+                    entries.part(token, 0, entries.width),
+                );
+            }
+        }
+    }
+
     /// Writes each token's blocks, as [`IndexerOp::out`](crate::program::IndexerOp::out) has them.
     pub fn choose_blocks(
         &mut self,
         indexer: &Indexer,
         Positions { batch, rotations }: Positions<'_>,
-        queries: View<'_>,
+        (queries, head_weights): (View<'_>, Option<View<'_>>),
         caches: &[Buffer<f16>],
         rankings: &mut [Ranking],
         out: &mut [u32],
     ) {
         let Self { kernels, weights, pool } = self;
         let &Indexer { heads, head_size: size, top_blocks, norm, rope } = indexer;
-        let norm = Some((weights.vector(norm.query), norm.epsilon));
-        let preparer = HeadPreparer { kernels: *kernels, norm, rope: Some(rope), rotations };
+        let norm = norm.map(|norm| (weights.vector(norm.query), norm.epsilon));
+        let preparer = HeadPreparer { kernels: *kernels, norm, rope, rotations };
         let sequences =
             batch.spans.iter().flat_map(|span| std::iter::repeat_n(span.sequence, span.tokens));
         let tokens =
@@ -120,7 +158,13 @@ impl Cores {
                         preparer.prepare(token, queries.part(token, head, size), query);
                     }
                     let pooled = &caches[sequence][..whole * size];
-                    ranking.choose(*kernels, indexer, pooled, &mut blocks[..top_blocks]);
+                    let head_weights = head_weights.map(|all| all.part(token, 0, heads));
+                    ranking.choose(
+                        *kernels,
+                        (indexer, head_weights),
+                        pooled,
+                        &mut blocks[..top_blocks],
+                    );
                     blocks[top_blocks] = own as u32;
                 }
             },

@@ -71,6 +71,7 @@ pub(super) struct Product<'a> {
     scale: f32,
     /// After that, one number is added for each row.
     bias: Option<&'a [f32]>,
+    limits: Option<[f32; 2]>,
     input: Input<'a>,
     out: Grid<'a>,
 }
@@ -85,7 +86,14 @@ impl<'a> Product<'a> {
         out: Grid<'a>,
     ) -> Self {
         let bias = dense.bias.map(|bias| &weights.vector(bias)[first_row..][..matrix.rows()]);
-        Self { matrix, scale: weights.scale(dense.scale, 0), bias, input, out }
+        Self {
+            matrix,
+            scale: weights.scale(dense.scale, 0),
+            bias,
+            limits: dense.limits,
+            input,
+            out,
+        }
     }
 
     /// The same, cut where the rows of one group of a stack end.
@@ -117,18 +125,30 @@ impl<'a> Product<'a> {
     ) -> Self {
         let rows = matrix.rows();
         let bias = experts.biases.map(|biases| &weights.vector(biases)[expert * rows..][..rows]);
-        Self { matrix, scale: weights.scale(experts.scales, expert), bias, input, out }
+        Self {
+            matrix,
+            scale: weights.scale(experts.scales, expert),
+            bias,
+            limits: experts.limits,
+            input,
+            out,
+        }
     }
 
     /// Fills the outputs, and returns them.
     fn evaluate(self, kernels: Kernels) -> Grid<'a> {
-        let Self { matrix, scale, bias, input, mut out } = self;
+        let Self { matrix, scale, bias, limits, input, mut out } = self;
         kernels.matmul(matrix, input, out.reborrow());
         if scale != 1.0 {
             (0..out.tokens()).for_each(|token| cores::scale(out.token(token), scale));
         }
         if let Some(bias) = bias {
             (0..out.tokens()).for_each(|token| kernels.add_scaled(out.token(token), 1.0, bias));
+        }
+        if let Some([lowest, highest]) = limits {
+            for token in 0..out.tokens() {
+                out.token(token).iter_mut().for_each(|value| *value = value.clamp(lowest, highest));
+            }
         }
         out
     }
@@ -161,6 +181,7 @@ impl Rows for Product<'_> {
             matrix,
             scale: self.scale,
             bias,
+            limits: self.limits,
             input: self.input,
             out: self.out.take_columns(rows),
         }
@@ -173,7 +194,8 @@ impl Rows for Product<'_> {
 
 /// `up *= activation(gate)`, while both products are still in the cache of the core that made them.
 pub(super) struct Gated<'a> {
-    pub gate: Product<'a>,
+    /// Without this, `up` becomes the square of its ReLU.
+    pub gate: Option<Product<'a>>,
     pub up: Product<'a>,
     pub activation: Activation,
 }
@@ -184,17 +206,25 @@ impl Rows for Gated<'_> {
     }
 
     fn depth(&self) -> usize {
-        2 * self.up.depth()
+        self.up.depth() + self.gate.as_ref().map_or(0, Product::depth)
     }
 
     fn take(&mut self, rows: usize) -> Self {
-        Self { gate: self.gate.take(rows), up: self.up.take(rows), activation: self.activation }
+        let gate = self.gate.as_mut().map(|gate| gate.take(rows));
+        Self { gate, up: self.up.take(rows), activation: self.activation }
     }
 
     fn compute(self, kernels: Kernels) {
-        let [mut gates, mut ups] = [self.gate, self.up].map(|product| product.evaluate(kernels));
+        let (mut gates, mut ups) =
+            (self.gate.map(|gate| gate.evaluate(kernels)), self.up.evaluate(kernels));
         for token in 0..ups.tokens() {
-            kernels.gate(self.activation, gates.token(token), ups.token(token));
+            let ups = ups.token(token);
+            match &mut gates {
+                Some(gates) => kernels.gate(self.activation, gates.token(token), ups),
+                None => {
+                    ups.iter_mut().for_each(|up| *up = if *up <= 0.0 { 0.0 } else { *up * *up })
+                }
+            }
         }
     }
 }
@@ -267,7 +297,7 @@ impl Cores {
             pool,
             *kernels,
             rows * x.tokens(),
-            std::iter::once(Gated { gate, up, activation }),
+            std::iter::once(Gated { gate: Some(gate), up, activation }),
         );
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffers;
+mod compress;
 mod cores;
 mod delta;
 mod executor;
@@ -11,8 +12,11 @@ mod heads;
 mod indexer;
 mod matmul;
 mod routing;
+mod scan;
+mod sight;
 mod state;
 mod steps;
+mod streams;
 
 use std::ops::Range;
 
@@ -85,7 +89,7 @@ impl<'a> CpuProgram<'a> {
             schedule,
             executor: Executor { cores, scratch, state, rope_tables, lookup },
             output_spans: Vec::with_capacity(params.sequences),
-            attends_from_outputs: program.attends_from_outputs(),
+            outputs_need_positions: program.outputs_need_positions(),
         })
     }
 }
@@ -94,12 +98,12 @@ pub struct Cpu {
     schedule: Schedule<Step>,
     executor: Executor,
     output_spans: Vec<Span>,
-    attends_from_outputs: bool,
+    outputs_need_positions: bool,
 }
 
 impl Device for Cpu {
     fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
-        let Self { schedule, executor, output_spans, attends_from_outputs } = self;
+        let Self { schedule, executor, output_spans, outputs_need_positions } = self;
         if executor.state.reach(batch.spans) {
             executor.cores.weights.reclaim(executor.state.untouched_bytes());
         }
@@ -112,7 +116,7 @@ impl Device for Cpu {
         output_spans.extend(batch.output_spans());
         // Only the lookups read a token's id, and they are done.
         let outputs = Batch { tokens: &[], spans: output_spans };
-        if *attends_from_outputs {
+        if *outputs_need_positions {
             executor.rope_tables.fill(outputs.positions(), &mut executor.scratch.rotations);
         }
         executor.run(&schedule.outputs_only, 0..batch.outputs(), outputs)

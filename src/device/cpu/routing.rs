@@ -3,6 +3,7 @@
 use nibmul_kernels::{Activation, Kernels, sigmoid};
 
 use super::buffers::{View, keep_outputs};
+use super::cores::softplus;
 use crate::device::Batch;
 use crate::program::{Balance, Gating, Moe, Op, Program, Router};
 use crate::sys::{Arena, Buffer};
@@ -27,33 +28,47 @@ impl TopK {
         &mut self,
         (kernels, vectors): (Kernels, &Weights),
         router: &Router,
-        logits: &[f32],
+        (logits, counts): (&[f32], Option<&[f32]>),
         chosen: &mut [u32],
         weights: &mut [f32],
     ) {
         self.logits.clear();
         self.logits.extend(logits.iter().map(|logit| logit * router.logit_scale));
-        let scores = match router.balance {
-            Some(balance) => self.balance(kernels, &balance, vectors.vector(balance.bias)),
-            None => &self.logits,
+        let scores = match (counts, router.balance) {
+            (Some(counts), _) => counts,
+            (None, Some(balance)) => {
+                self.balance(kernels, router.gating, &balance, vectors.vector(balance.bias))
+            }
+            (None, None) => &self.logits,
         };
         let is_damaged = scores.iter().any(|score| score.is_nan());
         select_largest(scores, chosen, weights);
         for (weight, &expert) in weights.iter_mut().zip(&*chosen) {
             *weight = self.logits[expert as usize];
         }
-        normalize(kernels, router.gating, weights);
+        let count = |rank: usize| counts.map_or(1.0, |counts| counts[chosen[rank] as usize]);
+        normalize(kernels, router.gating, count, weights);
         // A NaN loses every comparison, and would otherwise vanish here.
         let factor = if is_damaged { f32::NAN } else { router.weight_sum };
         weights.iter_mut().for_each(|weight| *weight *= factor);
     }
 
     /// The experts' scores, which are minus infinity in the groups that lost.
-    fn balance(&mut self, kernels: Kernels, balance: &Balance, bias: &[f32]) -> &[f32] {
+    fn balance(
+        &mut self,
+        kernels: Kernels,
+        gating: Gating,
+        balance: &Balance,
+        bias: &[f32],
+    ) -> &[f32] {
         let Self { logits, scores, group_scores } = self;
         scores.clear();
-        scores.resize(logits.len(), 1.0);
-        kernels.gate(Activation::Sigmoid, logits, scores);
+        if gating == Gating::SqrtSoftplus {
+            scores.extend(logits.iter().map(|&logit| softplus(logit).sqrt()));
+        } else {
+            scores.resize(logits.len(), 1.0);
+            kernels.gate(Activation::Sigmoid, logits, scores);
+        }
         kernels.add_scaled(scores, 1.0, bias);
         if balance.groups > 1 {
             let len = scores.len() / balance.groups;
@@ -92,17 +107,21 @@ fn select_largest(scores: &[f32], indices: &mut [u32], largest: &mut [f32]) {
     }
 }
 
-/// Turns the chosen experts' logits into weights that sum to 1.
-fn normalize(kernels: Kernels, gating: Gating, weights: &mut [f32]) {
-    match gating {
+/// Turns the chosen experts' logits into weights that sum to 1. Each rank may `count` several times,
+/// but not under a softmax.
+fn normalize(kernels: Kernels, gating: Gating, count: impl Fn(usize) -> f32, weights: &mut [f32]) {
+    let weigh = match gating {
         // A softmax over all, divided by the sum of the chosen, is a softmax over the chosen.
-        Gating::Softmax => kernels.softmax(weights),
-        Gating::Sigmoid => {
-            weights.iter_mut().for_each(|weight| *weight = sigmoid(*weight));
-            let sum = weights.iter().sum::<f32>().max(1.0 / 16_384.0);
-            weights.iter_mut().for_each(|weight| *weight /= sum);
-        }
-    }
+        Gating::Softmax => return kernels.softmax(weights),
+        Gating::Sigmoid => sigmoid,
+        Gating::SqrtSoftplus => |logit| softplus(logit).sqrt(),
+    };
+    weights
+        .iter_mut()
+        .enumerate()
+        .for_each(|(rank, weight)| *weight = count(rank) * weigh(*weight));
+    let sum = weights.iter().sum::<f32>().max(1.0 / 16_384.0);
+    weights.iter_mut().for_each(|weight| *weight /= sum);
 }
 
 /// The choices of the layer whose experts were last requested, sorted so that each expert can run
@@ -194,7 +213,7 @@ impl Groups {
         let (ids, id_weights) = (&mut self.forecast.0[..ranks], &mut self.forecast.1[..ranks]);
         self.distinct.clear();
         for logits in logits.values.chunks(logits.width) {
-            top_k.route((kernels, weights), router, logits, ids, id_weights);
+            top_k.route((kernels, weights), router, (logits, None), ids, id_weights);
             for &expert in &*ids {
                 if !self.distinct.contains(&(expert as usize)) {
                     self.distinct.push(expert as usize);
@@ -213,7 +232,7 @@ mod tests {
     fn ties_go_to_the_lower_expert() {
         let (mut chosen, mut weights) = ([0; 3], [0.0; 3]);
         select_largest(&[1.0, 5.0, 2.0, 5.0, 2.0, 0.0], &mut chosen, &mut weights);
-        normalize(Kernels::best(), Gating::Softmax, &mut weights);
+        normalize(Kernels::best(), Gating::Softmax, |_| 1.0, &mut weights);
         assert_eq!(chosen, [1, 3, 2]);
         assert!(
             (weights[2] - 1.0 / (1.0 + 2.0 * 3f32.exp())).abs() < 1e-7 && weights[0] == weights[1]

@@ -3,16 +3,16 @@
 use half::f16;
 use nibmul_kernels::KvHead;
 
-use super::attention::head_len;
+use super::sight::head_len;
 use crate::device::{ContextParams, Span};
-use crate::program::{Attention, Indexer, Op, Program};
+use crate::program::{Attention, Op, Program};
 use crate::sys::{self, Arena, Buffer};
 
 pub(super) struct State {
     /// For each attention layer, the f16 keys and values of each sequence, one KV head after
     /// another. A layer whose cache is a ring then has those of each snapshot.
     pub kv_caches: Vec<Vec<Buffer<u16>>>,
-    /// For each indexer, the pooled keys of each sequence.
+    /// For each indexer or compressed attention, the pooled keys of each sequence.
     pub pooled_keys: Vec<Vec<Buffer<f16>>>,
     /// For each recurrent operation, the state of each sequence and then of each snapshot. A delta
     /// net's is its convolution's last inputs, followed by each head's matrix.
@@ -21,15 +21,6 @@ pub(super) struct State {
     layers: Vec<Attention>,
     /// The most positions that each sequence has ever held.
     reached: Vec<usize>,
-}
-
-fn state_len(op: &Op) -> usize {
-    match op {
-        Op::DeltaNet(op) => op.net.conv_state_len() + op.out.width * op.net.head_size,
-        Op::Convolution(op) => op.state_len(),
-        Op::Indexer(op) => op.key.width,
-        _ => unreachable!("no other operation is recurrent"),
-    }
 }
 
 fn take_each<T: bytemuck::Pod>(arena: &mut Arena, count: usize, len: usize) -> Vec<Buffer<T>> {
@@ -44,15 +35,13 @@ impl State {
             take_each(arena, params.kv_caches(layer), len)
         };
         let kv_caches = program.kv_caches().map(kv_caches).collect();
-        let pooled_keys = |indexer: &Indexer| {
-            take_each(arena, sequences, context / Indexer::BLOCK * indexer.head_size)
-        };
-        let pooled_keys = program.indexers().map(pooled_keys).collect();
-        let states = |op| take_each(arena, sequences + snapshots, state_len(op));
+        let pooled_keys = |(ratio, size)| take_each(arena, sequences, context / ratio * size);
+        let pooled_keys = program.pooled_caches().map(pooled_keys).collect();
+        let states = |len| take_each(arena, sequences + snapshots, len);
         Self {
             kv_caches,
             pooled_keys,
-            recurrent: program.recurrent_ops().map(states).collect(),
+            recurrent: program.ops().iter().filter_map(Op::state_len).map(states).collect(),
             layers: program.kv_caches().copied().collect(),
             reached: vec![0; sequences],
         }

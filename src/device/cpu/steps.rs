@@ -63,6 +63,7 @@ impl crate::program::Step for Step {
                 Op::Scale { x, out, .. }
                 | Op::ScaleBy { x, out, .. }
                 | Op::SoftCap { x, out, .. }
+                | Op::Rotate { x, out, .. }
                 | Op::Convolution(Convolution { x, out, .. }) => {
                     access(vec![], vec![], Some((x, out)))
                 }
@@ -170,7 +171,8 @@ impl<'a> Lowering<'a> {
     fn prefetch(&mut self, experts: &Experts, at: usize, outputs_only: bool) -> Option<Prefetch> {
         let program = self.program;
         let source = |value| program.ops()[program.writer(value)];
-        let Op::Route(Route { logits, router, .. }) = source(experts.routing.ids) else {
+        let Op::Route(Route { logits, router, counts: None, .. }) = source(experts.routing.ids)
+        else {
             return None;
         };
         let Op::Linear(linear @ Linear { x, matrix, .. }) = source(logits) else { return None };

@@ -92,7 +92,7 @@ impl Executor {
 
     pub(super) fn matrix(&self, dense: &Dense) -> Matrix {
         let matrix = layout::matrix_in(self.resident.dense[dense.id], &dense.extent);
-        self.with_affine(matrix, [dense.scale, dense.bias])
+        self.with_affine(matrix, [dense.scale, dense.bias]).clamped(dense.limits)
     }
 
     fn with_affine(&self, matrix: Matrix, scales_and_biases: [Option<Vector>; 2]) -> Matrix {
@@ -104,6 +104,7 @@ impl Executor {
         let effect = match &target.effect {
             Effect::Store(scale) => Effect::Store(*scale),
             Effect::Add(scale) => Effect::Add(*scale),
+            Effect::SquaredRelu => Effect::SquaredRelu,
             Effect::Gate(gate, activation) => Effect::Gate(self.matrix(gate), *activation),
         };
         cuda::Product { matrix: self.matrix(matrix), effect, out: self.work.region(target.out) }
@@ -114,10 +115,15 @@ impl Executor {
         cuda::Routing { tokens: self.work.rows.len(), experts, used: ids.width, chosen, weights }
     }
 
-    pub(super) fn route(&self, Route { logits, router, out }: Route) -> cuda::Route {
+    pub(super) fn route(&self, Route { logits, counts, router, out }: Route) -> cuda::Route {
         cuda::Route {
             logits: self.work.region(logits),
-            sigmoid: router.gating == Gating::Sigmoid,
+            gating: match router.gating {
+                Gating::Softmax => cuda::Gating::Softmax,
+                Gating::Sigmoid => cuda::Gating::Sigmoid,
+                Gating::SqrtSoftplus => cuda::Gating::SqrtSoftplus,
+            },
+            counts: counts.map(|counts| self.work.region(counts)),
             logit_scale: router.logit_scale,
             balance: router.balance.map(|balance| cuda::Balance {
                 bias: self.resident.vector(balance.bias),
@@ -142,11 +148,17 @@ impl Executor {
         let slots = cuda::ExpertSlots { slot_bytes: layer.slot_bytes(), slot_of };
         let (matrices, parts) =
             (layer.matrices(0), [moe.weights.gate, moe.weights.up, moe.weights.down]);
-        let [gate, up, down] = [0, 1, 2]
-            .map(|at| self.with_affine(matrices[at], [parts[at].scales, parts[at].biases]));
+        let [gate, up, down] = [0, 1, 2].map(|at| {
+            self.with_affine(matrices[at], [parts[at].scales, parts[at].biases])
+                .clamped(parts[at].limits)
+        });
         let [hidden, out] = temporaries.map(|value| work.region(value));
         let launch = |gpu: &mut Gpu| {
-            let effect = Effect::Gate(gate, moe.activation);
+            let effect = if moe.weights.has_gate() {
+                Effect::Gate(gate, moe.activation)
+            } else {
+                Effect::SquaredRelu
+            };
             let first = cuda::Product { matrix: up, effect, out: hidden };
             gpu.multiply_experts(&work.scratch, &source, first, (&slots, &routing));
             let (rows, columns) = (routing.choices(), moe.weights.down.first.columns);

@@ -12,10 +12,10 @@ use super::upload::whole_pages;
 use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
-use crate::program::{Embed, Program, Rope, RopeTables, Value};
+use crate::program::{Embed, Lookup, Program, Rope, RopeTables};
 use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::disk::{self, Disk};
-use crate::weights::{Catalog, Extent, Resident};
+use crate::weights::{Catalog, Resident, VectorSource};
 
 const SPAN_WORDS: usize = size_of::<Span>() / 4;
 
@@ -26,8 +26,8 @@ pub struct Feed {
     kept_table: Option<Resident>,
     rope_tables: RopeTables,
     buffers: HostBuffers,
-    lookup: Option<(TableLookup, Value)>,
-    /// The last batch's header. If a layer attends from the outputs alone, they have a second one.
+    lookup: Option<(TableLookup, Vec<Lookup>)>,
+    /// The last batch's header. If the outputs need their positions, they have a second one.
     headers: Vec<Header>,
     /// The header of the rows that the steps are now running on.
     current: usize,
@@ -73,7 +73,7 @@ impl Header {
 }
 
 fn header_count(program: &Program) -> usize {
-    if program.attends_from_outputs() { 2 } else { 1 }
+    if program.outputs_need_positions() { 2 } else { 1 }
 }
 
 struct HostBuffers {
@@ -91,16 +91,14 @@ impl HostBuffers {
         params: &ContextParams,
     ) -> Self {
         let (table, pinnable) = (program.embed().table, |words: usize| whole_pages(4 * words) / 4);
-        let row_bytes =
-            catalog.vectors.iter().map(Extent::bytes).fold(table.row_bytes(), usize::max);
-        let looked_up = program.lookup().map_or(0, |lookup| params.batch * lookup.out.width);
+        let looked_up = program.lookups().map(|op| params.batch * op.out.width).max().unwrap_or(0);
         let outgoing =
             looked_up.max(Feed::header_words(program, params) + params.batch * table.columns);
         let incoming = program.hidden.width.max(params.logit_rows * program.logits.width);
         Self {
             outgoing: arena.take(pinnable(outgoing)),
             incoming: arena.take(pinnable(incoming)),
-            row: arena.take(disk::buffer_bytes(row_bytes)),
+            row: arena.take(disk::buffer_bytes(catalog.largest_single_read())),
         }
     }
 }
@@ -144,7 +142,7 @@ impl Feed {
             rope_tables: RopeTables::default(),
             buffers,
             lookup: TableLookup::new(disks, program, params)?
-                .zip(program.lookup().map(|op| op.out)),
+                .map(|reader| (reader, program.lookups().copied().collect())),
             headers: (0..header_count(program)).map(header).collect(),
             current: 0,
         };
@@ -154,10 +152,9 @@ impl Feed {
         Ok(feed)
     }
 
-    pub fn read_vector(&mut self, extent: &Extent) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; extent.rows * extent.columns];
-        self.disks[extent.shard].read_values(&mut self.buffers.row, extent, &mut values)?;
-        Ok(values)
+    pub fn read_vector(&mut self, vector: &VectorSource) -> Result<Vec<f32>> {
+        let buffer = &mut self.buffers.row;
+        vector.load(|extent, values| self.disks[extent.shard].read_values(buffer, extent, values))
     }
 
     /// Sends a batch's headers and embeddings in one copy. Where the headers land depends only on
@@ -165,10 +162,12 @@ impl Feed {
     pub fn send(&mut self, gpu: &mut Gpu, work: &Workspace, batch: Batch<'_>) -> Result<()> {
         let (HostBuffers { outgoing, row: buffer, .. }, Embed { table, scale, .. }) =
             (&mut self.buffers, self.embed);
-        if let Some((lookup, out)) = &mut self.lookup {
-            let rows = &mut outgoing[..batch.tokens.len() * out.width];
-            lookup.run(batch, rows)?;
-            gpu.upload(work.region(*out), bytemuck::cast_slice(rows))?;
+        if let Some((reader, lookups)) = &mut self.lookup {
+            for op in lookups {
+                let rows = &mut outgoing[..batch.tokens.len() * op.out.width];
+                reader.run(op, batch, rows)?;
+                gpu.upload(work.region(op.out), bytemuck::cast_slice(rows))?;
+            }
         }
 
         self.current = 0;
@@ -212,7 +211,8 @@ impl Feed {
     }
 
     /// Where the last batch's tables for one kind of RoPE are.
-    pub fn rotations(&self, rope: &Rope) -> Region {
+    pub fn rotations(&self, rope: Option<Rope>) -> Region {
+        let Some(rope) = &rope else { return Region::default() };
         let header = &self.headers[self.current];
         header.rotations_on_gpu.rows(self.rope_tables.locate(rope, header.tokens), 1)
     }

@@ -8,13 +8,16 @@ use nibmul_cuda::{
 };
 
 use crate::device::ContextParams;
-use crate::program::{Attention, DeltaNet, Indexer, Layout, Linear, Op, Program, Value};
-use crate::weights::{Catalog, ExpertWeights, Extent, SizeClass, Vector};
+use crate::program::{
+    Attention, AttentionOp, DeltaNet, Indexer, Layout, Linear, Op, Program, Value,
+};
+use crate::weights::{Catalog, ExpertWeights, Extent, SizeClass, Vector, VectorSource};
 
-pub fn kv_shape(layer: &Attention, params: &ContextParams) -> KvShape {
-    let positions = layer.cached_positions(params.context, params.batch);
-    let &Attention { heads: query_heads, kv_heads, head_size: size, latent, .. } = layer;
-    KvShape { query_heads, kv_heads, size, latent, positions }
+pub fn kv_shape(op: &AttentionOp, params: &ContextParams) -> KvShape {
+    let positions = op.attention.cached_positions(params.context, params.batch);
+    let entries = op.compressed.map_or(0, |compressed| params.context / compressed.ratio);
+    let Attention { heads: query_heads, kv_heads, head_size: size, latent, .. } = op.attention;
+    KvShape { query_heads, kv_heads, size, latent, positions, entries }
 }
 
 pub fn index_shape(indexer: &Indexer, context: usize) -> IndexShape {
@@ -42,7 +45,7 @@ pub struct Resident {
 
 impl Resident {
     pub fn new(arena: &mut GpuArena, catalog: &Catalog) -> Self {
-        let lens = catalog.vectors.iter().map(|vector| vector.rows * vector.columns);
+        let lens = catalog.vectors.iter().map(VectorSource::floats);
         Self {
             dense: catalog.dense.iter().map(|extent| arena.take(matrix_bytes(extent))).collect(),
             vectors: lens.map(|len| arena.take_words(len)).collect(),
@@ -110,7 +113,7 @@ pub struct State {
     rings: Vec<(Region, usize)>,
     /// The same for every KV cache and every cache of pooled keys.
     caches: Vec<(Region, usize)>,
-    /// For each indexer, the pooled keys of each sequence in turn.
+    /// For each indexer or compressed attention, the pooled keys of each sequence in turn.
     pub pooled_keys: Vec<Region>,
     /// Each sequence's or snapshot's state in turn, with all its recurrent operations together.
     pub recurrent: Region,
@@ -122,26 +125,27 @@ pub struct State {
 impl State {
     pub fn new(arena: &mut GpuArena, program: &Program, params: &ContextParams) -> Self {
         let (mut kv_caches, mut rings, mut all_caches) = (Vec::new(), Vec::new(), Vec::new());
-        for layer in program.kv_caches() {
-            let (bytes, count) = (kv_shape(layer, params).cache_bytes(), params.kv_caches(layer));
+        for op in program.attention_ops().filter(|op| op.keys.is_some()) {
+            let (bytes, count) =
+                (kv_shape(op, params).cache_bytes(), params.kv_caches(&op.attention));
             let caches = arena.take(bytes.saturating_mul(count));
             kv_caches.push(caches);
             all_caches.push((caches, bytes));
             rings.extend((count > params.sequences).then_some((caches, bytes)));
         }
-        let pooled_bytes = |it| params.sequences * index_shape(it, params.context).cache_bytes();
-        let pooled_keys: Vec<_> =
-            program.indexers().map(|it| arena.take(pooled_bytes(it))).collect();
-        let one_bytes = program.indexers().map(|it| index_shape(it, params.context).cache_bytes());
-        all_caches.extend(pooled_keys.iter().copied().zip(one_bytes));
+        let mut pooled_keys = Vec::new();
+        for (ratio, size) in program.pooled_caches() {
+            let bytes = 2 * (params.context / ratio) * size;
+            let caches = arena.take(bytes.saturating_mul(params.sequences));
+            pooled_keys.push(caches);
+            all_caches.push((caches, bytes));
+        }
         let (mut starts, mut words) = (Vec::new(), 0);
         for op in program.recurrent_ops() {
             starts.push(words);
             words += match op {
                 Op::DeltaNet(op) => delta_shape(&op.net).state_words(),
-                Op::Convolution(op) => op.state_len(),
-                Op::Indexer(op) => op.key.width,
-                _ => unreachable!("no other operation is recurrent"),
+                op => op.state_len().unwrap_or(0),
             };
         }
         let recurrent = arena.take_words((params.sequences + params.snapshots) * words);
@@ -229,7 +233,7 @@ impl Workspace {
                 .fold(program.largest_moe(|moe| moe.weights.count), usize::max),
             experts_used: program.largest_moe(|moe| moe.used),
             expert_hidden: program.largest_moe(|moe| moe.weights.down.first.columns),
-            attention: &Vec::from_iter(program.kv_caches().map(|layer| kv_shape(layer, params))),
+            attention: &Vec::from_iter(program.attention_ops().map(|op| kv_shape(op, params))),
             ranked_blocks: program.indexers().next().map_or(0, |_| params.context / Indexer::BLOCK),
         };
         Self {

@@ -7,8 +7,8 @@ use super::executor::Executor;
 use super::layout;
 use super::steps::Source;
 use crate::program::{
-    AttentionOp, Columns, Concat, Convolution, DeltaNetOp, IndexerOp, Inject, Linear, Op, QkNorm,
-    Rope,
+    AttentionOp, Columns, Compress, Concat, Convolution, DeltaNetOp, IndexerOp, Inject, Linear, Op,
+    QkNorm, Remix, Rope, STREAMS, ScanOp, ScanRule, Sinkhorn, StreamWeights,
 };
 
 impl Executor {
@@ -20,6 +20,10 @@ impl Executor {
             Op::RmsNorm { x, norm, groups, out } => {
                 let source = self.source(Source { x, norm: Some(norm) });
                 self.gpu.grouped_rms_norm(&source, groups, region(out));
+            }
+            Op::LayerNorm { x, norm, biases, out } => {
+                let source = self.source(Source { x, norm: Some(norm) });
+                self.gpu.layer_norm(&source, self.resident.vector(biases), region(out));
             }
             Op::Linear(ref stack) => self.multiply_stack(stack),
             Op::ScaleBy { x, factor, out } => {
@@ -47,14 +51,47 @@ impl Executor {
                 let shape = [rows, out.width, x.width / out.width];
                 self.gpu.similarity(shape, [x, y].map(region), region(out));
             }
+            Op::StreamWeights(StreamWeights { logits, sinkhorn, out }) => {
+                let Sinkhorn { scales, biases, iterations, epsilon } = sinkhorn;
+                let [scales, biases] = [scales, biases].map(|it| self.resident.vector(it));
+                let sinkhorn = &cuda::Sinkhorn { scales, biases, iterations, epsilon };
+                self.gpu.stream_weights([rows, out.width], sinkhorn, region(logits), region(out));
+            }
+            Op::Remix(Remix { streams, weights, block, out }) => {
+                let (shape, weights) =
+                    ([rows, streams.width / STREAMS], (region(weights), weights.width));
+                self.gpu.remix(shape, region(streams), weights, block.map(region), region(out));
+            }
+            Op::Rotate { x, rope, groups, out } => {
+                let rope = (&self.heads(None, Some(rope)), self.feed.rotations(Some(rope)));
+                self.gpu.rotate([rows, groups, x.width / groups], rope, region(x), region(out));
+            }
+            Op::Scan(ref op) => self.scan(op),
+            Op::Compress(Compress { values, gates, compressor, state, out }) => {
+                let layer = cuda::Compressor {
+                    size: out.width,
+                    ratio: compressor.ratio,
+                    series: compressor.series,
+                    biases: self.resident.vector(compressor.biases),
+                    states: self.state.starting_at_layer(state),
+                    stride: self.state.words,
+                };
+                self.gpu.compress(
+                    &layer,
+                    self.feed.spans(),
+                    [values, gates].map(region),
+                    region(out),
+                );
+            }
             Op::Attention(ref op) => self.attend(op),
             Op::Indexer(ref op) => self.index(op),
             Op::DeltaNet(ref op) => self.delta_net(op),
-            Op::Convolution(Convolution { x, taps, dilation, state, out }) => {
+            Op::Convolution(Convolution { x, taps, biases, dilation, state, out }) => {
                 let layer = cuda::Convolution {
                     channels: x.width,
                     dilation,
                     taps: self.resident.vector(taps),
+                    biases: biases.map(|biases| self.resident.vector(biases)),
                     states: self.state.starting_at_layer(state),
                     stride: self.state.words,
                 };
@@ -112,7 +149,7 @@ impl Executor {
     fn attend(&mut self, op: &AttentionOp) {
         let (attention, region) = (&op.attention, |value| self.work.region(value));
         let layer = cuda::Attention {
-            shape: layout::kv_shape(attention, &self.params),
+            shape: layout::kv_shape(op, &self.params),
             cache: self.state.kv_caches[op.cache],
             scale: attention.scale,
             window: attention.window,
@@ -127,23 +164,53 @@ impl Executor {
             keys: op.keys.map(region),
             values: op.values.map(region),
             blocks: op.blocks.map(|blocks| (region(blocks), blocks.width - 1)),
-            rotations: attention.rope.map_or(Region::default(), |rope| self.feed.rotations(&rope)),
+            rotations: self.feed.rotations(attention.rope),
+            compressed: op.compressed.map(|it| cuda::Compressed {
+                entries: region(it.entries),
+                ratio: it.ratio,
+                cache: self.state.pooled_keys[it.cache],
+            }),
         };
         self.gpu.attend(&self.work.scratch, &layer, self.feed.spans(), &inputs, region(op.out));
     }
 
-    fn index(&mut self, &IndexerOp { queries, key, ref indexer, cache, state, out }: &IndexerOp) {
+    fn index(&mut self, op: &IndexerOp) {
+        let &IndexerOp { queries, key, weights, ref indexer, cache, state, out } = op;
         let layer = cuda::Indexer {
             shape: layout::index_shape(indexer, self.params.context),
-            heads: self.heads(Some(indexer.norm), Some(indexer.rope)),
+            heads: self.heads(indexer.norm, indexer.rope),
             cache: self.state.pooled_keys[cache],
             sums: self.state.starting_at_layer(state),
             stride: self.state.words,
         };
         let inputs = [(queries, indexer.rope), (key, indexer.key_rope())]
-            .map(|(value, rope)| (self.work.region(value), self.feed.rotations(&rope)));
+            .map(|(value, rope)| (self.work.region(value), self.feed.rotations(rope)));
         let (scratch, out) = (&self.work.scratch, self.work.region(out));
-        self.gpu.choose_blocks(scratch, &layer, self.feed.spans(), inputs, out);
+        let weights = weights.map(|weights| self.work.region(weights));
+        self.gpu.choose_blocks(scratch, &layer, self.feed.spans(), inputs, weights, out);
+    }
+
+    fn scan(&mut self, &ScanOp { inputs, ref scan, state, out }: &ScanOp) {
+        let layer = cuda::Scan {
+            heads: scan.heads,
+            key_heads: scan.key_heads,
+            key_size: scan.key_size,
+            value_size: scan.value_size,
+            rule: match scan.rule {
+                ScanRule::Mamba { skips } => {
+                    cuda::ScanRule::Mamba { skips: self.resident.vector(skips) }
+                }
+                ScanRule::Kda { lower_bound, epsilon } => {
+                    cuda::ScanRule::Kda { lower_bound, epsilon }
+                }
+            },
+            decay_rates: self.resident.vector(scan.decay_rates),
+            decay_biases: self.resident.vector(scan.decay_biases),
+            states: self.state.starting_at_layer(state),
+            stride: self.state.words,
+        };
+        let inputs = inputs.map(|value| self.work.region(value));
+        self.gpu.scan(&layer, self.feed.spans(), inputs, self.work.region(out));
     }
 
     fn delta_net(&mut self, &DeltaNetOp { inputs, ref net, state, out }: &DeltaNetOp) {

@@ -110,8 +110,8 @@ impl<'a> CudaProgram<'a> {
             catalog.shards.iter().map(|path| Disk::open(path)).collect::<Result<_>>()?;
         catalog.forget_header(&disks[0]);
         let mut feed = Feed::new(&mut gpu, &disks, program, catalog, params, keep_table)?;
-        for (extent, &region) in catalog.vectors.iter().zip(&resident.vectors) {
-            gpu.upload(region, bytemuck::cast_slice(&feed.read_vector(extent)?))?;
+        for (vector, &region) in catalog.vectors.iter().zip(&resident.vectors) {
+            gpu.upload(region, bytemuck::cast_slice(&feed.read_vector(vector)?))?;
         }
         let mut uploader = Uploader::new(&mut gpu, &disks, catalog, work.staging)?;
         for (extent, &region) in catalog.dense.iter().zip(&resident.dense) {
@@ -190,10 +190,28 @@ fn check_support(program: &Program, catalog: &Catalog) -> Result<()> {
                 }
             }
             Op::Attention(op)
-                if op.blocks.is_some() && op.attention.head_size > KvShape::MOST_SPARSE_SIZE =>
+                if op.blocks.is_some()
+                    && op.attention.latent.is_none()
+                    && op.attention.head_size > KvShape::MOST_SPARSE_SIZE =>
             {
                 let size = op.attention.head_size;
                 fail!(Unsupported, "the GPU's kernels have no sparse attention for heads of {size}")
+            }
+            Op::Attention(op)
+                if op.compressed.is_some() && !op.attention.head_size.is_multiple_of(32) =>
+            {
+                let size = op.attention.head_size;
+                fail!(
+                    Unsupported,
+                    "the GPU's kernels have no compressed attention for heads of {size}"
+                )
+            }
+            Op::Scan(op) if !nibmul_cuda::Scan::KEY_SIZES.contains(&op.scan.key_size) => {
+                fail!(
+                    Unsupported,
+                    "the GPU's kernels have no recurrent state of size {}",
+                    op.scan.key_size
+                )
             }
             Op::Indexer(op) if !layout::index_shape(&op.indexer, 0).is_supported() => {
                 fail!(Unsupported, "the GPU's kernels have no indexer {} wide", op.queries.width)

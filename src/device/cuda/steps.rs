@@ -73,7 +73,8 @@ impl crate::program::Step for Step {
             Self::Plain(op) => of(op.inputs(), op.outputs()),
             Self::Multiply { source, ref products, route } => {
                 let routing = route.map_or(vec![], |route| Op::Route(route).outputs());
-                let mut access = of(vec![source.x], routing);
+                let counts = route.and_then(|route| route.counts);
+                let mut access = of([source.x].into_iter().chain(counts).collect(), routing);
                 products.iter().for_each(|product| product.target.note(&mut access));
                 access
             }

@@ -69,7 +69,7 @@ impl Uploader {
 
     /// Starts to read. Nothing on the GPU changes before [`Self::finish`].
     pub fn request(&mut self, extent: Extent, target: Matrix) {
-        self.waiting.push_back((extent, target));
+        self.waiting.extend((extent.rows > 0).then_some((extent, target)));
         self.start_reads();
     }
 

@@ -11,17 +11,18 @@ use tempfile::NamedTempFile;
 
 use crate::gguf::TensorInfo;
 use crate::program::{
-    Attention, Balance, DeltaNet, Gating, Indexer, NgramHash, Norm, Program, ProgramBuilder,
-    QkNorm, Rope, Router, Routing, Temperature, Value,
+    Attention, Balance, Compressor, DeltaNet, Gating, Indexer, NgramHash, Norm, Program,
+    ProgramBuilder, QkNorm, Rope, Router, Routing, Scan, ScanRule, Sinkhorn, StreamWeights,
+    Temperature, Value,
 };
-use crate::weights::{Catalog, Vector};
+use crate::weights::{Catalog, Dense, Vector};
 
 pub const VOCABULARY: usize = 40;
 /// The width of most values, so that nearly any can take the place of any other.
 const WIDTH: usize = 32;
 const EXPERTS: usize = 6;
 /// The kinds of block that work on each token alone, and all kinds.
-const KINDS: (u8, u8) = (17, 22);
+const KINDS: (u8, u8) = (19, 28);
 
 pub struct RandomModel {
     pub program: Program,
@@ -124,7 +125,8 @@ impl Generator {
             self.tensor("linear.bias", &[width], Format::F32, 0.5);
         }
         let [matrix] = self.catalog.find("linear", x.width, [width]).unwrap();
-        let out = self.ops.linear(x, self.catalog.add_dense(matrix));
+        let limits = (self.rng.u8(..4) == 0).then_some([-0.5, 0.7]);
+        let out = self.ops.linear(x, Dense { limits, ..self.catalog.add_dense(matrix) });
         self.offer(out)
     }
 
@@ -194,12 +196,24 @@ impl Generator {
             }
             14 => self.streams(x),
             15 | 16 => self.stack(x),
-            17 | 18 => self.attention(x),
-            19 => self.latent_attention(x),
-            20 => {
-                let taps = self.vector(&[4, WIDTH]);
-                self.ops.convolution(x, taps, self.rng.usize(1..4))
+            17 => self.remix(x),
+            18 => {
+                let (norm, biases) = (self.norm(), self.vector(&[WIDTH]));
+                self.ops.layer_norm(x, norm, biases)
             }
+            19 | 20 => self.attention(x),
+            21 | 22 => self.latent_attention(x),
+            23 => {
+                let (taps, biases) = (self.vector(&[4, WIDTH]), self.vector(&[WIDTH]));
+                self.ops.convolution(
+                    x,
+                    (taps, self.rng.bool().then_some(biases)),
+                    self.rng.usize(1..4),
+                )
+            }
+            24 => self.scan(x),
+            25 => self.compress(x, 3),
+            26 => self.ops.rotate(x, Rope::unscaled(Pairing::Adjacent, 8, 100.0), 2),
             _ => self.delta_net(x),
         })
     }
@@ -243,12 +257,13 @@ impl Generator {
 
     fn route(&mut self, x: Value) -> Routing {
         let logits = self.linear(x, EXPERTS);
-        let gating = if self.rng.bool() { Gating::Softmax } else { Gating::Sigmoid };
+        let gating =
+            self.rng.choice([Gating::Softmax, Gating::Sigmoid, Gating::SqrtSoftplus]).unwrap();
         let (bias, groups) = (self.vector(&[EXPERTS]), self.rng.choice([1, 3]).unwrap());
         let balance = Some(Balance { bias, groups, groups_used: groups.min(2) });
-        let balance = balance.filter(|_| gating == Gating::Sigmoid && self.rng.bool());
+        let balance = balance.filter(|_| gating != Gating::Softmax && self.rng.bool());
         let router = Router { gating, logit_scale: 0.8, balance, weight_sum: 1.25 };
-        self.ops.route(logits, self.rng.usize(1..4), router)
+        self.ops.route(logits, None, self.rng.usize(1..4), router)
     }
 
     fn experts(&mut self, x: Value) -> Value {
@@ -267,8 +282,9 @@ impl Generator {
             self.tensor("up.bias", &[hidden, EXPERTS], Format::F32, 0.5);
             self.tensor("down.scale", &[EXPERTS], Format::F32, 1.0);
         }
-        let weights =
-            self.catalog.expert_weights(|part| part.into(), WIDTH, hidden, EXPERTS).unwrap();
+        let (shape, gated) = ([WIDTH, hidden, EXPERTS], self.rng.u8(..4) > 0);
+        let mut weights = self.catalog.expert_weights(|part| part.into(), shape, gated).unwrap();
+        weights.up.limits = (!gated || self.rng.bool()).then_some([-0.5, 0.7]);
         let activation = self.activation();
         self.ops.experts(x, routing, (weights, activation), shared)
     }
@@ -297,7 +313,12 @@ impl Generator {
         });
         let blocks = (attention.window.is_none() && self.rng.bool()).then(|| {
             let key = self.linear(x, head_size);
-            self.ops.indexer(x, key, Indexer { heads: 2, head_size, top_blocks: 1, norm, rope })
+            let (norm, rope) = (Some(norm), Some(rope));
+            self.ops.indexer(
+                [x, key],
+                None,
+                Indexer { heads: 2, head_size, top_blocks: 1, norm, rope },
+            )
         });
         self.ops.attention(qkv, attention, blocks)
     }
@@ -307,7 +328,53 @@ impl Generator {
         let rope = Some(Rope::unscaled(Pairing::Adjacent, WIDTH / 2, 100.0));
         let attention =
             Attention { latent: Some(WIDTH / 2), rope, ..Attention::plain(2, 1, WIDTH, 0.3) };
-        self.ops.latent_attention(queries, keys, attention)
+        let compressed =
+            self.rng.bool().then(|| (self.compress(x, Indexer::BLOCK), Indexer::BLOCK));
+        let blocks = self.rng.bool().then(|| {
+            let indexer =
+                Indexer { heads: 2, head_size: WIDTH, top_blocks: 1, norm: None, rope: None };
+            let weights = self.linear(x, 2);
+            self.ops.indexer([queries, keys], Some(weights), indexer)
+        });
+        let attention = Attention { window: compressed.map(|_| 3), ..attention };
+        self.ops.latent_attention([queries, keys], attention, blocks, compressed)
+    }
+
+    fn compress(&mut self, x: Value, ratio: usize) -> Value {
+        let series = self.rng.usize(1..=2);
+        let inputs = [(); 2].map(|()| self.linear(x, series * WIDTH));
+        let biases = self.vector(&[series * WIDTH, ratio]);
+        self.ops.compress(inputs, Compressor { ratio, series, biases })
+    }
+
+    /// Takes the quarters of `x` as four streams.
+    fn remix(&mut self, x: Value) -> Value {
+        let [scales, biases] = [3, StreamWeights::ALL].map(|len| self.vector(&[len]));
+        let logits = self.linear(x, StreamWeights::ALL);
+        let weights = self
+            .ops
+            .stream_weights(logits, Sinkhorn { scales, biases, iterations: 3, epsilon: 1e-3 });
+        let collapsed = self.ops.remix(x, weights, None);
+        self.ops.remix(x, weights, Some(collapsed))
+    }
+
+    fn scan(&mut self, x: Value) -> Value {
+        let [skips, decay_rates, decay_biases] = [1, 1, WIDTH].map(|len| self.vector(&[len]));
+        let rules = [ScanRule::Mamba { skips }, ScanRule::Kda { lower_bound: -2.0, epsilon: 1e-3 }];
+        let (rule, size) = (self.rng.choice(rules).unwrap(), WIDTH);
+        let scan = Scan {
+            heads: 1,
+            key_heads: 1,
+            key_size: size,
+            value_size: size,
+            rule,
+            decay_rates,
+            decay_biases,
+        };
+        let inputs = scan.input_widths().map(|width| self.linear(x, width));
+        let y = self.ops.scan(inputs, scan);
+        // A random decay can be above 1.
+        self.ops.soft_cap(y, 2.0)
     }
 
     fn delta_net(&mut self, x: Value) -> Value {

@@ -50,7 +50,7 @@ fn latent_attention(p: &mut Recorder<'_>, x: Value) -> Result<Value> {
     let latent = p.rms_norm(latent, "attn_kv_a_norm")?;
     let k = p.ops.join(k_rope, latent);
 
-    let mixed = p.ops.latent_attention(q, k, params);
+    let mixed = p.ops.latent_attention([q, k], params, None, None);
     let values =
         p.linear_by_head(mixed, "attn_v_b", heads, p.size("attention.value_length_mla")?)?;
     p.linear(values, "attn_output", p.width)
@@ -74,7 +74,7 @@ fn attention_params(p: &mut Recorder<'_>) -> Result<(Attention, usize)> {
     if rank > KvHead::MAX_SIZE || !rank.is_multiple_of(KvHead::SIZE_STEP) {
         return p.keys.unsupported("attention.kv_lora_rank", rank);
     }
-    check_head(rank + rope.dimensions, LatentHead::MAX_SIZE, &rope)?;
+    check_head(rank + rope.dimensions, LatentHead::MAX_SIZE, Some(&rope))?;
     if query_size <= rope.dimensions {
         return p.keys.unsupported("attention.key_length_mla", query_size);
     }

@@ -1,14 +1,17 @@
 //! One file for each family of models. `notes/adding-a-family.md` shows how to write one.
 
 mod deepseek2;
+mod deepseek4;
 mod gemma3;
 mod gemma4;
 mod glm4moe;
+mod glm5_next;
 mod gpt_oss;
 mod granite;
 mod llama;
 mod minimax_m2;
 mod mistral3;
+mod nemotron_h;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -24,15 +27,19 @@ use crate::gguf::Metadata;
 /// Each value of `general.architecture` that runs, and its forward pass.
 const ALL: &[(&str, Forward)] = &[
     ("deepseek2", deepseek2::forward),
+    ("deepseek4", deepseek4::forward),
     ("gemma3", gemma3::forward),
     ("gemma4", gemma4::forward),
     ("glm4moe", glm4moe::forward),
+    ("glm5-next", glm5_next::forward),
     ("gpt-oss", gpt_oss::forward),
     ("granite", granite::forward),
     ("granitemoe", granite::forward),
     ("llama", llama::forward),
     ("minimax-m2", minimax_m2::forward),
     ("mistral3", mistral3::forward),
+    ("nemotron_h", nemotron_h::forward),
+    ("nemotron_h_moe", nemotron_h::forward),
     ("phi3", phi3::forward),
     ("qwen2", qwen2::forward),
     ("qwen3", qwen3::forward),

@@ -99,15 +99,15 @@ fn choose_blocks(p: &mut Recorder<'_>, x: Value) -> Result<Option<Value>> {
         return p.keys.unsupported("attention.indexer.top_k", budget);
     }
     let rope = p.rope;
-    check_head(head_size, KvHead::MAX_SIZE, &rope)?;
+    check_head(head_size, KvHead::MAX_SIZE, Some(&rope))?;
     let query = p.vector("indexer.q_norm.weight", &[head_size])?;
     let key = p.vector("indexer.k_norm.weight", &[head_size])?;
-    let norm = QkNorm { query, key, values: false, epsilon: p.epsilon };
+    let (norm, rope) = (Some(QkNorm { query, key, values: false, epsilon: p.epsilon }), Some(rope));
     let indexer = Indexer { heads, head_size, top_blocks: budget / Indexer::BLOCK, norm, rope };
 
     let queries = p.linear(x, "indexer.q_proj", heads * head_size)?;
     let key = p.linear(x, "indexer.k_proj", head_size)?;
-    Ok(Some(p.ops.indexer(queries, key, indexer)))
+    Ok(Some(p.ops.indexer([queries, key], None, indexer)))
 }
 
 /// The embeddings of each token's n-grams, the longest n, and the layer that adds them.
@@ -132,11 +132,7 @@ fn add_ngrams(p: &mut Recorder<'_>, streams: Value, ngrams: Ngrams) -> Result<Va
     let gated = p.ops.inject(None, agreement, value, 1.0);
 
     let normed = p.grouped_rms_norm(gated, "ple_norm_conv", count)?;
-    let taps = p.vector("ple_conv1d.weight", &[TAPS, streams.width])?;
-    if !streams.width.is_multiple_of(Kernels::DELTA_SIZE_STEP) {
-        return p.keys.unsupported("embedding_length", p.width);
-    }
-    let convolved = p.ops.convolution(normed, taps, ngrams.longest);
+    let convolved = p.convolution(normed, "ple_conv1d", &[streams.width], ngrams.longest)?;
     let y = p.ops.add(gated, convolved, 1.0);
     Ok(p.ops.add(streams, y, 1.0))
 }

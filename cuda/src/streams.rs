@@ -1,0 +1,62 @@
+//! Launching `kernels/streams.cu`.
+
+use crate::launch::Shape;
+use crate::{Gpu, Region, raw};
+
+/// The residual streams that the kernels mix.
+const STREAMS: usize = 4;
+const ALL_WEIGHTS: usize = STREAMS * (2 + STREAMS);
+
+/// How a projection of the streams becomes the weights that mix them.
+#[derive(Clone, Copy, Debug)]
+pub struct Sinkhorn {
+    pub scales: Region,
+    pub biases: Region,
+    pub iterations: usize,
+    pub epsilon: f32,
+}
+
+impl Gpu {
+    /// Each of the `tokens` has `width` logits: for all its weights, or only for collapsing.
+    pub fn stream_weights(
+        &mut self,
+        [tokens, width]: [usize; 2],
+        sinkhorn: &Sinkhorn,
+        logits: Region,
+        out: Region,
+    ) {
+        assert!([STREAMS, ALL_WEIGHTS].contains(&width));
+        let job = raw::StreamWeights {
+            logits: logits.holding_words(tokens * width),
+            scales: sinkhorn.scales.holding_words((width / STREAMS).min(3)),
+            biases: sinkhorn.biases.holding_words(width),
+            out: out.holding_words(tokens * width),
+            epsilon: sinkhorn.epsilon,
+            width: width as i32,
+            iterations: sinkhorn.iterations as i32,
+            unused: 0,
+        };
+        self.pending.push(Shape::new(c"stream_weights", [tokens, 1, 1], 32), &job);
+    }
+
+    /// Mixes streams of `width` with a `block`'s output, or without one, collapses them.
+    pub fn remix(
+        &mut self,
+        [tokens, width]: [usize; 2],
+        streams: Region,
+        (weights, weights_width): (Region, usize),
+        block: Option<Region>,
+        out: Region,
+    ) {
+        assert!(weights_width >= block.map_or(STREAMS, |_| ALL_WEIGHTS));
+        let job = raw::Remix {
+            streams: streams.holding_words(tokens * STREAMS * width),
+            weights: weights.holding_words(tokens * weights_width),
+            block: block.map_or(0, |block| block.holding_words(tokens * width)),
+            out: out.holding_words(tokens * block.map_or(1, |_| STREAMS) * width),
+            width: width as i32,
+            weights_width: weights_width as i32,
+        };
+        self.pending.push(Shape::new(c"remix", [tokens, width.div_ceil(128), 1], 128), &job);
+    }
+}
