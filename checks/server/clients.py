@@ -5,8 +5,10 @@ clients.py NIBMUL GRANITE.gguf
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import anthropic
 import ollama
 import openai
 import pydantic
@@ -24,11 +26,19 @@ WEATHER: list[Any] = [{"role": "user", "content": "What is the weather in Paris 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Get a city's weather", "parameters": CITY}
 TOOLS: list[Any] = [{"type": "function", "function": FUNCTION}]
+RESULT = '{"celsius": 17}'
+TEXTS = ["The cat sleeps on the sofa.", "A kitten naps on the couch.", "Interest rates rose again."]
 
 
 class Capital(pydantic.BaseModel):
     city: str
     is_in_europe: bool
+
+
+def assert_nearest(vectors: Sequence[Sequence[float]]) -> None:
+    """The first of `TEXTS` must be nearer to the second than to the third."""
+    same, near, far = (sum(a * b for a, b in zip(vectors[0], it, strict=True)) for it in vectors)
+    assert abs(same - 1) < 1e-4 and near > far, (same, near, far)
 
 
 def llama_benchmark(address: str) -> None:
@@ -66,7 +76,7 @@ def ollama_benchmark(address: str) -> None:
     assert sum(parts) <= cold["total_duration"]
     assert (cold["prompt_eval_cached_count"], warm["prompt_eval_cached_count"]) == (0, 536)
     assert warm["response"] == "".join(event["response"] for event in events)
-    assert json.loads(get(f"{address}/api/ps"))["models"][0]["name"] == "granite:1b"
+    assert json.loads(get(f"{address}/api/ps"))["models"][0]["name"] == cold["model"]
 
 
 def openai_client(address: str) -> None:
@@ -102,9 +112,13 @@ def openai_client(address: str) -> None:
             assert reply.choices[0].finish_reason == "tool_calls" and message.tool_calls, reply
             call = message.tool_calls[0]
             assert json.loads(call.function.arguments) == {"city": "Paris"}
-    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
+    result = {"role": "tool", "tool_call_id": call.id, "content": RESULT}
     history: list[Any] = [*WEATHER, message, result]
-    assert "17" in chat.create(messages=history, tools=TOOLS, **ask).choices[0].message.content
+    with chat.stream(messages=history, tools=TOOLS, **ask) as chunks:
+        assert "17" in (chunks.get_final_completion().choices[0].message.content or "")
+
+    vectors = client.embeddings.create(model=ask["model"], input=TEXTS).data
+    assert_nearest([vector.embedding for vector in vectors])
 
     for caller, prompt, expected in (
         (client, "word " * 5000, openai.BadRequestError),
@@ -115,6 +129,64 @@ def openai_client(address: str) -> None:
         except expected:
             continue
         raise AssertionError(f"no {expected.__name__}")
+
+
+def responses_client(address: str) -> None:
+    responses = openai.OpenAI(base_url=f"{address}/v1", api_key=KEY, max_retries=0).responses
+    ask: dict[str, Any] = {"model": "any", "temperature": 0, "max_output_tokens": 60}
+    parsed = responses.parse(input=QUESTION, text_format=Capital, **ask).output_parsed
+    assert parsed and "Paris" in parsed.city
+
+    ask["tools"] = [{"type": "function", **FUNCTION}]
+    with responses.stream(input=WEATHER, **ask) as events:
+        reply = events.get_final_response()
+    call = reply.output[0]
+    assert call.type == "function_call" and json.loads(call.arguments) == {"city": "Paris"}, reply
+    assert reply.usage
+    counted = responses.input_tokens.count(input=WEATHER, tools=ask["tools"])
+    assert counted.input_tokens == reply.usage.input_tokens
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    history: list[Any] = [*WEATHER, call, result]
+    with responses.stream(input=history, **ask) as events:
+        text = "".join(it.delta for it in events if it.type == "response.output_text.delta")
+        assert "17" in text and events.get_final_response().output_text == text
+    assert responses.create(input=history, **ask).output_text == text
+
+
+def anthropic_client(address: str) -> None:
+    client = anthropic.Anthropic(base_url=address, api_key=KEY, max_retries=0)
+    tool = {"name": FUNCTION["name"], "description": FUNCTION["description"], "input_schema": CITY}
+    ask: dict[str, Any] = {"model": "any", "tools": [tool]}
+    counted = client.messages.count_tokens(messages=WEATHER, **ask)
+    ask |= {"max_tokens": 60, "extra_body": {"temperature": 0}}
+    with client.messages.stream(messages=WEATHER, **ask) as events:
+        reply = events.get_final_message()
+    call, usage = reply.content[0], reply.usage
+    assert reply.stop_reason == "tool_use" and call.type == "tool_use", reply
+    assert call.input == {"city": "Paris"}
+    assert counted.input_tokens == usage.input_tokens + (usage.cache_read_input_tokens or 0)
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    turns = [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+    history: list[Any] = [*WEATHER, *turns]
+    with client.messages.stream(messages=history, **ask) as events:
+        text = "".join(events.text_stream)
+    assert "17" in text and client.messages.create(messages=history, **ask).content[0].text == text
+
+    for caller, prompt, expected in (
+        (client, "word " * 5000, anthropic.BadRequestError),
+        (client.with_options(api_key="wrong"), "word", anthropic.AuthenticationError),
+    ):
+        try:
+            caller.messages.create(messages=[{"role": "user", "content": prompt}], **ask)
+        except expected:
+            continue
+        raise AssertionError(f"no {expected.__name__}")
+
+
+def infill(address: str) -> None:
+    code = {"input_prefix": "def add(a, b):\n    return ", "input_suffix": "\n\nprint(add(1, 2))\n"}
+    reply = post(f"{address}/infill", code | {"temperature": 0, "n_predict": 8})
+    assert reply["content"].strip().startswith("a + b"), reply
 
 
 def ollama_client(address: str) -> None:
@@ -142,6 +214,12 @@ def ollama_client(address: str) -> None:
     assert calls == client.chat(messages=WEATHER, tools=TOOLS, **ask).message.tool_calls
     assert calls[0].function.arguments == {"city": "Paris"}
 
+    result = {"role": "tool", "tool_name": calls[0].function.name, "content": RESULT}
+    history = [*WEATHER, {"role": "assistant", "tool_calls": calls}, result]
+    pieces = client.chat(messages=history, tools=TOOLS, stream=True, **ask)
+    assert "17" in "".join(piece.message.content or "" for piece in pieces)
+    assert_nearest(client.embed(model=model, input=TEXTS).embeddings)
+
     assert client.ps().models[0].context_length == 4096
     try:
         client.generate(prompt="word " * 5000, **ask)
@@ -154,8 +232,11 @@ def ollama_client(address: str) -> None:
 def main(nibmul: str, model: str) -> None:
     for arguments, checks in (
         (["-m", model, *LLAMA_FLAGS.split()], [llama_benchmark]),
-        ([model, "--device", "cpu"], [ollama_benchmark]),
-        ([model, "--api-key", KEY, "--parallel", "2"], [openai_client, ollama_client]),
+        ([model, "--device", "cpu"], [ollama_benchmark, infill]),
+        (
+            [model, "--api-key", KEY, "--parallel", "2", "--ctx", "4096"],
+            [openai_client, responses_client, anthropic_client, ollama_client],
+        ),
     ):
         with serving(nibmul, *arguments) as address:
             for check in checks:

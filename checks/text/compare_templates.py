@@ -22,12 +22,11 @@ from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
-import gguf
 import jinja2.sandbox
-import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "server"))
 from harness import OPENER, Json, post, serving
+from reciter import TAG, write_reciter
 
 THINK = "<think>\n{}\n</think>\n\n"
 
@@ -106,10 +105,11 @@ CALLS: list[Json] = [
 ]
 REASONING = "I should look <it> up."
 USER = {"role": "user", "content": "Is it wet?"}
+# nibmul lists the tools itself for the templates of DeepSeek that do not.
+ADDED_TOOLS = re.compile(r"(\n\n)?You can call these tools:.*?<｜tool▁calls▁end｜>", re.DOTALL)
 END_OF_TURN = re.compile(
     r"<\|(call|im_end|eot_id|tool_response)\|?>|<｜end▁of▁sentence｜>|\[e~\[|</s>"
 )
-TAG = re.compile(r"(<\|[^<> ]+>|<\w+\|>|<｜[^<>｜]+｜>|｜DSML｜|</?think>|\[/?[A-Z_]{4,}\])")
 
 
 def exchange(count: int, **more: str) -> list[Json]:
@@ -158,7 +158,7 @@ def in_own_shape(name: str, message: Json) -> Json:
     return message
 
 
-def jinja(family: Family, source: str, variables: Json) -> str | None:
+def jinja(name: str, source: str, variables: Json) -> str | None:
     """Renders with transformers' settings, except that lists may change, as Kimi's templates need."""
 
     def refuse(message: str) -> None:
@@ -181,7 +181,7 @@ def jinja(family: Family, source: str, variables: Json) -> str | None:
         "add_generation_prompt": True,
         "tools": None,
     }
-    messages = [in_own_shape(family.template, message) for message in variables["messages"]]
+    messages = [in_own_shape(name, message) for message in variables["messages"]]
     try:
         return str(
             environment.from_string(source).render(defaults | variables | {"messages": messages})
@@ -190,77 +190,14 @@ def jinja(family: Family, source: str, variables: Json) -> str | None:
         return None
 
 
-def write_reciter(path: Path, source: str, scripts: list[list[str]]) -> list[int]:
-    """Writes a model that goes on with a script from its first token, and returns those tokens.
-
-    Each script's tokens are its own. The first use of a tag is a control token.
-    """
-    spelling = gguf.vocab.bytes_to_unicode()
-    tokens, types = [*(spelling[byte] for byte in range(256)), "ab"], [1] * 257
-    # The first two tell Harmony's vocabulary, in which `<|end|>` does not end the turn.
-    tokens, types = [*tokens, "<|call|>", "<|return|>", "<s>", "</s>"], types + [3] * 4
-    end, firsts, successors = len(tokens) - 1, [], {}
-    for script in scripts:
-        firsts.append(len(tokens))
-        for piece in script:
-            is_control = TAG.fullmatch(piece) and piece not in tokens
-            successors[len(tokens)] = len(tokens) + 1
-            # A lone surrogate stands for one byte of a character that was cut.
-            raw = piece.encode(errors="surrogateescape")
-            tokens.append(piece if is_control else "".join(spelling[byte] for byte in raw))
-            types.append(3 if is_control else 1)
-        successors[len(tokens) - 1] = end
-    width = (len(successors) // 128 + 1) * 128
-    embeddings, head = np.zeros((2, len(tokens), width), "f4")
-    embeddings[:, 0] = 1
-    for channel, (token, successor) in enumerate(successors.items(), 1):
-        embeddings[token, 0], embeddings[token, channel], head[successor, channel] = (
-            0,
-            1,
-            100 / width**0.5,
-        )
-
-    writer = gguf.GGUFWriter(path, "llama")
-    sizes = {
-        "block_count": 1,
-        "context_length": 16384,
-        "embedding_length": width,
-        "feed_forward_length": 32,
-    }
-    for key, size in (sizes | {"attention.head_count": 1, "attention.key_length": 32}).items():
-        writer.add_uint32(f"llama.{key}", size)
-    writer.add_value_length(32)
-    writer.add_layer_norm_rms_eps(1e-9)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_token_merges(["a b"])
-    writer.add_bos_token_id(end - 1)
-    writer.add_eos_token_id(end)
-    writer.add_chat_template(source)
-    writer.add_tensor("token_embd.weight", embeddings)
-    writer.add_tensor("output.weight", head)
-    for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]:
-        writer.add_tensor(f"{name}.weight", np.ones(width, "f4"))
-    for name in ["attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "attn_output", "ffn_down"]:
-        shape = (width, 32) if name in ("attn_output", "ffn_down") else (32, width)
-        writer.add_tensor(f"blk.0.{name}.weight", np.zeros(shape, "f4"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return firsts
-
-
 def written_answer(family: Family, source: str) -> str:
     """The calls as the template itself writes them, after reasoning."""
     assert family.first_tag
     turn = {"messages": [USER, exchange(family.calls)[0]], "add_generation_prompt": False}
-    text = jinja(family, source, turn) or ""
+    text = jinja(family.template, source, turn) or ""
     calls = END_OF_TURN.split(text[text.index(family.first_tag, text.index(USER["content"])) :])[0]
     reasoning = (family.reasoning or "").format(REASONING)
-    prompt = jinja(family, source, {"messages": [USER], "enable_thinking": True}) or ""
+    prompt = jinja(family.template, source, {"messages": [USER], "enable_thinking": True}) or ""
     is_open = prompt.rstrip().endswith("<think>")
     return (reasoning.removeprefix("<think>") if is_open else reasoning) + calls.rstrip()
 
@@ -303,9 +240,9 @@ def compare_prompts(address: str, family: Family, source: str) -> list[bool]:
             )["prompt"]
         except urllib.error.HTTPError as error:
             prompt, problem = None, error.read().decode()
-        expected = jinja(family, source, variables)
-        results.append(prompt == expected)
-        if prompt != expected and results.count(False) == 1:
+        expected = jinja(family.template, source, variables)
+        results.append((prompt and ADDED_TOOLS.sub("", prompt)) == expected)
+        if not results[-1] and results.count(False) == 1:
             print(f"  Jinja2: {expected!r}\n  nibmul: {prompt or problem!r}")
     return results
 

@@ -2,7 +2,8 @@
 
 use clap::{Args, ValueEnum};
 
-use crate::generate::Sampling;
+use crate::error::Result;
+use crate::generate::{Penalties, Sampling};
 use crate::hub::Modelfile;
 use crate::text::{Message, Thinking};
 
@@ -23,13 +24,7 @@ impl Persona {
     }
 
     pub fn thinking(&self) -> Option<Thinking> {
-        self.think.map(|think| match think {
-            Think::On => Thinking::On,
-            Think::Off => Thinking::Off,
-            Think::Low => Thinking::Effort("low"),
-            Think::Medium => Thinking::Effort("medium"),
-            Think::High => Thinking::Effort("high"),
-        })
+        self.think.map(Thinking::from)
     }
 }
 
@@ -50,6 +45,18 @@ pub struct SamplingFlags {
     /// The same seed gives the same answer [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
+    /// Divides the logits of recent tokens; 1 is off [default: the model's, or 1]
+    #[arg(long, value_name = "N")]
+    repeat_penalty: Option<f32>,
+    /// The recent tokens that the penalties count; -1 is all [default: the model's, or 64]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    repeat_last_n: Option<i64>,
+    /// Taken from the logit of each recent token [default: the model's, or 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// The same, once for each time that it came [default: the model's, or 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
 }
 
 impl SamplingFlags {
@@ -64,15 +71,40 @@ impl SamplingFlags {
             seed: self.seed.or(default.seed),
         }
     }
+
+    /// The same for the penalties.
+    pub fn penalties(&self, modelfile: &Modelfile, default: &Penalties) -> Result<Penalties> {
+        let default = modelfile.parameters.penalties(default);
+        let last = self.repeat_last_n.map(|last| last.try_into().unwrap_or(usize::MAX));
+        let penalties = Penalties {
+            last: last.unwrap_or(default.last),
+            repeat: self.repeat_penalty.unwrap_or(default.repeat),
+            presence: self.presence_penalty.unwrap_or(default.presence),
+            frequency: self.frequency_penalty.unwrap_or(default.frequency),
+        };
+        penalties.check().map(|()| penalties)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Think {
+pub enum Think {
     On,
     Off,
     Low,
     Medium,
     High,
+}
+
+impl From<Think> for Thinking {
+    fn from(think: Think) -> Self {
+        match think {
+            Think::On => Self::On,
+            Think::Off => Self::Off,
+            Think::Low => Self::Effort("low"),
+            Think::Medium => Self::Effort("medium"),
+            Think::High => Self::Effort("high"),
+        }
+    }
 }
 
 fn temperature(text: &str) -> Result<f32, &'static str> {

@@ -13,7 +13,7 @@ use super::output::{note, print};
 use super::overlay::{Overlay, TemplateFlags};
 use super::screen::Screen;
 use crate::error::{Error, Result, fail};
-use crate::generate::{ModelSpec, Request, Session, Sharing, StopReason};
+use crate::generate::{ModelSpec, Penalties, Request, Session, Sharing, StopReason};
 use crate::sys::Interrupt;
 use crate::text::{Message, ReplyParser, decode_file};
 
@@ -50,6 +50,7 @@ impl Chat {
         overlay.require_template(&spec)?;
         let plan = load::plan(&spec, &options, None)?;
         overlay.warn(&spec, false);
+        let penalties = self.sampling.penalties(&overlay.modelfile, &spec.penalties)?;
         let mut session = Session::load(spec, plan)?;
         let mut editor = DefaultEditor::new().map_err(input_error)?;
         if io::stdin().is_terminal() {
@@ -64,7 +65,7 @@ impl Chat {
                 "/clear" => messages = self.persona.opening(&overlay.modelfile),
                 _ => {
                     messages.push(Message::user(text));
-                    match self.answer(&mut session, &overlay, &messages) {
+                    match self.answer(&mut session, &overlay, penalties, &messages) {
                         Ok(content) => messages.push(Message::assistant(content)),
                         Err(
                             error @ (Error::ContextExceeded { .. } | Error::BudgetTooSmall { .. }),
@@ -85,15 +86,16 @@ impl Chat {
         &self,
         session: &mut Session,
         overlay: &Overlay,
+        penalties: Penalties,
         messages: &[Message],
     ) -> Result<String> {
         let vocabulary = &session.engine.vocabulary;
         let text = vocabulary.chat_text(messages, self.persona.thinking())?;
-        let prompt = vocabulary.raw_prompt(&text)?;
-        let mut parser = ReplyParser::after(&text, vocabulary.format.reasoning);
+        let prompt = vocabulary.chat_tokens(&text)?;
+        let mut parser = ReplyParser::after(text.split().0, vocabulary.format.reasoning);
         let sampling = self.sampling.over(&overlay.modelfile, &session.request().sampling);
         let request = Request { sampling, max_tokens: self.max_tokens, ..Request::default() };
-        let mut job = overlay.job(request, vocabulary);
+        let mut job = overlay.job(request, penalties, vocabulary);
         job.spelled.extend(&vocabulary.markup);
 
         let (mut screen, mut written) = (Screen::default(), Ok(()));

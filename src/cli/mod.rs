@@ -46,7 +46,7 @@ enum Command {
     Chat(chat::Chat),
     /// Serve a model to llama-server, OpenAI and Ollama clients
     #[cfg(feature = "serve")]
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Measure speed and memory, at one budget or several
     Bench(bench::Bench),
     /// Show a model's architecture and tensor types, and its memory plan or why it cannot run

@@ -8,9 +8,10 @@ use super::input;
 use super::load::Load;
 use super::output::warn;
 use crate::error::{Result, fail};
-use crate::generate::{Job, ModelSpec, Options, Request, Steering, Vocabulary};
+use crate::generate::{Job, ModelSpec, Options, Penalties, Request, Steering, Vocabulary};
 use crate::gguf::Gguf;
 use crate::hub::{self, Modelfile};
+use crate::text::ChatTemplate;
 
 #[derive(Args)]
 pub struct TemplateFlags {
@@ -62,7 +63,8 @@ impl Overlay {
     pub fn header(&self, path: &Path) -> Result<Gguf> {
         let mut gguf = Gguf::open(path)?;
         if let Some(template) = &self.template {
-            gguf.metadata.set("tokenizer.chat_template", template.as_str());
+            gguf.metadata.set(ChatTemplate::KEY, template.as_str());
+            gguf.metadata.remove(ChatTemplate::TOOL_USE_KEY);
         }
         Ok(gguf)
     }
@@ -94,7 +96,7 @@ impl Overlay {
     }
 
     /// The Modelfile's defaults for all that `request` leaves open.
-    pub fn job(&self, mut request: Request, vocabulary: &Vocabulary) -> Job {
+    pub fn job(&self, mut request: Request, penalties: Penalties, vocabulary: &Vocabulary) -> Job {
         let parameters = &self.modelfile.parameters;
         request.max_tokens = request.max_tokens.or(parameters.max_tokens());
         if request.stop.is_empty() {
@@ -103,7 +105,7 @@ impl Overlay {
         Job {
             // Most stop strings of Modelfiles are control tokens, which are otherwise not text.
             spelled: request.stop.iter().filter_map(|stop| vocabulary.tokenizer.id(stop)).collect(),
-            steering: Steering { penalties: parameters.penalties(), ..Steering::default() },
+            steering: Steering { penalties, ..Steering::default() },
             request,
             ..Job::default()
         }

@@ -77,7 +77,8 @@ impl Run {
         let plan = load::plan(&spec, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, spec.model.vocabulary_len())?;
         overlay.warn(&spec, self.raw);
-        let mut job = overlay.job(self.request(&overlay, &spec), &spec.vocabulary);
+        let penalties = self.sampling.penalties(&overlay.modelfile, &spec.penalties)?;
+        let mut job = overlay.job(self.request(&overlay, &spec), penalties, &spec.vocabulary);
         if parser.is_some() {
             job.spelled.extend(&spec.vocabulary.markup);
         }
@@ -129,8 +130,8 @@ impl Run {
         let text = vocabulary.chat_text(&messages, self.persona.thinking())?;
         // Scripts expect `<think>` in the output, but no reader knows the other formats' tags.
         let format = vocabulary.format.reasoning;
-        let parser = (!format.is_think()).then(|| ReplyParser::after(&text, format));
-        Ok((vocabulary.raw_prompt(&text)?, parser))
+        let parser = (!format.is_think()).then(|| ReplyParser::after(text.split().0, format));
+        Ok((vocabulary.chat_tokens(&text)?, parser))
     }
 
     fn prompt_text(&self, memory: Option<u64>) -> Result<String> {

@@ -70,6 +70,12 @@ impl TableLookup {
         Ok(())
     }
 
+    pub fn copy_history(&mut self, from: usize, to: usize, positions: usize) {
+        if let Ok([from, to]) = self.histories.get_disjoint_mut([from, to]) {
+            to[..positions].copy_from_slice(&from[..positions]);
+        }
+    }
+
     fn read_ngrams(&mut self, op: &Lookup, batch: Batch<'_>, out: &mut [f32]) -> Result<()> {
         for (span, rows) in batch.span_rows() {
             self.histories[span.sequence][span.position..][..span.tokens]

@@ -115,8 +115,8 @@ pub trait Device: Send + Sync {
     /// The hidden state of one of the last batch's outputs, before the head's norm.
     fn hidden(&mut self, output: usize) -> Result<&[f32]>;
 
-    /// Copies at least the first `positions` of every KV cache, and the pooled keys, from one
-    /// sequence to another.
+    /// Copies at least the first `positions` of every KV cache, and of all else that is kept by
+    /// position, from one sequence to another.
     fn copy_kv(&mut self, from: usize, to: usize, positions: usize) -> Result<()>;
 
     /// Zeroes one recurrent state. Each sequence has one, and the snapshots follow them.

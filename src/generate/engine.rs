@@ -1,11 +1,13 @@
 //! The decode loop: each step takes every request one batch further.
 
+use std::cmp::Reverse;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::load::load_device;
 use super::rows::{self, Rows};
 use super::sequence::Sequence;
+use super::share::{self, Slot};
 use super::task::Task;
 use super::{Answer, Job, ModelSpec, Piece, Plan, Vocabulary};
 use crate::device::{Batch, Device, Span};
@@ -15,15 +17,8 @@ use crate::weights::{CacheStats, Catalog};
 
 /// The most prompt tokens in a pass that others wait on for their next token.
 const INTERLEAVED_TOKENS: usize = 128;
-/// A sequence is worth overwriting if it holds one in this many of a prompt's tokens.
-const WORTH_REUSING: usize = 8;
-
-pub(super) struct Slot {
-    pub sequence: Sequence,
-    task: Option<Task>,
-    /// The number of the last request that it took.
-    last_used: u64,
-}
+/// A prompt that others have gone before in this many passes goes first in the next.
+const PATIENCE: usize = 2;
 
 /// A loaded model. Every pass goes through here, whether its tokens are sampled or only scored.
 pub struct Engine {
@@ -32,7 +27,7 @@ pub struct Engine {
     pub vocabulary: Arc<Vocabulary>,
     has_experts: bool,
     pub(super) slots: Vec<Slot>,
-    requests: u64,
+    pub(super) requests: u64,
     /// The slots in the next batch, and that batch.
     order: Vec<usize>,
     pub(super) spans: Vec<Span>,
@@ -56,11 +51,7 @@ impl Engine {
         plan: Plan,
     ) -> Result<Self> {
         let workload = plan.workload;
-        let slot = |index| Slot {
-            sequence: Sequence::new(index, program, &workload),
-            task: None,
-            last_used: 0,
-        };
+        let slot = |index| Slot::new(Sequence::new(index, program, &workload));
         Ok(Self {
             device: load_device(program, catalog, &plan)?,
             plan,
@@ -87,24 +78,9 @@ impl Engine {
         let (fresh, room) =
             (job.fresh, job.context.unwrap_or(plan.workload.context) - prompt.len() + 1);
         let mut task = Task::new(job, room, tokenizer.vocabulary_len());
-
-        let worth = |slot: &Slot| {
-            let reusable = if fresh { 0 } else { slot.sequence.reusable(prompt) };
-            let gain = if reusable * WORTH_REUSING >= prompt.len() { reusable } else { 0 };
-            (gain, std::cmp::Reverse(slot.last_used))
-        };
-        let free = self.slots.iter_mut().enumerate().filter(|(_, slot)| slot.task.is_none());
-        let (index, slot) = free.max_by_key(|(_, slot)| worth(slot)).expect("a slot is free");
-        if fresh {
-            slot.sequence.forget();
-        }
-        let marks = if fresh { 0 } else { plan.workload.snapshots };
-        let ends_turn = |token| tokenizer.is_end(token);
-        let begun = slot.sequence.begin(&mut *self.device, prompt, marks, ends_turn);
-        begun.inspect_err(|_| slot.sequence.forget())?;
-        task.reused_tokens = slot.sequence.position();
-        self.requests += 1;
-        (slot.task, slot.last_used) = (Some(task), self.requests);
+        let index = self.place(prompt, fresh)?;
+        task.reused_tokens = self.slots[index].sequence.position();
+        self.slots[index].task = Some(task);
         Ok(index)
     }
 
@@ -119,6 +95,7 @@ impl Engine {
 
     /// Frees a slot, whether or not its answer is over. What it has read stays, to be reused.
     pub fn finish(&mut self, slot: usize) -> Result<Answer> {
+        self.slots[slot].awaits = None;
         self.slots[slot].task.take().map_or_else(|| Ok(Answer::empty()), Task::finish)
     }
 
@@ -136,7 +113,7 @@ impl Engine {
     pub(super) fn abandon(&mut self) {
         self.device.cancel();
         for slot in &mut self.slots {
-            slot.task = None;
+            (slot.task, slot.awaits) = (None, None);
             slot.sequence.forget();
         }
     }
@@ -150,13 +127,20 @@ impl Engine {
             .try_for_each(|span| slots[span.sequence].sequence.advance(&mut **device, span.tokens))
     }
 
-    /// Slots that decode come first, and then the prompts that are nearest to their end.
+    /// Slots that decode come first, then a prompt that has waited, and then the prompts that are
+    /// nearest to their end.
     fn fill_batch(&mut self) -> Result<()> {
+        self.end_waits()?;
         let Self { plan: Plan { workload, .. }, device, slots, order, spans, tokens, .. } = self;
-        let is_ready = |task: &Task| !task.paused && !task.is_over();
+        let is_ready = |slot: &Slot| slot.is_active() && slot.awaits.is_none();
         order.clear();
-        order.extend((0..slots.len()).filter(|&at| slots[at].task.as_ref().is_some_and(is_ready)));
-        order.sort_unstable_by_key(|&at| (slots[at].sequence.pending(), slots[at].last_used));
+        order.extend((0..slots.len()).filter(|&at| is_ready(&slots[at])));
+        order.sort_unstable_by_key(|&at| {
+            let Slot { sequence, task, last_used, .. } = &slots[at];
+            let waited = task.as_ref().map(|task| task.passed_over).filter(|&n| n >= PATIENCE);
+            let is_decoding = task.as_ref().is_some_and(Task::is_decoding);
+            (!is_decoding, Reverse(waited), sequence.pending(), *last_used)
+        });
         spans.clear();
         tokens.clear();
 
@@ -165,26 +149,49 @@ impl Engine {
             room = room.min(order.len() + INTERLEAVED_TOKENS);
         }
         let most_drafts = (workload.logit_rows() / order.len().max(1)).saturating_sub(1);
+        let mut is_first_prompt = true;
         for &index in order.iter() {
+            let most = room.min(share::until_awaited(slots, index));
             let Slot { sequence, task: Some(task), .. } = &mut slots[index] else { continue };
+            if !task.is_decoding() {
+                let is_first = std::mem::take(&mut is_first_prompt);
+                task.passed_over = if is_first { 0 } else { task.passed_over + 1 };
+            }
+            if room == 0 {
+                continue;
+            }
             let known = sequence.tokens.len();
             if workload.draft && task.is_decoding() && sequence.pending() == 1 {
-                task.draft(&mut sequence.tokens, most_drafts.min(room - 1));
+                task.draft(&mut sequence.tokens, most_drafts.min(most - 1));
                 if sequence.tokens.len() > known {
                     sequence.save_for_drafts(&mut **device)?;
                 }
             }
-            let (position, runnable) = (sequence.position(), sequence.runnable());
-            let count = runnable.len().min(room);
-            let outputs = (position + count + 1).saturating_sub(known);
-            tokens.extend_from_slice(&runnable[..count]);
+            let (position, count) = (sequence.position(), sequence.runnable().len().min(most));
+            let outputs =
+                if task.embeds() { count } else { (position + count + 1).saturating_sub(known) };
             spans.push(Span { sequence: index, position, tokens: count, outputs });
             room -= count;
-            if room == 0 {
-                break;
-            }
+        }
+        // The outputs that go through the head must be neighbours, so those to be pooled come first.
+        let embeds = |span: &Span| slots[span.sequence].task.as_ref().is_some_and(Task::embeds);
+        spans.sort_unstable_by_key(|span| !embeds(span));
+        for span in spans.iter() {
+            tokens.extend_from_slice(&slots[span.sequence].sequence.runnable()[..span.tokens]);
         }
         Ok(())
+    }
+
+    /// Pools the spans at the start of the batch that want embeddings, and returns their number.
+    fn pool(&mut self) -> Result<usize> {
+        let mut first = 0;
+        for (count, &span) in self.spans.iter().enumerate() {
+            let Slot { sequence, task, .. } = &mut self.slots[span.sequence];
+            let Some(task) = task.as_mut().filter(|task| task.embeds()) else { return Ok(count) };
+            task.pool(&mut *self.device, span, first, sequence.tokens.len())?;
+            first += span.outputs;
+        }
+        Ok(self.spans.len())
     }
 
     fn run_batch(
@@ -196,18 +203,20 @@ impl Engine {
         }
         self.forward()?;
 
+        let pooled = self.pool()?;
         let Self { device, vocabulary, slots, spans, .. } = self;
-        let outputs = spans.iter().map(|span| span.outputs).sum();
+        let count = |spans: &[Span]| spans.iter().map(|span| span.outputs).sum::<usize>();
+        let (outputs, spans) = (count(&spans[..pooled])..count(spans), &spans[pooled..]);
         let is_greedy =
             |span: &Span| slots[span.sequence].task.as_ref().is_none_or(Task::is_greedy);
-        let mut rows = if outputs == 0 {
+        let mut rows = if outputs.is_empty() {
             Rows::default()
         } else if spans.iter().all(is_greedy)
-            && let Some(argmax) = rows::argmax(&mut **device, 0..outputs)?
+            && let Some(argmax) = rows::argmax(&mut **device, outputs.clone())?
         {
             Rows { argmax, ..Rows::default() }
         } else {
-            Rows { logits: rows::logits(&mut **device, 0..outputs)?, ..Rows::default() }
+            Rows { logits: rows::logits(&mut **device, outputs)?, ..Rows::default() }
         };
         let tokenizer = &vocabulary.tokenizer;
         for &Span { sequence: index, outputs, .. } in spans.iter().filter(|span| span.outputs > 0) {

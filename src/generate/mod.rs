@@ -1,6 +1,8 @@
 //! From a file to text: planning the memory, loading, and the decode loop.
 
+mod conversation;
 mod draft;
+mod embed;
 mod engine;
 mod load;
 mod options;
@@ -10,13 +12,16 @@ mod sample;
 mod score;
 mod sequence;
 mod session;
+mod share;
 mod spec;
 mod steer;
 mod task;
 mod transcript;
 mod vocabulary;
 
+pub use conversation::{ChatPrompt, Conversation, Prefill};
 pub use draft::MAX_BATCH as MAX_DRAFT_BATCH;
+pub use embed::{Embedder, Pooling};
 pub use engine::Engine;
 pub use options::{Options, Sharing};
 pub use plan::{Account, Card, Plan};

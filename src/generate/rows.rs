@@ -34,6 +34,12 @@ pub fn logits(device: &mut dyn Device, outputs: Range<usize>) -> Result<&mut [f3
     Ok(logits)
 }
 
+/// See [`Device::hidden`].
+pub fn hidden(device: &mut dyn Device, output: usize) -> Result<&[f32]> {
+    let hidden = device.hidden(output)?;
+    check_finite(hidden.iter().all(|value| value.is_finite())).map(|()| hidden)
+}
+
 /// See [`Device::argmax`].
 pub fn argmax(device: &mut dyn Device, outputs: Range<usize>) -> Result<Option<&[u32]>> {
     let tokens = device.argmax(outputs)?;

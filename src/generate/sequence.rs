@@ -14,6 +14,11 @@ pub const MARKS: usize = 3;
 /// What a template puts after the last message is shorter than this. So few tokens are also not
 /// worth the extra pass that a snapshot of a shared beginning costs.
 const SHORT: usize = 64;
+/// The tags that open an answer are fewer tokens than this.
+const OPENING: usize = 16;
+/// A long prompt with no turn to go by gets a snapshot this far from its end, where a question
+/// about a shared text may begin.
+const QUESTION: usize = 256;
 
 pub struct Sequence {
     /// The number of its KV cache and of its recurrent state.
@@ -30,6 +35,10 @@ pub struct Sequence {
     recurrent: bool,
     /// Whether its recurrent state is known to be zeros.
     is_clear: bool,
+    /// The most tokens that its prompt is known to share with an earlier one.
+    common: usize,
+    /// Where the last message of its prompt ends. The conversation's next turn repeats that much.
+    pub turn_end: usize,
     /// One for each mark, and with a recurrent state, then one for drafts.
     snapshots: Vec<Snapshot>,
 }
@@ -59,6 +68,8 @@ impl Sequence {
             ring,
             recurrent,
             is_clear: true,
+            common: 0,
+            turn_end: 0,
             snapshots: states
                 .map(|state| Snapshot { state, holds: 0, furthest: 0, wanted_at: 0 })
                 .collect(),
@@ -79,7 +90,7 @@ impl Sequence {
     }
 
     /// The last token of a prompt is always run, for its logits.
-    fn shared(&self, prompt: &[u32]) -> usize {
+    pub fn shared(&self, prompt: &[u32]) -> usize {
         self.tokens.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count()
     }
 
@@ -107,20 +118,65 @@ impl Sequence {
         marks: usize,
         ends_turn: impl Fn(u32) -> bool,
     ) -> Result<()> {
-        let shared = self.shared(prompt);
-        self.branch(shared, prompt[shared..].iter().copied());
+        self.common = self.shared(prompt);
+        self.branch(self.common, prompt[self.common..].iter().copied());
         self.rewind(device)?;
+        self.plan_snapshots(device, 0, marks, ends_turn)
+    }
 
-        let last = prompt.len() - 1;
+    /// Copies all that `source` can give of this prompt. [`Self::plan_snapshots`] must follow.
+    pub fn copy_from(
+        &mut self,
+        device: &mut dyn Device,
+        source: &Self,
+        marks: usize,
+    ) -> Result<()> {
+        let position = source.reusable(&self.tokens);
+        self.is_clear = false;
+        device.copy_kv(source.index, self.index, position)?;
+        let (state, furthest) = source.state_at(position);
+        device.copy_state(state, self.index)?;
+        (self.position, self.valid, self.furthest) = (position, position, furthest);
+        for (mark, snapshot) in (1..).zip(&mut self.snapshots) {
+            // The shared beginning should outlast the conversation that it came from.
+            let keeps_beginning = mark == MARKS && marks == MARKS && position >= SHORT;
+            (snapshot.holds, snapshot.wanted_at) = (0, if keeps_beginning { position } else { 0 });
+        }
+        self.advance(device, 0)
+    }
+
+    /// The state from which the device can go on at a reachable `position`, and its `furthest`.
+    fn state_at(&self, position: usize) -> (usize, usize) {
+        let saved = self.snapshots.iter().find(|saved| saved.holds == position);
+        let saved = saved.filter(|_| !self.can_cut_at(position));
+        saved.map_or((self.index, self.furthest), |saved| (saved.state, saved.furthest))
+    }
+
+    /// Plans the first `marks` snapshots of a prompt that has `common` tokens with another's.
+    pub fn plan_snapshots(
+        &mut self,
+        device: &mut dyn Device,
+        common: usize,
+        marks: usize,
+        ends_turn: impl Fn(u32) -> bool,
+    ) -> Result<()> {
+        self.common = self.common.max(common);
+        let (prompt, last) = (&self.tokens, self.tokens.len() - 1);
         let turns = || (1..=last).filter(|&at| ends_turn(prompt[at - 1]));
         // The next turn repeats all before the answer's opening, which loses its reasoning.
         let next_turn = turns().next_back().filter(|at| at + SHORT > last).unwrap_or(last);
         // Other conversations may begin as this one and the last did. Until that is seen, the first
         // long message is kept, also for a turn that drops the reasoning of several before it.
         let is_spare = self.snapshots.get(MARKS - 1).is_some_and(|snapshot| snapshot.holds == 0);
-        let beginning = Some(shared)
+        let first_turn = turns().find(|&at| at >= self.position.max(SHORT));
+        let question = next_turn.checked_sub(QUESTION).filter(|&at| at > self.position + QUESTION);
+        let guess = first_turn.filter(|&at| at < next_turn).or(question).or(first_turn);
+        let beginning = Some(self.common)
             .filter(|at| (self.position + SHORT..next_turn).contains(at))
-            .or(turns().find(|&at| is_spare && at >= self.position.max(SHORT)));
+            .or(guess.filter(|_| is_spare));
+        // Where no token ends the last message, only an opened `<think>` and its line break change.
+        let ends_message = next_turn < last && next_turn + OPENING > last;
+        self.turn_end = if ends_message { next_turn } else { last.saturating_sub(1) };
         // The same prompt may come again.
         let repeat = Some(last).filter(|&last| last != next_turn);
         let places: [_; MARKS] = [Some(next_turn), repeat, beginning];
@@ -176,11 +232,10 @@ impl Sequence {
                 device.clear_state(self.index)?;
             }
             (self.furthest, self.is_clear) = (0, true);
-        } else if !self.can_cut_at(position)
-            && let Some(snapshot) = self.snapshots.iter().find(|saved| saved.holds == position)
-        {
-            device.copy_state(snapshot.state, self.index)?;
-            self.furthest = snapshot.furthest;
+        } else if !self.can_cut_at(position) {
+            let state;
+            (state, self.furthest) = self.state_at(position);
+            device.copy_state(state, self.index)?;
         }
         for snapshot in self.snapshots.iter_mut().filter(|snapshot| snapshot.holds > position) {
             snapshot.holds = 0;

@@ -62,6 +62,8 @@ pub struct Answer {
     /// The prompt's tokens that did not have to be run, because the last call began with them too.
     pub reused_tokens: usize,
     pub(crate) stop_string: Option<String>,
+    /// It is empty unless the job asked for it.
+    pub(crate) embedding: Vec<f32>,
     /// From the call to the logits of the first token.
     pub prefill_time: Duration,
     /// From there to the end.
@@ -76,6 +78,7 @@ impl Answer {
             stop_reason: StopReason::Stop,
             reused_tokens: 0,
             stop_string: None,
+            embedding: vec![],
             prefill_time: Duration::ZERO,
             decode_time: Duration::ZERO,
         }

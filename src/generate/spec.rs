@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Sampling;
 use super::vocabulary::Vocabulary;
+use super::{Penalties, Sampling};
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::model::Model;
@@ -17,6 +17,7 @@ pub struct ModelSpec {
     pub vocabulary: Vocabulary,
     /// The file's own defaults.
     pub sampling: Sampling,
+    pub penalties: Penalties,
     /// The most memory that the header and the tokenizer take.
     pub header_bytes: u64,
 }
@@ -38,10 +39,10 @@ impl ModelSpec {
         let header_bytes =
             metadata.heap_bytes() + Tokenizer::peak_bytes(&metadata) + PER_TENSOR * tensors.len();
         let mut catalog = Catalog::new(tensors, shards);
-        let (model, vocabulary, sampling) = match (
+        let (model, vocabulary, (sampling, penalties)) = match (
             Model::new(&metadata, &mut catalog),
             Vocabulary::new(&mut metadata),
-            Sampling::of_model(&metadata),
+            Sampling::of_model(&metadata).and_then(|it| Ok((it, Penalties::of_model(&metadata)?))),
         ) {
             (Ok(model), Ok(vocabulary), Ok(sampling)) => (model, vocabulary, sampling),
             (model, vocabulary, sampling) => {
@@ -56,7 +57,14 @@ impl ModelSpec {
             let problem = format!("the model has {tokens} tokens but {rows} embeddings");
             return Err(vec![Error::InvalidModel(problem)]);
         }
-        Ok(Self { model, catalog, vocabulary, sampling, header_bytes: header_bytes as u64 })
+        Ok(Self {
+            model,
+            catalog,
+            vocabulary,
+            sampling,
+            penalties,
+            header_bytes: header_bytes as u64,
+        })
     }
 
     /// All that could make the answers wrong with this `context`. Each is one line.

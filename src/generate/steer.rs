@@ -5,6 +5,7 @@ use nibmul_kernels::exp;
 use super::Request;
 use super::sample::Sampler;
 use crate::error::{Result, fail};
+use crate::gguf::{Metadata, Value};
 use crate::text::Tokenizer;
 
 /// Limits the answer to some language.
@@ -32,6 +33,40 @@ impl Default for Penalties {
 }
 
 impl Penalties {
+    /// The defaults, but for what the file recommends.
+    pub(super) fn of_model(metadata: &Metadata) -> Result<Self> {
+        let read = |name: &str| match metadata.value(&format!("general.sampling.penalty_{name}")) {
+            Some(Value::Number(number)) => number.float(),
+            _ => None,
+        };
+        let off = Self::default();
+        let penalties = Self {
+            // A negative number stands for the whole context.
+            last: read("last_n")
+                .map_or(off.last, |n| if n < 0.0 { usize::MAX } else { n as usize }),
+            repeat: read("repeat").filter(|&by| by != 0.0).unwrap_or(off.repeat),
+            presence: read("present").unwrap_or(off.presence),
+            frequency: read("freq").unwrap_or(off.frequency),
+        };
+        match penalties.check() {
+            Ok(()) => Ok(penalties),
+            Err(error) => fail!(InvalidModel, "in the model's general.sampling, {error}"),
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        for (name, value, least) in [
+            ("repeat_penalty", self.repeat, 0.01),
+            ("presence_penalty", self.presence, -100.0),
+            ("frequency_penalty", self.frequency, -100.0),
+        ] {
+            if !(least..=100.0).contains(&value) {
+                fail!(InvalidInput, "{name} must be from {least} to 100, not {value}");
+            }
+        }
+        Ok(())
+    }
+
     fn are_off(&self) -> bool {
         (self.repeat, self.presence, self.frequency) == (1.0, 0.0, 0.0)
     }
@@ -55,7 +90,8 @@ pub struct Steering {
     pub penalties: Penalties,
     /// What to add to the logits of some tokens.
     pub bias: Vec<(u32, f32)>,
-    pub constraint: Option<Box<dyn Constraint>>,
+    /// These apply in order.
+    pub constraints: Vec<Box<dyn Constraint>>,
     /// Asks for [`Logprobs`], with this many of the best tokens.
     pub logprobs: Option<usize>,
 }
@@ -77,9 +113,9 @@ pub struct Chooser {
 impl Chooser {
     pub fn new(request: &Request, steering: Steering, vocabulary_len: usize) -> Self {
         let sampler = Sampler::new(&request.sampling, vocabulary_len);
-        let Steering { penalties, bias, constraint, logprobs } = &steering;
+        let Steering { penalties, bias, constraints, logprobs } = &steering;
         let unsteered =
-            penalties.are_off() && bias.is_empty() && constraint.is_none() && logprobs.is_none();
+            penalties.are_off() && bias.is_empty() && constraints.is_empty() && logprobs.is_none();
         let is_greedy = unsteered && !request.ignore_eos && request.sampling.temperature == 0.0;
         Self { sampler, steering, ignore_eos: request.ignore_eos, is_greedy }
     }
@@ -91,22 +127,20 @@ impl Chooser {
         history: &[u32],
         logits: &mut [f32],
     ) -> Result<(u32, Option<Logprobs>)> {
-        let Steering { penalties, bias, constraint, logprobs } = &mut self.steering;
+        let Steering { penalties, bias, constraints, logprobs } = &mut self.steering;
         let unsteered = logprobs.map(|count| (count, logits.to_vec()));
         bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
         penalties.apply(history, logits);
         if self.ignore_eos {
             tokenizer.end_tokens().iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
         }
-        if let Some(constraint) = constraint {
-            constraint.forbid(logits)?;
-        }
+        constraints.iter_mut().try_for_each(|constraint| constraint.forbid(logits))?;
         let token = self.sampler.sample(logits);
         if logits[token as usize] == f32::NEG_INFINITY {
             fail!(InvalidInput, "every token that could come next is banned");
         }
-        if let Some(constraint) = constraint.as_mut().filter(|_| !tokenizer.is_end(token)) {
-            constraint.accept(token)?;
+        if !tokenizer.is_end(token) {
+            constraints.iter_mut().try_for_each(|constraint| constraint.accept(token))?;
         }
         Ok((token, unsteered.map(|(count, logits)| self.logprobs(&logits, token, count))))
     }

@@ -1,12 +1,15 @@
 //! One request while it is answered: from rows of logits to tokens and text.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::draft::Drafter;
-use super::rows::{Row, Rows};
+use super::embed::{Embedder, Pooler};
+use super::rows::{self, Row, Rows};
 use super::steer::Chooser;
 use super::transcript::{Listener, Transcript};
 use super::{Answer, Request, Steering, StopReason};
+use crate::device::{Device, Span};
 use crate::error::Result;
 use crate::text::Tokenizer;
 
@@ -21,6 +24,8 @@ pub struct Job {
     pub context: Option<usize>,
     /// Control tokens that count as text.
     pub spelled: Vec<u32>,
+    /// Asks for the prompt's embedding in place of an answer. The job must be `fresh`.
+    pub embedder: Option<Arc<Embedder>>,
 }
 
 pub struct Task {
@@ -31,6 +36,9 @@ pub struct Task {
     prefill_time: Option<Duration>,
     pub reused_tokens: usize,
     pub paused: bool,
+    /// The passes in a row that gave other prompts their room first.
+    pub passed_over: usize,
+    pooler: Option<Pooler>,
     ending: Option<Result<StopReason>>,
 }
 
@@ -45,6 +53,8 @@ impl Task {
             prefill_time: None,
             reused_tokens: 0,
             paused: false,
+            passed_over: 0,
+            pooler: job.embedder.map(Pooler::new),
             ending: None,
         }
     }
@@ -60,6 +70,29 @@ impl Task {
 
     pub fn is_decoding(&self) -> bool {
         self.prefill_time.is_some()
+    }
+
+    pub fn embeds(&self) -> bool {
+        self.pooler.is_some()
+    }
+
+    /// Pools the hidden states of `span`, in a prompt of `len` tokens. They are the outputs of the
+    /// batch from number `first` on.
+    pub fn pool(
+        &mut self,
+        device: &mut dyn Device,
+        span: Span,
+        first: usize,
+        len: usize,
+    ) -> Result<()> {
+        let Some(pooler) = &mut self.pooler else { return Ok(()) };
+        for token in 0..span.tokens {
+            if pooler.wants(span.position + token, len) {
+                pooler.add(rows::hidden(device, first + token)?);
+            }
+        }
+        self.ending = (span.position + span.tokens == len).then_some(Ok(StopReason::Length));
+        Ok(())
     }
 
     /// Appends up to `most` drafts to `tokens`.
@@ -104,6 +137,7 @@ impl Task {
         Ok(Answer {
             stop_reason: self.ending.unwrap_or(Ok(StopReason::Stop))?,
             stop_string: self.transcript.stop_string().map(Into::into),
+            embedding: self.pooler.map(Pooler::finish).unwrap_or_default(),
             text: self.transcript.text,
             tokens: self.transcript.tokens,
             reused_tokens: self.reused_tokens,

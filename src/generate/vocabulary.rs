@@ -1,12 +1,14 @@
 //! Turning prompts into tokens, within the budget.
 
-use serde_json::{Map, Value, json};
+use std::sync::OnceLock;
+
+use serde_json::Value;
 
 use crate::error::{Error, Result, fail};
 use crate::gguf::Metadata;
 use crate::setting::Setting;
 use crate::text::{
-    ChatTemplate, Message, ReplyFormat, Thinking, Tokenizer, history, skip_reasoning,
+    Author, CallFormat, ChatTemplate, Habits, Quoted, Quoter, ReplyFormat, Specials, Tokenizer,
 };
 
 /// The memory that a byte of text takes: as tokens, in a template, and while its word is merged.
@@ -25,6 +27,10 @@ pub struct Room {
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    tool_template: Option<ChatTemplate>,
+    /// Without tools, and with them.
+    habits: [OnceLock<Habits>; 2],
+    pub(super) quoter: Quoter,
     pub format: ReplyFormat,
     /// The control tokens in the format's tags, which a reply must spell out for its parser.
     pub markup: Vec<u32>,
@@ -34,10 +40,17 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub fn new(metadata: &mut Metadata) -> Result<Self> {
         let tokenizer = Tokenizer::new(metadata)?;
-        let template = ChatTemplate::new(metadata, &tokenizer)?;
-        let format = ReplyFormat::of_template(template.as_ref().map_or("", ChatTemplate::source));
-        let markup = tokenizer.controls_within(&format.tags());
-        Ok(Self { tokenizer, template, format, markup, room: None })
+        let template = ChatTemplate::new(metadata, ChatTemplate::KEY, &tokenizer)?;
+        let tool_template = ChatTemplate::new(metadata, ChatTemplate::TOOL_USE_KEY, &tokenizer)?;
+        let mut format =
+            ReplyFormat::of_template(template.as_ref().map_or("", ChatTemplate::source));
+        if let Some(template) = &tool_template {
+            format.calls = ReplyFormat::of_template(template.source()).calls;
+        }
+        let sources = template.iter().chain(&tool_template).map(ChatTemplate::source);
+        let quoter = Quoter::new(&tokenizer, sources, format.tags());
+        let (markup, habits) = (tokenizer.controls_within(&format.tags()), Default::default());
+        Ok(Self { tokenizer, template, tool_template, habits, quoter, format, markup, room: None })
     }
 
     fn make_room(&self, needed: u64) -> Result<()> {
@@ -51,15 +64,15 @@ impl Vocabulary {
         })
     }
 
-    /// Only the text's own tokens. `special` is whether special tokens in it are parsed.
-    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
+    /// Only the text's own tokens.
+    pub fn encode(&self, text: &str, specials: Specials<'_>) -> Result<Vec<u32>> {
         let needed =
             |word: usize| BYTES_TO_ENCODE * text.len() as u64 + BYTES_TO_MERGE * word as u64;
         // Finding the longest word takes a pass of its own, which most texts are too short to need.
         if self.make_room(needed(text.len())).is_err() {
-            self.make_room(needed(self.tokenizer.longest_word(text.as_bytes(), special)?))?;
+            self.make_room(needed(self.tokenizer.longest_word(text.as_bytes(), specials)?))?;
         }
-        self.tokenizer.encode_with(text.as_bytes(), special)
+        self.tokenizer.encode_with(text.as_bytes(), specials)
     }
 
     /// Adds the start token, if the model wants one and `tokens` has none.
@@ -71,19 +84,29 @@ impl Vocabulary {
         }
     }
 
+    /// The tokens of a user's text, in which a control token stays text.
+    pub fn encode_typed(&self, mut text: String) -> Result<Vec<u32>> {
+        let mut quoted = Quoted::default();
+        self.quoter.mark(&self.tokenizer, Author::Outsider, &mut text)?;
+        quoted.push(&text);
+        self.encode(&quoted.text, quoted.specials())
+    }
+
     /// The text as it is, after the start token.
     pub fn raw_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let mut tokens = self.encode(text, true)?;
-        self.add_start(&mut tokens);
-        tokens.shrink_to_fit();
-        Ok(tokens)
+        let mut tokens = Vec::new();
+        self.append(&mut tokens, text, Specials::ALL).map(|()| tokens)
     }
 
     /// Begins a prompt with `text`, or goes on with one.
-    pub fn append(&self, prompt: &mut Vec<u32>, text: &str) -> Result<()> {
-        match prompt.is_empty() {
-            true => *prompt = self.raw_prompt(text)?,
-            false => prompt.extend(self.encode(text, true)?),
+    pub fn append(&self, prompt: &mut Vec<u32>, text: &str, specials: Specials<'_>) -> Result<()> {
+        let mut tokens = self.encode(text, specials)?;
+        if prompt.is_empty() {
+            self.add_start(&mut tokens);
+            tokens.shrink_to_fit();
+            *prompt = tokens;
+        } else {
+            prompt.extend(tokens);
         }
         Ok(())
     }
@@ -109,38 +132,31 @@ impl Vocabulary {
         Ok(template)
     }
 
-    /// Runs the chat template on `messages`, and anything else that it reads. A `thinking` of `None`
-    /// leaves the reasoning to the template.
-    pub fn render(
-        &self,
-        mut variables: Map<String, Value>,
-        thinking: Option<Thinking>,
-    ) -> Result<String> {
-        let (template, reasoning) = (self.template()?, self.format.reasoning);
-        thinking.inspect(|thinking| thinking.set(&mut variables, template.source(), reasoning));
-        let opens_turn = variables.get("add_generation_prompt") != Some(&false.into());
-        let variables = Value::from(variables);
-        self.make_room(BYTES_TO_RENDER * json_bytes(&variables) as u64)?;
-        let mut prompt = template.render(variables, self.room.is_some())?;
-        if opens_turn {
-            history::open_turn(template.source(), &mut prompt);
-            if thinking == Some(Thinking::Off) {
-                skip_reasoning(&mut prompt, reasoning);
-            }
-        }
-        Ok(prompt)
+    pub(super) fn template_for(&self, has_tools: bool) -> Result<&ChatTemplate> {
+        self.tool_template.as_ref().filter(|_| has_tools).map_or_else(|| self.template(), Ok)
     }
 
-    pub fn chat_text(&self, messages: &[Message], thinking: Option<Thinking>) -> Result<String> {
-        self.render(Map::from_iter([("messages".into(), json!(messages))]), thinking)
+    /// The first call renders some small conversations.
+    pub fn habits(&self, has_tools: bool) -> Result<&Habits> {
+        let template = self.template_for(has_tools)?;
+        let habits = &self.habits[usize::from(has_tools)];
+        Ok(habits.get_or_init(|| Habits::of(template, self.format, has_tools)))
     }
 
-    pub fn chat_prompt(
-        &self,
-        messages: &[Message],
-        thinking: Option<Thinking>,
-    ) -> Result<Vec<u32>> {
-        self.raw_prompt(&self.chat_text(messages, thinking)?)
+    /// The format of the model's calls, if its template bears that out and shows their results.
+    pub fn call_format(&self) -> Option<&'static CallFormat> {
+        let works = |habits: &Habits| habits.results && !habits.has_other_calls;
+        self.format.calls.filter(|_| self.habits(true).is_ok_and(works))
+    }
+
+    /// Runs a `template` within the room for text.
+    pub(super) fn render(&self, template: &ChatTemplate, variables: &mut Value) -> Result<String> {
+        // Every template gets this much, whatever the budget.
+        const BASE: u64 = 4 << 20;
+        let needed = BYTES_TO_RENDER * json_bytes(variables) as u64;
+        self.make_room(needed)?;
+        let spare = self.room.map_or(u64::MAX, |room| room.bytes.saturating_sub(needed + BASE));
+        template.render(variables, spare.try_into().unwrap_or(usize::MAX))
     }
 }
 

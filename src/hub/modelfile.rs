@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Number;
 
-use crate::error::{Result, excerpt, fail};
+use crate::error::{Result, excerpt};
 use crate::generate::{Penalties, Sampling};
 use crate::text::Message;
 
@@ -61,17 +61,7 @@ impl From<Number> for Whole {
 impl Parameters {
     pub(super) fn check(&self) -> Result<()> {
         self.sampling(&Sampling::default()).check()?;
-        let Penalties { repeat, presence, frequency, .. } = self.penalties();
-        for (name, value, least) in [
-            ("repeat_penalty", repeat, 0.01),
-            ("presence_penalty", presence, -100.0),
-            ("frequency_penalty", frequency, -100.0),
-        ] {
-            if !(least..=100.0).contains(&value) {
-                fail!(InvalidInput, "{name} must be from {least} to 100, not {value}");
-            }
-        }
-        Ok(())
+        self.penalties(&Penalties::default()).check()
     }
 
     pub fn sampling(&self, default: &Sampling) -> Sampling {
@@ -84,16 +74,15 @@ impl Parameters {
         }
     }
 
-    pub fn penalties(&self) -> Penalties {
-        let off = Penalties::default();
+    pub fn penalties(&self, default: &Penalties) -> Penalties {
+        let last = self.repeat_last_n.map(|last| last.0.try_into().unwrap_or(usize::MAX));
+        // Some Modelfiles turn it off with 0.
+        let repeat = self.repeat_penalty.map(|penalty| if penalty == 0.0 { 1.0 } else { penalty });
         Penalties {
-            last: self
-                .repeat_last_n
-                .map_or(off.last, |last| last.0.try_into().unwrap_or(usize::MAX)),
-            // Some Modelfiles turn it off with 0.
-            repeat: self.repeat_penalty.filter(|&penalty| penalty != 0.0).unwrap_or(off.repeat),
-            presence: self.presence_penalty.unwrap_or(off.presence),
-            frequency: self.frequency_penalty.unwrap_or(off.frequency),
+            last: last.unwrap_or(default.last),
+            repeat: repeat.unwrap_or(default.repeat),
+            presence: self.presence_penalty.unwrap_or(default.presence),
+            frequency: self.frequency_penalty.unwrap_or(default.frequency),
         }
     }
 

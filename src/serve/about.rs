@@ -5,11 +5,13 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use chrono::{DateTime, SecondsFormat, Utc};
+use hyper::StatusCode;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::failure::{Failure, Result, refuse};
+use super::failure::{Failure, Result};
 use super::fields::Fields;
+use super::model_files::ModelFiles;
 use super::reply::Handled;
 use super::{Server, llama};
 use crate::error::Error;
@@ -17,14 +19,15 @@ use crate::generate::Request;
 use crate::gguf::{self, Gguf};
 
 pub const BUILD: &str = concat!("nibmul-", env!("CARGO_PKG_VERSION"));
-const LONGEST_NAME: usize = 512;
+/// The release of Ollama whose protocol we speak. Clients turn features on by it.
+pub const OLLAMA_VERSION: &str = "0.14.0";
 /// How much of the metadata is kept for `/api/show`.
 const METADATA_BYTES: usize = 64 << 10;
 
 pub struct About {
     pub name: String,
     path: String,
-    pub modified: SystemTime,
+    modified: SystemTime,
     bytes: u64,
     /// Of the tensors' names, types and sizes and the file's date. Hashing the weights takes too long.
     digest: String,
@@ -34,7 +37,8 @@ pub struct About {
 
 impl About {
     pub fn new(name: String, path: &Path, gguf: &Gguf) -> crate::Result<Self> {
-        let modified = modified(path)?;
+        let modified = path.metadata().and_then(|file| file.modified());
+        let modified = modified.map_err(Error::io("read", path))?;
         let (mut by_type, mut parameters) = (BTreeMap::<_, u64>::new(), 0);
         let mut digest = Sha256::new_with_prefix(timestamp(modified));
         for tensor in &gguf.tensors {
@@ -69,24 +73,16 @@ impl About {
         })
     }
 
-    /// Takes `model`. There is one model, and it answers to any name.
-    pub fn take_name(&self, fields: &mut Fields) -> Result<Option<String>> {
-        let name = fields.text("model")?;
-        if name.as_ref().is_some_and(|name| name.len() > LONGEST_NAME) {
-            refuse!("model is over {LONGEST_NAME} bytes long");
-        }
-        Ok(name)
+    /// Ollama's names end in a tag.
+    pub fn tagged_name(&self) -> String {
+        if self.name.contains(':') { self.name.clone() } else { format!("{}:latest", self.name) }
     }
 
     /// What `/api/tags` and `/api/ps` both say.
-    fn listing(&self, name: &str) -> Value {
-        let name = if name.contains(':') { name.into() } else { format!("{name}:latest") };
+    fn listing(&self) -> Value {
+        let name = self.tagged_name();
         json!({"name": name, "model": name, "size": self.bytes, "digest": self.digest, "details": self.details})
     }
-}
-
-pub fn modified(path: &Path) -> crate::Result<SystemTime> {
-    path.metadata().and_then(|file| file.modified()).map_err(Error::io("read", path))
 }
 
 /// Arrays are left empty, as Ollama leaves the long ones.
@@ -114,20 +110,33 @@ pub fn timestamp(time: SystemTime) -> String {
     DateTime::<Utc>::from(time).to_rfc3339_opts(SecondsFormat::Micros, true)
 }
 
+/// Fails while no request could succeed.
+pub fn health(server: &Server) -> Result<Value> {
+    let status = server.status().clone();
+    let files = if status.loaded { ModelFiles::check_contents } else { ModelFiles::check_paths };
+    let cause = match files(&server.files) {
+        _ if status.is_closing => return Err(Failure::closing()),
+        Err(error) => error.to_string(),
+        // This route needs no key, so the cause stays in the log.
+        Ok(()) if status.is_broken => "the model cannot run: see the server's log".into(),
+        Ok(()) => return Ok(json!({"status": "ok"})),
+    };
+    Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, cause))
+}
+
 pub fn props(server: &Server) -> Value {
-    let parameters = &server.modelfile.parameters;
     let request = Request {
-        sampling: server.defaults.clone(),
-        max_tokens: parameters.max_tokens(),
-        stop: parameters.stop(),
+        sampling: server.defaults.sampling.clone(),
+        max_tokens: server.defaults.max_tokens,
+        stop: server.modelfile.parameters.stop(),
         ignore_eos: false,
     };
     let [bos, eos] = server.vocabulary.tokenizer.bos_and_eos_text();
     let source = server.vocabulary.template_source();
-    let tools = server.vocabulary.format.calls.is_some();
+    let tools = server.vocabulary.call_format().is_some();
     json!({
         "default_generation_settings": {
-            "params": llama::settings(&request, &parameters.penalties()),
+            "params": llama::settings(&request, &server.defaults.penalties),
             "n_ctx": server.plan.workload.context,
         },
         "total_slots": server.plan.workload.sequences,
@@ -154,7 +163,7 @@ pub fn models(server: &Server) -> Value {
 }
 
 pub fn tags(Server { about, .. }: &Server) -> Value {
-    let mut model = about.listing(&about.name);
+    let mut model = about.listing();
     model["modified_at"] = timestamp(about.modified).into();
     json!({"models": [model]})
 }
@@ -163,7 +172,7 @@ pub fn running(server: &Server) -> Value {
     // Ollama, too, writes "never" as a date centuries away.
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
     let (status, never) = (server.status().clone(), SystemTime::now() + CENTURY);
-    let mut model = server.about.listing(status.called.as_ref().unwrap_or(&server.about.name));
+    let mut model = server.about.listing();
     // Clients take the share of `size` that is not on the GPU for layers that run on the CPU.
     let on_gpu = server.plan.gpu.as_ref().map(|gpu| gpu.account.total());
     model["size"] = on_gpu.unwrap_or(server.plan.host.total()).into();
@@ -181,10 +190,16 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
         .ok_or_else(|| Failure::invalid("model is required"))?;
     fields.unsupported(&["verbose"])?;
     let (about, source, sampling) =
-        (&server.about, server.vocabulary.template_source(), &server.defaults);
-    let format = server.vocabulary.format;
-    let tools = format.calls.map(|_| "tools");
-    let capabilities = [Some("completion"), tools, format.reasons.then_some("thinking")];
+        (&server.about, server.vocabulary.template_source(), &server.defaults.sampling);
+    let vocabulary = &server.vocabulary;
+    let capabilities = [
+        ("completion", true),
+        ("tools", vocabulary.call_format().is_some()),
+        ("thinking", vocabulary.format.reasons),
+        ("insert", vocabulary.tokenizer.fim().is_some()),
+        ("embedding", about.metadata.keys().any(|key| key.ends_with(".pooling_type"))),
+    ];
+    let capabilities = capabilities.into_iter().filter_map(|(name, has)| has.then_some(name));
     let mut reply = json!({
         "modelfile": format!("FROM {}\n", about.path),
         "parameters": format!(
@@ -195,14 +210,17 @@ pub fn show(server: &Server, mut fields: Fields) -> Result<Handled> {
         "license": about.metadata.get("general.license").and_then(Value::as_str).unwrap_or_default(),
         "details": about.details,
         "model_info": about.metadata,
-        "capabilities": Vec::from_iter(capabilities.into_iter().flatten()),
+        "capabilities": Vec::from_iter(capabilities),
         "modified_at": timestamp(about.modified),
     });
+    // Clients fill their prompts up to this, so it is the context that we have room for.
+    let family = about.details["family"].as_str().unwrap_or_default();
+    reply["model_info"][format!("{family}.context_length")] = server.plan.workload.context.into();
     if let Some(system) = &server.modelfile.system {
         reply["system"] = json!(system);
     }
     if !server.modelfile.messages.is_empty() {
         reply["messages"] = json!(server.modelfile.messages);
     }
-    Ok(Handled::Json(reply))
+    Handled::json(server, reply)
 }

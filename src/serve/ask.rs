@@ -6,15 +6,16 @@ use serde_json::{Value, json};
 
 use super::Server;
 use super::chat::Chat;
-use super::failure::{Failure, Result, refuse};
+use super::failure::{Result, refuse};
 use super::fields::{Fields, read};
-use super::reply::Handled;
-use super::reply::{Dialect, Pending};
-use super::scheduler::{self, Order, Work};
+use super::infill;
+use super::reasoning_limit::ReasoningLimit;
+use super::reply::{Dialect, Handled, Pending};
+use super::scheduler::{self, Work};
 use super::shape::Shape;
 use crate::error::Error;
 use crate::generate::{Job, Penalties, Request, Sampling, Steering};
-use crate::text::ReplyParser;
+use crate::text::{ReplyParser, Specials};
 
 const MOST_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 64;
@@ -27,7 +28,13 @@ pub const RANDOM_SEED: u64 = u32::MAX as u64;
 pub enum Prompt {
     Tokens(Vec<u32>),
     /// After some tokens of an earlier exchange.
-    Chat(Vec<u32>, Chat),
+    Chat(Vec<u32>, Box<Chat>),
+}
+
+impl From<Chat> for Prompt {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(vec![], chat.into())
+    }
 }
 
 pub struct Ask {
@@ -39,10 +46,10 @@ pub struct Ask {
 }
 
 impl Ask {
-    /// Takes the fields that all three protocols name alike.
+    /// Takes the fields that the protocols name alike.
     pub fn take(server: &Server, fields: &mut Fields) -> Result<Self> {
         refuse_unsupported(fields)?;
-        let (default, parameters) = (&server.defaults, &server.modelfile.parameters);
+        let (default, parameters) = (&server.defaults.sampling, &server.modelfile.parameters);
         let sampling = Sampling {
             temperature: fields.take("temperature")?.unwrap_or(default.temperature),
             top_k: fields
@@ -58,22 +65,21 @@ impl Ask {
             is_given |= count.is_some();
             max_tokens = count.flatten().map(|count| count as usize).or(max_tokens);
         }
-        let max_tokens = if is_given { max_tokens } else { parameters.max_tokens() };
+        let max_tokens = if is_given { max_tokens } else { server.defaults.max_tokens };
         let (stop, ignore_eos) =
             (stops(fields)?.unwrap_or_else(|| parameters.stop()), fields.or_default("ignore_eos")?);
         let request = Request { sampling, max_tokens, stop, ignore_eos };
         request.check()?;
 
         let last = fields.signed("repeat_last_n")?.map(|last| last.unwrap_or(u64::MAX) as usize);
-        let usual = parameters.penalties();
+        let usual = server.defaults.penalties;
         let penalties = Penalties {
             last: last.unwrap_or(usual.last),
-            repeat: fields.within("repeat_penalty", 0.01, 100.0)?.unwrap_or(usual.repeat),
-            presence: fields.within("presence_penalty", -100.0, 100.0)?.unwrap_or(usual.presence),
-            frequency: fields
-                .within("frequency_penalty", -100.0, 100.0)?
-                .unwrap_or(usual.frequency),
+            repeat: fields.take("repeat_penalty")?.unwrap_or(usual.repeat),
+            presence: fields.take("presence_penalty")?.unwrap_or(usual.presence),
+            frequency: fields.take("frequency_penalty")?.unwrap_or(usual.frequency),
         };
+        penalties.check()?;
         let steering = Steering { penalties, bias: bias(server, fields)?, ..Steering::default() };
         let fresh = fields.take("cache_prompt")? == Some(false);
         let mut ask = Self {
@@ -116,7 +122,7 @@ impl Ask {
         self,
         server: &Server,
         prompt: Option<Prompt>,
-        dialect: impl Dialect + 'static,
+        mut dialect: impl Dialect + 'static,
     ) -> Result<Handled> {
         let (streams, keep_alive) = (self.streams, self.keep_alive);
         let prepared = prompt.map(|prompt| self.prepare(server, prompt)).transpose()?;
@@ -124,47 +130,61 @@ impl Ask {
         let parser = parser.unwrap_or_else(ReplyParser::plain);
         let answer_bytes = size_of::<u32>() * server.plan.workload.context + parser.heap_bytes();
         let lease = server.memory.lease(work.as_ref().map_or(0, held_bytes) + answer_bytes)?;
-        let (sender, events) = tokio::sync::mpsc::channel(scheduler::EVENTS);
-        let order = Order { work, keep_alive, events: sender, place: server.places.lease(1)? };
-        server.orders.send(order).map_err(Failure::internal)?;
+        dialect.begin(work.as_ref().map_or(0, |work| work.prompt.len()));
+        let events = server.order(work, keep_alive, server.place()?)?;
         let (dialect, vocabulary) = (Box::new(dialect), server.vocabulary.clone());
-        Ok(Handled::Pending(Pending { events, parser, dialect, streams, vocabulary, lease }.into()))
+        let pending =
+            Pending { events, parser, dialect, streams, vocabulary, lease, reasoning_tokens: 0 };
+        Ok(Handled::Pending(pending.into()))
+    }
+
+    /// The context that this request may fill.
+    pub fn context(&self, server: &Server) -> usize {
+        self.job.context.unwrap_or(server.plan.workload.context)
     }
 
     fn prepare(self, server: &Server, prompt: Prompt) -> Result<(Work, ReplyParser)> {
-        let (Self { mut job, schema, .. }, vocabulary) = (self, &server.vocabulary);
-        let mut shape = Shape { schema: schema.as_ref(), ..Shape::default() };
-        let mut chat = None;
-        let (prompt, parser) = match prompt {
-            Prompt::Tokens(tokens) => (tokens, ReplyParser::plain()),
-            Prompt::Chat(mut tokens, given) => {
-                let (chat, format) = (chat.insert(given), vocabulary.format);
-                // The tokens of an earlier exchange already hold the Modelfile's turns.
-                if tokens.is_empty() {
-                    chat.open_with(&server.modelfile);
+        let (context, vocabulary) = (self.context(server), &server.vocabulary);
+        let (Self { mut job, schema, .. }, scale) = (self, server.limits.grammar_scale);
+        let is_chat = matches!(prompt, Prompt::Chat(..));
+        let (prompt, parser, grammar) = match prompt {
+            Prompt::Tokens(tokens) => {
+                let shape = Shape { schema: schema.as_ref(), ..Shape::default() };
+                (tokens, ReplyParser::plain(), shape.grammar(scale)?)
+            }
+            Prompt::Chat(earlier, mut chat) => {
+                // A conversation that must be shortened anyway leaves room for the answer too.
+                let room = job.request.max_tokens.unwrap_or(usize::MAX).min(context / 4);
+                let (text, tokens) = chat.fit(server, earlier, context, room)?;
+                let (parser, is_reasoning) = chat.parser(vocabulary, &text);
+                if let Some(tokens) = chat.reasoning_budget {
+                    let limit = ReasoningLimit::new(vocabulary.clone(), tokens, is_reasoning);
+                    job.steering.constraints.push(Box::new(limit));
                 }
-                let text = chat.render(server)?;
-                shape.format = Some(format.reasoning);
-                shape.reasoning = chat.reasoning(format, &text);
-                shape.calls = chat.calls(format, schema.is_some())?;
-                vocabulary.append(&mut tokens, &text)?;
-                (tokens, chat.parser(format, &text))
+                (tokens, parser, chat.shape(vocabulary, &text, schema.as_ref()).grammar(scale)?)
             }
         };
-        if let Some(context) = job.context.filter(|&context| prompt.len() > context) {
+        if prompt.len() > context {
             return Err(Error::ContextExceeded { tokens: prompt.len(), context }.into());
         }
         server.plan.check_prompt(&prompt, vocabulary.tokenizer.vocabulary_len())?;
-        let grammar = shape.grammar(server.limits.frugal)?;
         if grammar.is_some() && job.request.ignore_eos {
             refuse!("ignore_eos cannot go with a schema or a required call, which must end");
         }
         let stops = job.request.stop.iter();
         job.spelled = stops.filter_map(|stop| vocabulary.tokenizer.id(stop)).collect();
-        if shape.format.is_some() || grammar.is_some() {
+        if is_chat || grammar.is_some() {
             job.spelled.extend(&vocabulary.markup);
         }
         Ok((Work { prompt, job, grammar }, parser))
+    }
+
+    /// The prompt of a route that continues a text, or that fills it in before a `suffix`.
+    pub fn text_prompt(&self, server: &Server, fields: &mut Fields) -> Result<Vec<u32>> {
+        let Some(suffix) = fields.text("suffix")? else { return raw_prompt(server, fields) };
+        let gap =
+            infill::Gap { prefix: fields.or_default("prompt")?, suffix, ..Default::default() };
+        gap.tokens(server, self)
     }
 }
 
@@ -172,7 +192,7 @@ impl Ask {
 fn held_bytes(Work { prompt, job, grammar }: &Work) -> usize {
     let stops: usize = job.request.stop.iter().map(|stop| 4 * stop.len() + 128).sum();
     let events = scheduler::EVENTS * (256 + 8 * job.steering.logprobs.unwrap_or(0));
-    let grammar = grammar.as_ref().map_or(0, String::capacity);
+    let grammar = grammar.as_ref().map_or(0, |source| source.lark.capacity() + source.begun.len());
     24 * prompt.len() + size_of_val(&job.steering.bias[..]) + stops + events + grammar
 }
 
@@ -190,7 +210,6 @@ fn refuse_unsupported(fields: &mut Fields) -> Result<()> {
         "return_progress",
         "n_indent",
         "echo",
-        "suffix",
         "image_data",
         "audio",
         "web_search_options",
@@ -249,11 +268,17 @@ fn bias(server: &Server, fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
             bias => read::<f32>("logit_bias", bias)?.clamp(-LARGEST_BIAS, LARGEST_BIAS),
         };
         let tokens = match key {
-            Value::String(text) => server.vocabulary.encode(&text, true)?,
+            Value::String(text) => server.vocabulary.encode(&text, Specials::ALL)?,
             id => vec![read("logit_bias", id)?],
         };
         server.vocabulary.check_ids(&tokens)?;
         all.extend(tokens.into_iter().map(|token| (token, bias)));
+    }
+    let banned = all.iter().filter(|(_, bias)| bias.is_infinite()).map(|(token, _)| token);
+    if std::collections::BTreeSet::from_iter(banned).len()
+        == server.vocabulary.tokenizer.vocabulary_len()
+    {
+        refuse!("every token is banned by logit_bias");
     }
     all.shrink_to_fit();
     Ok(all)
@@ -285,7 +310,7 @@ pub fn either_schema(one: Option<Value>, other: Option<Value>) -> Result<Option<
 }
 
 /// A string, token ids, or a mix. A list that holds just one such prompt is the same.
-pub fn raw_prompt(server: &Server, fields: &mut Fields) -> Result<Vec<u32>> {
+fn raw_prompt(server: &Server, fields: &mut Fields) -> Result<Vec<u32>> {
     let mut parts = match fields.require("prompt")? {
         Value::Array(parts) => parts,
         text @ Value::String(_) => vec![text],
@@ -300,7 +325,7 @@ pub fn raw_prompt(server: &Server, fields: &mut Fields) -> Result<Vec<u32>> {
     let mut tokens = Vec::new();
     for part in parts {
         match part {
-            Value::String(text) => server.vocabulary.append(&mut tokens, &text)?,
+            Value::String(text) => server.vocabulary.append(&mut tokens, &text, Specials::ALL)?,
             id => tokens.push(read("prompt", id)?),
         }
     }

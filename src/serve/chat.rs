@@ -1,26 +1,27 @@
-//! A conversation, in OpenAI's words or Ollama's, and the prompt that the template makes of it.
+//! A request to go on with a conversation. Every protocol's is put into OpenAI's words first.
 
 use serde_json::{Map, Value, json};
 
 use super::Server;
-use super::failure::{Failure, Result, refuse};
-use super::fields::{Fields, parsed_bytes, read};
-use super::shape::{Calls, Reasoning};
+use super::failure::{Result, refuse};
+use super::fields::Fields;
+use super::message::message;
+use super::shape::{Calls, Reasoning, Shape};
+use crate::generate::{ChatPrompt, Conversation, Prefill, Vocabulary};
 use crate::hub::Modelfile;
-use crate::text::{CallFormat, CallReader, ReplyFormat, ReplyParser, Thinking, history};
+use crate::text::{CallReader, ReplyParser, Thinking};
 
-#[derive(Default)]
 pub struct Chat {
-    /// As templates want them: the content is a string, and a call's arguments are an object.
-    pub messages: Vec<Value>,
+    /// Its tools are added when it is rendered.
+    pub conversation: Conversation,
     tools: Vec<Value>,
     choice: ToolChoice,
-    one_call: bool,
-    /// For the template, such as `enable_thinking`.
-    variables: Map<String, Value>,
-    thinking: Option<Thinking>,
+    pub one_call: bool,
     /// Whether the reasoning stays in the content.
     inline_reasoning: bool,
+    pub reasoning_budget: Option<usize>,
+    /// Whether the oldest turns are dropped from a conversation that is too long.
+    pub truncates: bool,
 }
 
 #[derive(Default, PartialEq)]
@@ -33,28 +34,40 @@ enum ToolChoice {
 }
 
 impl Chat {
-    /// Takes the fields that shape the prompt, of either protocol.
+    /// Takes the fields that shape the prompt.
     pub fn take(server: &Server, fields: &mut Fields) -> Result<Self> {
-        let mut json_room = server.limits.json_bytes() / 4;
+        fields.unsupported(&["functions", "function_call"])?;
+        let (defaults, mut json_room) = (&server.defaults, server.limits.json_bytes() / 4);
         let messages = fields.or_default::<Vec<Fields>>("messages")?.into_iter();
-        let mut chat = Self {
-            messages: messages
-                .map(|fields| message(fields, &mut json_room))
-                .collect::<Result<_>>()?,
+        let messages = messages.map(|fields| message(fields, &mut json_room));
+        let mut messages = messages.collect::<Result<Vec<_>>>()?;
+        let mut variables: Map<_, _> = fields.or_default("chat_template_kwargs")?;
+        if let Some(add) = fields.take::<bool>("add_generation_prompt")? {
+            variables.insert("add_generation_prompt".into(), add.into());
+        }
+        let prefill = prefill(fields, &mut messages, &mut variables)?;
+        let (thinking, reasoning_budget) = thinking(server, fields, &variables)?;
+        for (name, value) in &defaults.variables {
+            variables.entry(name).or_insert_with(|| value.clone());
+        }
+        let parses_special = fields.or_default("parse_special")?;
+        let format = fields.text("reasoning_format")?;
+        let chat = Self {
+            conversation: Conversation {
+                messages,
+                tools: vec![],
+                variables,
+                thinking,
+                prefill,
+                parses_special,
+            },
             tools: fields.or_default("tools")?,
             choice: fields.value("tool_choice").map(tool_choice).transpose()?.unwrap_or_default(),
             one_call: fields.take("parallel_tool_calls")? == Some(false),
-            variables: fields.or_default("chat_template_kwargs")?,
-            thinking: None,
-            inline_reasoning: fields.text("reasoning_format")?.is_some_and(|kind| kind == "none"),
+            inline_reasoning: format.map_or(defaults.inline_reasoning, |kind| kind == "none"),
+            reasoning_budget,
+            truncates: false,
         };
-        fields.unsupported(&["functions", "function_call"])?;
-        if let Some(add) = fields.take::<bool>("add_generation_prompt")? {
-            chat.variables.insert("add_generation_prompt".into(), add.into());
-        }
-        if let Some(effort) = fields.value("think").or(fields.value("reasoning_effort")) {
-            chat.thinking = thinking(server.vocabulary.format, &effort)?;
-        }
         let is_function = |tool: &Value| {
             tool["function"]["name"].is_string()
                 && tool.get("type").is_none_or(|kind| kind == "function")
@@ -62,48 +75,75 @@ impl Chat {
         if !chat.tools.iter().all(is_function) {
             refuse!(r#"each of tools must be {{"type": "function", "function": {{"name": ...}}}}"#);
         }
+        if chat.requires_call() && chat.functions().is_empty() {
+            refuse!("tool_choice asks for a function that is not among the tools");
+        }
         Ok(chat)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.conversation.messages.is_empty() && self.conversation.prefill.is_none()
+    }
+
     /// Puts a Modelfile's turns before the request's, and its system message if that has none.
-    pub fn open_with(&mut self, modelfile: &Modelfile) {
-        let Some(first) = self.messages.first() else { return };
-        let (at, opening) = match first["role"] == "system" {
+    fn open_with(&mut self, modelfile: &Modelfile) {
+        let messages = &mut self.conversation.messages;
+        let (at, opening) = match messages.first().is_some_and(|first| first["role"] == "system") {
             true => (1, modelfile.messages.clone()),
             false => (0, modelfile.opening(None)),
         };
-        self.messages.splice(at..at, opening.iter().map(|message| json!(message)));
+        messages.splice(at..at, opening.iter().map(|message| json!(message)));
     }
 
-    /// The prompt. A last message from the assistant is continued.
-    pub fn render(&mut self, server: &Server) -> Result<String> {
-        let source = server.vocabulary.template_source();
-        if self.messages.is_empty() {
+    /// The conversation as it is to be rendered. `is_new` is whether the prompt begins with it.
+    fn whole(&mut self, server: &Server, is_new: bool) -> Result<Conversation> {
+        if self.is_empty() {
             refuse!("messages is required, and cannot be empty");
         }
-        let (mut messages, mut variables) =
-            (std::mem::take(&mut self.messages), self.variables.clone());
-        let is_begun =
-            |last: &mut Value| last["role"] == "assistant" && last["tool_calls"].is_null();
-        let continues = variables.get("add_generation_prompt") != Some(&false.into());
-        let begun = messages.pop_if(|last| continues && is_begun(last));
-        let (format, mut tools) = (server.vocabulary.format, Vec::new());
-        if !self.functions().is_empty() {
-            call_format(format)?;
-            tools.clone_from(&self.tools);
+        // The tokens of an earlier exchange already hold the Modelfile's turns.
+        if is_new {
+            self.open_with(&server.modelfile);
         }
-        history::adapt(source, &mut messages, &mut tools);
-        if !tools.is_empty() {
-            variables.insert("tools".into(), tools.into());
-        }
-        variables.insert("messages".into(), messages.into());
-        let Some(begun) = begun else {
-            return Ok(server.vocabulary.render(variables, self.thinking)?);
+        let tools = if self.functions().is_empty() { vec![] } else { self.tools.clone() };
+        Ok(Conversation { tools, ..std::mem::take(&mut self.conversation) })
+    }
+
+    pub fn render(&mut self, server: &Server) -> Result<ChatPrompt> {
+        Ok(server.vocabulary.fitted_text(self.whole(server, true)?)?)
+    }
+
+    pub fn count_tokens(mut self, server: &Server) -> Result<usize> {
+        Ok(server.vocabulary.chat_tokens(&self.render(server)?)?.len())
+    }
+
+    /// The prompt, after some `earlier` tokens. If it is longer than the `context` and may be
+    /// truncated, it loses as few turns as leave some `room`.
+    pub fn fit(
+        &mut self,
+        server: &Server,
+        earlier: Vec<u32>,
+        context: usize,
+        room: usize,
+    ) -> Result<(ChatPrompt, Vec<u32>)> {
+        let (whole, vocabulary) = (self.whole(server, earlier.is_empty())?, &server.vocabulary);
+        let prompt = |conversation| -> Result<_> {
+            let (text, mut tokens) = (vocabulary.fitted_text(conversation)?, earlier.clone());
+            vocabulary.append(&mut tokens, &text.quoted.text, text.quoted.specials())?;
+            Ok((text, tokens))
         };
-        self.thinking = Some(Thinking::Off);
-        let prompt = server.vocabulary.render(variables, self.thinking)?;
-        let header = format.reasoning.header.as_ref().map_or("", |header| header.content);
-        Ok(prompt + header + begun["content"].as_str().unwrap_or_default())
+        if !self.truncates {
+            return prompt(whole);
+        }
+        let all = prompt(whole.clone())?;
+        // A result cannot stand without its call.
+        let can_begin = |at: &usize| whole.messages[*at]["role"] != "tool";
+        let starts = Vec::from_iter((1..whole.messages.len()).filter(can_begin));
+        let Some(&last) = starts.last().filter(|_| all.1.len() > context) else { return Ok(all) };
+        drop(all);
+        let is_too_long = |&start: &usize| {
+            prompt(since(&whole, start)).is_ok_and(|it| it.1.len() + room > context)
+        };
+        prompt(since(&whole, *starts.get(starts.partition_point(is_too_long)).unwrap_or(&last)))
     }
 
     /// Those that the model may call.
@@ -115,68 +155,125 @@ impl Chat {
         self.tools.iter().map(|tool| &tool["function"]).filter(is_allowed).collect()
     }
 
-    pub fn parser(&self, format: ReplyFormat, prompt: &str) -> ReplyParser {
-        let functions = self.functions();
-        let calls = format.calls.filter(|_| !functions.is_empty());
-        let parser = match self.inline_reasoning {
-            true => ReplyParser::inline(format.reasoning),
-            false => ReplyParser::after(prompt, format.reasoning),
-        };
-        parser.with_calls(calls.map(|calls| CallReader::new(calls, functions.into_iter())))
+    fn requires_call(&self) -> bool {
+        matches!(self.choice, ToolChoice::Named(_) | ToolChoice::Required)
     }
 
-    pub fn reasoning(&self, format: ReplyFormat, prompt: &str) -> Reasoning {
-        let is_off = match self.thinking {
-            Some(thinking) => thinking == Thinking::Off,
-            None => self.variables.get("enable_thinking") == Some(&false.into()),
+    /// The parser of the answer to `prompt`, and whether that answer begins within the reasoning.
+    pub fn parser(&self, vocabulary: &Vocabulary, prompt: &ChatPrompt) -> (ReplyParser, bool) {
+        let (functions, format) = (self.functions(), vocabulary.format.reasoning);
+        let calls = vocabulary.format.calls.filter(|_| !functions.is_empty());
+        let (opening, begun) = prompt.split();
+        let parser = match self.inline_reasoning {
+            true => ReplyParser::inline(format),
+            false => ReplyParser::after(opening, format),
         };
-        match format.reasoning.is_opened_by(prompt) {
+        let parser = parser.with_calls(calls.map(|it| CallReader::new(it, functions.into_iter())));
+        let parser = if self.one_call { parser.with_one_call() } else { parser };
+        (parser.resume(begun), ReplyParser::after(opening, format).resume(begun).is_in_reasoning())
+    }
+
+    /// What a grammar must hold the answer to, where the content may have a `schema`.
+    pub fn shape<'a>(
+        &'a self,
+        vocabulary: &Vocabulary,
+        prompt: &'a ChatPrompt,
+        schema: Option<&'a Value>,
+    ) -> Shape<'a> {
+        let (format, (opening, begun)) = (vocabulary.format, prompt.split());
+        let reasoning = match format.reasoning.is_opened_by(opening) {
             true => Reasoning::Open,
-            false if is_off || format.reasoning.is_closed_by(prompt) => Reasoning::None,
+            false if prompt.skips_reasoning || format.reasoning.is_closed_by(opening) => {
+                Reasoning::None
+            }
             false if format.reasons => Reasoning::Possible,
             false => Reasoning::None,
-        }
-    }
-
-    /// The calls that a grammar must hold the model to, if any. `beside_schema` is whether the
-    /// content has a grammar, which must then leave room for them.
-    pub fn calls(&self, format: ReplyFormat, beside_schema: bool) -> Result<Option<Calls<'_>>> {
-        let (functions, named) = (self.functions(), matches!(self.choice, ToolChoice::Named(_)));
-        let required = named || self.choice == ToolChoice::Required;
-        if functions.is_empty() && required {
-            refuse!("tool_choice asks for a function that is not among the tools");
-        }
+        };
+        let (functions, required) = (self.functions(), self.requires_call());
         let strict = functions.iter().any(|function| function["strict"] == true);
-        if functions.is_empty() || !(required || strict || self.one_call || beside_schema) {
-            return Ok(None);
-        }
-        let (format, several) = (call_format(format)?, !named && !self.one_call);
-        Ok(Some(Calls { format, functions, required, several }))
+        // The grammar of a schema must leave room for calls.
+        let is_held = !functions.is_empty() && (required || strict || schema.is_some());
+        let several = !self.one_call && !matches!(self.choice, ToolChoice::Named(_));
+        let calls = format.calls.filter(|_| is_held);
+        let calls = calls.map(|format| Calls { format, functions, required, several });
+        Shape { format: Some(format.reasoning), reasoning, schema, calls, begun }
     }
 }
 
-/// Reads `think` or `reasoning_effort`.
-fn thinking(format: ReplyFormat, effort: &Value) -> Result<Option<Thinking>> {
-    let thinking = match effort {
-        Value::Bool(true) => Thinking::On,
-        Value::Bool(false) => Thinking::Off,
-        Value::String(level) if level.is_empty() => return Ok(None),
-        Value::String(level) => match Thinking::of_level(level) {
-            Some(thinking) => thinking,
-            None => refuse!("{effort} is not a level of reasoning, such as low, medium or high"),
-        },
-        _ => refuse!("the reasoning must be true, false or a level, not {effort}"),
+/// A conversation from message number `start` on, with its system messages and the question that
+/// this part answers.
+fn since(whole: &Conversation, start: usize) -> Conversation {
+    let question = whole.messages[..=start].iter().rposition(|message| message["role"] == "user");
+    let (mut shorter, mut numbers) = (whole.clone(), 0..);
+    shorter.messages.retain(|message| {
+        let at = numbers.next();
+        at >= Some(start) || at == question || message["role"] == "system"
+    });
+    shorter
+}
+
+/// Takes a last message from the assistant off `messages`, if it is to be continued.
+fn prefill(
+    fields: &mut Fields,
+    messages: &mut Vec<Value>,
+    variables: &mut Map<String, Value>,
+) -> Result<Option<Prefill>> {
+    let asked = fields.value("continue_final_message");
+    let continues = match &asked {
+        None => variables.get("add_generation_prompt") != Some(&false.into()),
+        Some(Value::Bool(continues)) => *continues,
+        Some(part) if part == "content" || part == "reasoning_content" => true,
+        Some(other) => refuse!("continue_final_message must be true or false, not {other}"),
     };
-    if thinking != Thinking::Off && !format.reasons {
+    let is_begun = |last: &mut Value| last["role"] == "assistant" && last["tool_calls"].is_null();
+    let Some(last) = messages.pop_if(|last| continues && is_begun(last)) else {
+        if continues && asked.is_some() {
+            refuse!(
+                "continue_final_message needs a last message from the assistant, with no calls"
+            );
+        }
+        return Ok(None);
+    };
+    variables.remove("add_generation_prompt");
+    let [reasoning, content] = ["reasoning_content", "content"]
+        .map(|key| last[key].as_str().unwrap_or_default().to_owned());
+    let has_content = !content.is_empty() || asked.is_some_and(|part| part == "content");
+    Ok(Some(Prefill { reasoning, content: has_content.then_some(content) }))
+}
+
+/// How hard the model is to think, and the most tokens that it may take for that.
+fn thinking(
+    server: &Server,
+    fields: &mut Fields,
+    variables: &Map<String, Value>,
+) -> Result<(Option<Thinking>, Option<usize>)> {
+    let mut reasoning: Fields = fields.or_default("reasoning")?;
+    let (think, reasons) = (fields.value("think"), server.vocabulary.format.reasons);
+    let insists = think.is_some();
+    let effort = think.or(fields.value("reasoning_effort")).or(reasoning.value("effort"));
+    let asked = match effort.or(reasoning.value("enabled")) {
+        None => None,
+        Some(Value::Bool(on)) => Some(if on { Thinking::On } else { Thinking::Off }),
+        Some(Value::String(level)) if level.is_empty() => None,
+        Some(level) => match level.as_str().and_then(Thinking::of_level) {
+            Some(thinking) => Some(thinking),
+            None => refuse!("{level} is not a level of reasoning, such as low, medium or high"),
+        },
+    };
+    // Ollama refuses this. OpenAI's clients send an effort to every model, so that is passed over.
+    if insists && !reasons && asked.is_some_and(|thinking| thinking != Thinking::Off) {
         refuse!("this model does not support thinking");
     }
-    Ok(Some(thinking))
-}
+    let has_own_switch = ["enable_thinking", "thinking", "reasoning_effort"]
+        .iter()
+        .any(|&key| variables.contains_key(key));
+    let thinking = asked.or(server.defaults.thinking.filter(|_| !has_own_switch));
 
-fn call_format(format: ReplyFormat) -> Result<&'static CallFormat> {
-    format.calls.ok_or_else(|| {
-        Failure::invalid("this model does not support tools in a format that nibmul can read")
-    })
+    fields.rename("thinking_budget_tokens", "reasoning_budget_tokens");
+    let budget = fields.signed("reasoning_budget_tokens")?.or(reasoning.signed("max_tokens")?);
+    let budget = budget.map_or(server.defaults.reasoning_budget, |it| it.map(|n| n as usize));
+    let thinking = if budget == Some(0) { Some(Thinking::Off) } else { thinking };
+    Ok((thinking.filter(|&it| reasons || it == Thinking::Off), budget.filter(|_| reasons)))
 }
 
 fn tool_choice(choice: Value) -> Result<ToolChoice> {
@@ -187,62 +284,4 @@ fn tool_choice(choice: Value) -> Result<ToolChoice> {
         (_, Some(name)) => ToolChoice::Named(name.into()),
         _ => refuse!("tool_choice must be auto, none, required or a function, not {choice}"),
     })
-}
-
-fn message(mut fields: Fields, json_room: &mut usize) -> Result<Value> {
-    fields.unsupported(&["images", "audio", "function_call"])?;
-    let role = fields.require::<String>("role")?.to_ascii_lowercase();
-    let content = match fields.value("content") {
-        Some(Value::Array(parts)) => {
-            parts.iter().map(text_part).collect::<Result<Vec<_>>>()?.join("\n")
-        }
-        Some(content) => read("content", content)?,
-        None => String::new(),
-    };
-    let role = if role == "developer" { "system" } else { &role };
-    let mut message = json!({"role": role, "content": content});
-    for (name, known_as) in [
-        ("reasoning_content", "reasoning_content"),
-        ("thinking", "reasoning_content"),
-        ("name", "name"),
-        ("tool_name", "name"),
-        ("tool_call_id", "tool_call_id"),
-    ] {
-        if let Some(text) = fields.text(name)? {
-            message[known_as] = text.into();
-        }
-    }
-    let calls: Vec<Fields> = fields.or_default("tool_calls")?;
-    if !calls.is_empty() {
-        message["tool_calls"] =
-            calls.into_iter().map(|fields| call(fields, json_room)).collect::<Result<_>>()?;
-    }
-    Ok(message)
-}
-
-fn text_part(part: &Value) -> Result<&str> {
-    match part["text"].as_str() {
-        Some(text) if part["type"] == "text" => Ok(text),
-        _ => refuse!("nibmul supports only content of type text, not {}", part["type"]),
-    }
-}
-
-/// OpenAI's arguments are JSON within a string, so parsing them takes from `json_room`.
-fn call(mut fields: Fields, json_room: &mut usize) -> Result<Value> {
-    let mut function: Fields = fields.require("function")?;
-    let arguments: Map<_, _> = match function.value("arguments").filter(|given| given != "") {
-        Some(Value::String(text)) => {
-            let left = json_room.checked_sub(parsed_bytes(text.as_bytes()));
-            *json_room =
-                left.ok_or_else(|| Failure::too_large("the calls have too many values"))?;
-            serde_json::from_str(&text)
-                .map_err(|error| Failure::invalid(format!("in arguments: {error}")))?
-        }
-        Some(arguments) => read("arguments", arguments)?,
-        None => Map::new(),
-    };
-    let (id, name) = (fields.text("id")?, function.require::<String>("name")?);
-    let mut call = json!({"id": id, "type": "function", "function": {"name": name}});
-    call["function"]["arguments"] = arguments.into();
-    Ok(call)
 }

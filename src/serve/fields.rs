@@ -28,6 +28,17 @@ impl Fields {
         self.0.get_mut(name).map(Value::take).filter(|value| !value.is_null())
     }
 
+    /// Gives a field the name or the shape that the common request has for it.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        if let Some(value) = self.value(from) {
+            self.set(to, value);
+        }
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         self.value(name).map(|value| read(name, value)).transpose()
     }
@@ -64,15 +75,6 @@ impl Fields {
     /// A whole number, unless it is absent or negative.
     pub fn count(&mut self, name: &str) -> Result<Option<usize>> {
         Ok(self.signed(name)?.flatten().map(|count| count as usize))
-    }
-
-    pub fn within(&mut self, name: &str, low: f32, high: f32) -> Result<Option<f32>> {
-        match self.take::<f32>(name)? {
-            Some(value) if !(low..=high).contains(&value) => {
-                refuse!("{name} must be from {low} to {high}, not {value}")
-            }
-            value => Ok(value),
-        }
     }
 
     /// Refuses fields that we cannot honour, unless they are empty, zero or false.

@@ -48,9 +48,11 @@ impl Guard {
             let (scheme, token) = value.as_bytes().split_at_checked("Bearer ".len())?;
             scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token)
         });
-        let given = bearer.or(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        // Some clients send both, and only one of them is meant for us.
+        let mut given =
+            bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
         // Digests have one length, so the time does not tell the key's.
-        if given.is_some_and(|given| Sha256::digest(given).ct_eq(&Sha256::digest(key)).into()) {
+        if given.any(|given| Sha256::digest(given).ct_eq(&Sha256::digest(key)).into()) {
             return Ok(());
         }
         let message = "the API key is missing or wrong: send it as Authorization: Bearer KEY";

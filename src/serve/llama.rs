@@ -5,18 +5,41 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Server;
-use super::ask::{self, Ask, Prompt, RANDOM_SEED};
+use super::ask::{Ask, Prompt, RANDOM_SEED};
 use super::chat::Chat;
 use super::failure::{Failure, Result};
 use super::fields::Fields;
-use super::reply::Handled;
-use super::reply::{Delta, Dialect};
+use super::infill::Gap;
+use super::reply::{Delta, Dialect, Handled};
 use super::scheduler::Outcome;
 use crate::generate::{Penalties, Request, StopReason, Vocabulary};
+use crate::text::Specials;
 
 pub fn completion(server: &Server, mut fields: Fields) -> Result<Handled> {
-    let (mut ask, prompt) =
-        (Ask::take(server, &mut fields)?, ask::raw_prompt(server, &mut fields)?);
+    let ask = Ask::take(server, &mut fields)?;
+    let prompt = ask.text_prompt(server, &mut fields)?;
+    complete(server, ask, prompt, fields)
+}
+
+pub fn infill(server: &Server, mut fields: Fields) -> Result<Handled> {
+    // Editors send these to save time, and the answer is as good without them.
+    for name in ["n_indent", "t_max_predict_ms", "response_fields", "samplers"] {
+        fields.value(name);
+    }
+    let ask = Ask::take(server, &mut fields)?;
+    let (prefix, line): (String, String) =
+        (fields.require("input_prefix")?, fields.or_default("prompt")?);
+    let (suffix, extra) = (fields.require("input_suffix")?, fields.or_default("input_extra")?);
+    let prompt = Gap { prefix: prefix + &line, suffix, extra }.tokens(server, &ask)?;
+    complete(server, ask, prompt, fields)
+}
+
+fn complete(
+    server: &Server,
+    mut ask: Ask,
+    prompt: Vec<u32>,
+    mut fields: Fields,
+) -> Result<Handled> {
     ask.take_logprobs_count(&mut fields)?;
     let dialect = Completion {
         model: server.about.name.clone(),
@@ -122,8 +145,9 @@ pub fn timings(outcome: &Outcome) -> Value {
 
 pub fn tokenize(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (text, tokenizer) = (fields.or_default::<String>("content")?, &server.vocabulary.tokenizer);
-    let mut tokens =
-        server.vocabulary.encode(&text, fields.take("parse_special")? != Some(false))?;
+    let parses = fields.take("parse_special")? != Some(false);
+    let specials = if parses { Specials::ALL } else { Specials::None };
+    let mut tokens = server.vocabulary.encode(&text, specials)?;
     if fields.or_default("add_special")? {
         server.vocabulary.add_start(&mut tokens);
     }
@@ -137,7 +161,7 @@ pub fn tokenize(server: &Server, mut fields: Fields) -> Result<Handled> {
     };
     let mut reply = json!({});
     reply["tokens"] = tokens.into_iter().map(entry).collect();
-    Ok(Handled::Json(reply))
+    Handled::json(server, reply)
 }
 
 pub fn detokenize(server: &Server, mut fields: Fields) -> Result<Handled> {
@@ -145,17 +169,16 @@ pub fn detokenize(server: &Server, mut fields: Fields) -> Result<Handled> {
         (fields.or_default::<Vec<u32>>("tokens")?, &server.vocabulary.tokenizer);
     server.vocabulary.check_ids(&tokens)?;
     check_size(server, tokens.iter().map(|&id| 16 * tokenizer.piece(id).len()).sum())?;
-    Ok(Handled::Json(json!({"content": tokenizer.decode(&tokens)})))
+    Handled::json(server, json!({"content": tokenizer.decode(&tokens)}))
 }
 
 /// A reply is built in the room for text, which is free again by then.
 fn check_size(server: &Server, bytes: usize) -> Result<()> {
-    let fits = bytes <= server.limits.text_bytes();
+    let fits = bytes <= server.limits.text_bytes;
     if fits { Ok(()) } else { Err(Failure::too_large("the reply would be too long")) }
 }
 
 pub fn apply_template(server: &Server, mut fields: Fields) -> Result<Handled> {
-    let mut chat = Chat::take(server, &mut fields)?;
-    chat.open_with(&server.modelfile);
-    Ok(Handled::Json(json!({"prompt": chat.render(server)?})))
+    let prompt = Chat::take(server, &mut fields)?.render(server)?;
+    Handled::json(server, json!({"prompt": prompt.quoted.text}))
 }

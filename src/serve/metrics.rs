@@ -11,8 +11,10 @@ use crate::weights::CacheStats;
 pub struct Status {
     pub loaded: bool,
     pub expires: Option<SystemTime>,
-    /// The name that an Ollama client last called the model by.
-    pub called: Option<String>,
+    /// Whether the engine has failed in a way that the next request would meet too.
+    pub is_broken: bool,
+    /// Whether SIGTERM has come.
+    pub is_closing: bool,
     pub running: usize,
     pub waiting: usize,
     pub steps: u64,

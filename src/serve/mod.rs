@@ -1,57 +1,78 @@
-//! The HTTP server: llama-server's, OpenAI's and Ollama's routes, over one engine.
+//! The HTTP server: llama-server's, OpenAI's, Anthropic's and Ollama's routes, over one engine.
 //!
 //! One thread does all the networking. A second parses, renders and tokenizes, one request at a
-//! time. A third, the scheduler's, owns the model.
+//! time. A third compiles grammars, and the scheduler's owns the model.
 
 mod about;
+mod anthropic;
 mod ask;
+mod blocks;
 mod chat;
 mod connection;
+mod embeddings;
 mod failure;
 mod fields;
 mod grammar;
 mod guard;
+mod infill;
 mod lark;
 mod llama;
+mod log;
+mod loose_schema;
 mod memory;
+mod message;
 mod metrics;
+mod model_files;
 mod notation;
 mod ollama;
 mod openai;
+mod planned;
+mod reasoning_limit;
 mod reply;
+mod responses;
 mod routes;
 mod scheduler;
 mod schema_size;
 mod shape;
+mod stream;
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 use std::time::Duration;
 
+use serde_json::{Map, Value};
+
 use self::about::About;
+use self::embeddings::Recipe;
+use self::failure::Failure;
 use self::grammar::Grammars;
 use self::guard::Guard;
+use self::log::Log;
 use self::memory::{Limits, Pool};
 use self::metrics::Status;
-use self::scheduler::{Order, Scheduler};
-use crate::error::{Error, Result, fail};
-use crate::generate::{Engine, ModelSpec, Options, Plan, Sampling, Sharing, Vocabulary};
-use crate::gguf::Gguf;
+use self::model_files::ModelFiles;
+pub use self::planned::Planned;
+use self::scheduler::{Message, Scheduler};
+use crate::error::{Error, Result};
+use crate::generate::{Engine, ModelSpec, Penalties, Plan, Sampling, Vocabulary};
 use crate::hub::Modelfile;
 use crate::sys;
+use crate::text::Thinking;
 
 /// Enough for the deepest schema. Only the pages in use are resident.
 const STACK_BYTES: usize = 64 << 20;
 
+#[derive(Default)]
 pub struct Settings {
     /// What the model is listed as.
     pub name: String,
     pub parallel: usize,
     /// The requests that may wait for a slot.
     pub queue: usize,
+    /// Where no context is given, it grows up to this with the memory to spare.
+    pub most_context: usize,
     pub max_body: Option<usize>,
     /// How long a client may take to send a request, or go without reading.
     pub timeout: Duration,
@@ -61,46 +82,30 @@ pub struct Settings {
     pub modelfile: Modelfile,
 }
 
-impl Settings {
-    /// `options`, with the server's own share of the memory.
-    pub fn add_share(&self, spec: &ModelSpec, options: Options) -> Options {
-        let limits = Limits::new(self, options.context_for(&spec.model), true);
-        let bytes = limits.plan_bytes(self.parallel, &spec.vocabulary);
-        Options { sharing: Sharing::server(self.parallel, bytes), ..options }
-    }
-}
-
-/// A model that is planned for serving, and not yet loaded.
-pub struct Planned {
-    pub spec: ModelSpec,
-    pub plan: Plan,
-    about: About,
-}
-
-impl Planned {
-    /// `plan` gets the options with the server's share added.
-    pub fn new(
-        path: &Path,
-        gguf: Gguf,
-        options: Options,
-        settings: &Settings,
-        plan: impl FnOnce(&ModelSpec, &Options) -> Result<Plan>,
-    ) -> Result<Self> {
-        let about = About::new(settings.name.clone(), path, &gguf)?;
-        let spec = ModelSpec::new(gguf)?;
-        let options = settings.add_share(&spec, options);
-        Ok(Self { plan: plan(&spec, &options)?, spec, about })
-    }
+/// What holds for a request that does not say.
+pub struct Defaults {
+    pub sampling: Sampling,
+    pub penalties: Penalties,
+    pub max_tokens: Option<usize>,
+    pub thinking: Option<Thinking>,
+    /// The most tokens of reasoning.
+    pub reasoning_budget: Option<usize>,
+    /// Whether the reasoning stays in the content.
+    pub inline_reasoning: bool,
+    /// For the chat template.
+    pub variables: Map<String, Value>,
 }
 
 /// What all the threads share.
 struct Server {
     about: About,
+    files: ModelFiles,
     plan: Plan,
     vocabulary: Arc<Vocabulary>,
-    defaults: Sampling,
-    /// Its sampling is already in `defaults`.
+    defaults: Defaults,
+    /// Only its turns and its stop strings are not in `defaults`.
     modelfile: Modelfile,
+    embeddings: Result<Recipe, Failure>,
     grammars: Grammars,
     guard: Guard,
     limits: Limits,
@@ -108,8 +113,9 @@ struct Server {
     memory: Pool,
     /// In a slot or in the queue.
     places: Pool,
-    orders: mpsc::Sender<Order>,
+    scheduler: mpsc::Sender<Message>,
     status: Mutex<Status>,
+    log: Log,
 }
 
 impl Server {
@@ -119,7 +125,7 @@ impl Server {
 
     /// Each thread's allocator would otherwise keep the most that it ever held.
     fn release_freed_memory(&self) {
-        if self.limits.frugal {
+        if self.plan.budget.is_some() {
             sys::release_freed_memory();
         }
     }
@@ -134,56 +140,56 @@ fn call_id(written: Option<String>) -> String {
     written.unwrap_or_else(|| format!("call_{}", random_id()))
 }
 
-/// Loads the model, tells `on_ready` the address and the body limit, and serves for ever.
+/// Loads the model, tells `on_ready` the address and the body limit, and serves until SIGTERM.
+/// `write_log` gets one line for each request.
 pub fn serve(
     listener: TcpListener,
-    path: &Path,
-    Planned { spec, plan, about }: Planned,
-    settings: Settings,
+    Planned { spec, plan, about, files, embeddings, limits }: Planned,
+    (settings, defaults): (Settings, Defaults),
     on_ready: impl FnOnce(SocketAddr, usize) + Send,
+    write_log: fn(&str),
 ) -> Result<()> {
     let network = |cause| Error::Io { action: "listen".into(), cause };
     let address = listener.local_addr().map_err(network)?;
-    let limits = Limits::new(&settings, plan.workload.context, plan.budget.is_some());
-    let ModelSpec { model, catalog, mut vocabulary, sampling, .. } = spec;
+    let ModelSpec { model, catalog, mut vocabulary, .. } = spec;
     vocabulary.room = plan.room();
-    vocabulary.room.iter_mut().for_each(|room| room.bytes += limits.text_bytes() as u64);
-    let (vocabulary, (orders, inbox)) = (Arc::new(vocabulary), mpsc::channel());
+    vocabulary.room.iter_mut().for_each(|room| room.bytes += limits.text_bytes as u64);
+    // This renders some conversations, which must not happen later on the networking thread.
+    vocabulary.call_format();
+    let (vocabulary, (scheduler, inbox)) = (Arc::new(vocabulary), mpsc::channel());
     let Settings { api_key, origins, hosts, modelfile, .. } = settings;
     let checks_host = address.ip().is_loopback() || !hosts.is_empty();
+    let memory = Pool::new(limits.leased_bytes, "the memory for requests is full");
     let server = Arc::new(Server {
         about,
+        files,
         plan,
-        grammars: Grammars::new(vocabulary.clone(), limits.frugal),
+        grammars: Grammars::new(vocabulary.clone(), limits.grammar_scale, memory.clone()),
         vocabulary,
-        defaults: sampling,
+        defaults,
         modelfile,
+        embeddings,
         guard: Guard { api_key, origins, hosts: checks_host.then_some(hosts) },
         limits,
         timeout: settings.timeout,
-        memory: Pool::new(limits.leased_bytes(), "the memory for requests is full"),
+        memory,
         places: Pool::new(settings.parallel + settings.queue, "the queue is full"),
-        orders,
+        scheduler,
         status: Mutex::default(),
+        log: Log::start(write_log)?,
     });
 
     let load = || {
-        // The header was read once, and would not describe another file.
-        if about::modified(path)? != server.about.modified {
-            fail!(InvalidModel, "the model's file has changed: restart the server");
-        }
-        Engine::load_shared(
-            &model.program,
-            &catalog,
-            server.vocabulary.clone(),
-            server.plan.clone(),
-        )
+        server.files.check_paths()?;
+        let (vocabulary, plan) = (server.vocabulary.clone(), server.plan.clone());
+        Engine::load_shared(&model.program, &catalog, vocabulary, plan)
     };
     let work = || {
         let scheduler = Scheduler::new(server.clone(), load)?;
-        listen(listener, server.clone()).map_err(network)?;
+        connection::listen(listener, server.clone()).map_err(network)?;
         on_ready(address, limits.body);
         scheduler.run(inbox);
+        server.log.flush();
         Ok(())
     };
     thread::scope(|scope| {
@@ -193,16 +199,4 @@ pub fn serve(
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// Starts the thread that does the networking.
-fn listen(listener: TcpListener, server: Arc<Server>) -> std::io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(1)
-        .build()?;
-    listener.set_nonblocking(true)?;
-    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    thread::Builder::new().spawn(move || runtime.block_on(connection::accept(listener, server)))?;
-    Ok(())
 }

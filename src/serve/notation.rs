@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::failure::{Result, refuse};
-use super::lark::{Lark, is_required, quote};
+use super::lark::{Lark, quote};
+use crate::text::schema::is_required;
 
 /// References can chain without nesting, so the JSON parser's limit does not bound the recursion.
 const MAX_DEPTH: usize = 64;

@@ -9,14 +9,20 @@ use super::ask::{Ask, Prompt, either_schema};
 use super::chat::Chat;
 use super::failure::{Failure, Result, refuse};
 use super::fields::Fields;
-use super::reply::Handled;
-use super::reply::{Delta, Dialect};
+use super::infill::Gap;
+use super::reply::{Delta, Dialect, Handled};
 use super::scheduler::Outcome;
 use super::{Server, call_id};
+use crate::text::Specials;
 
 pub fn generate(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (ask, mut lines) = take(server, &mut fields, Kind::Generate)?;
-    fields.unsupported(&["template", "suffix", "images"])?;
+    fields.unsupported(&["template", "images"])?;
+    if let Some(suffix) = fields.text("suffix")? {
+        let gap = Gap { prefix: fields.or_default("prompt")?, suffix, extra: vec![] };
+        let prompt = Prompt::Tokens(gap.tokens(server, &ask)?);
+        return submit(server, ask, Some(prompt), lines);
+    }
     let (system, mut context) = (fields.text("system")?, fields.or_default::<Vec<u32>>("context")?);
     let prompt = match (fields.text("prompt")?, fields.or_default("raw")?) {
         (None, _) => None,
@@ -27,15 +33,15 @@ pub fn generate(server: &Server, mut fields: Fields) -> Result<Handled> {
             if raw || server.vocabulary.template_source().is_empty() && system.is_none() =>
         {
             lines.kind = if raw { Kind::Raw } else { Kind::Generate };
-            server.vocabulary.append(&mut context, &text)?;
+            server.vocabulary.append(&mut context, &text, Specials::ALL)?;
             Some(Prompt::Tokens(context))
         }
         (Some(text), _) => {
             let mut chat = Chat::take(server, &mut fields)?;
             let turns = system.map(|system| ("system", system)).into_iter().chain([("user", text)]);
-            chat.messages =
+            chat.conversation.messages =
                 turns.map(|(role, text)| json!({"role": role, "content": text})).collect();
-            Some(Prompt::Chat(context, chat))
+            Some(Prompt::Chat(context, chat.into()))
         }
     };
     submit(server, ask, prompt, lines)
@@ -43,24 +49,34 @@ pub fn generate(server: &Server, mut fields: Fields) -> Result<Handled> {
 
 pub fn chat(server: &Server, mut fields: Fields) -> Result<Handled> {
     let (ask, lines) = take(server, &mut fields, Kind::Chat)?;
-    let chat = Some(Chat::take(server, &mut fields)?).filter(|chat| !chat.messages.is_empty());
-    submit(server, ask, chat.map(|chat| Prompt::Chat(vec![], chat)), lines)
+    let mut chat = Chat::take(server, &mut fields)?;
+    chat.truncates = fields.take("truncate")?.unwrap_or(true);
+    submit(server, ask, (!chat.is_empty()).then(|| chat.into()), lines)
+}
+
+/// Takes `model`. There is one model, and it answers to any name, but under its own.
+pub fn take_model(server: &Server, fields: &mut Fields) -> Result<String> {
+    let name = fields.text("model")?.ok_or_else(|| Failure::invalid("model is required"))?;
+    Ok(if name == server.about.name { name } else { server.about.tagged_name() })
+}
+
+/// Takes `num_ctx`, which can only lower the context.
+pub fn take_context(server: &Server, options: &mut Fields) -> Result<usize> {
+    let asked = options.count("num_ctx")?.filter(|&context| context > 0);
+    Ok(asked.unwrap_or(usize::MAX).min(server.plan.workload.context))
+}
+
+/// Takes `keep_alive`. `None` is for ever.
+pub fn take_keep_alive(fields: &mut Fields) -> Result<Option<Duration>> {
+    Ok(fields.value("keep_alive").map(keep_alive).transpose()?.flatten())
 }
 
 /// Takes the fields that both routes have.
 fn take(server: &Server, fields: &mut Fields, kind: Kind) -> Result<(Ask, Lines)> {
-    let model =
-        server.about.take_name(fields)?.ok_or_else(|| Failure::invalid("model is required"))?;
+    let model = take_model(server, fields)?;
     let mut options: Fields = fields.or_default("options")?;
     let mut ask = Ask::take(server, &mut options)?;
-    ask.job.context = options.count("num_ctx")?.filter(|&context| context > 0);
-    if let Some(context) = ask.job.context.filter(|&context| context > server.plan.workload.context)
-    {
-        refuse!(
-            "num_ctx is {context}, but the server was started with --ctx {}",
-            server.plan.workload.context
-        );
-    }
+    ask.job.context = Some(take_context(server, &mut options)?);
     if options.count("num_gpu")? == Some(0) && server.plan.gpu.is_some() {
         refuse!("num_gpu is 0, but the model is on a GPU: start the server with --device cpu");
     }
@@ -68,10 +84,10 @@ fn take(server: &Server, fields: &mut Fields, kind: Kind) -> Result<(Ask, Lines)
     for name in ["num_thread", "num_batch", "num_keep"] {
         options.signed(name)?;
     }
-    fields.unsupported(&["truncate", "shift"])?;
+    fields.unsupported(&["shift"])?;
     ask.take_logprobs(fields)?;
     ask.streams = fields.take("stream")?.unwrap_or(true);
-    ask.keep_alive = fields.value("keep_alive").map(keep_alive).transpose()?.flatten();
+    ask.keep_alive = take_keep_alive(fields)?;
     let format = match fields.value("format").filter(|format| format != "") {
         Some(format) if format == "json" => Some(json!({"type": "object"})),
         Some(format) if !format.is_object() => {
@@ -86,7 +102,6 @@ fn take(server: &Server, fields: &mut Fields, kind: Kind) -> Result<(Ask, Lines)
 
 fn submit(server: &Server, mut ask: Ask, prompt: Option<Prompt>, lines: Lines) -> Result<Handled> {
     ask.streams &= prompt.is_some();
-    server.status().called = Some(lines.model.clone());
     ask.submit(server, prompt, lines)
 }
 
@@ -168,6 +183,10 @@ impl Lines {
 impl Dialect for Lines {
     fn events(&mut self, delta: Delta) -> Vec<Value> {
         if delta.is_silent() { vec![] } else { vec![self.line(delta, false)] }
+    }
+
+    fn ping(&mut self) -> Option<Value> {
+        Some(self.line(Delta::default(), false))
     }
 
     fn whole(&mut self, answer: Delta, outcome: &Outcome) -> Value {

@@ -2,12 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::ask::{self, Ask, Prompt};
+use super::ask::{Ask, Prompt};
 use super::chat::Chat;
 use super::failure::Result;
 use super::fields::Fields;
-use super::reply::Handled;
-use super::reply::{Delta, Dialect};
+use super::reply::{Delta, Dialect, Handled};
 use super::scheduler::Outcome;
 use super::{Server, call_id, llama, random_id};
 use crate::text::Parts;
@@ -17,12 +16,12 @@ pub fn chat(server: &Server, mut fields: Fields) -> Result<Handled> {
     ask.take_logprobs(&mut fields)?;
     let envelope = Envelope::take(server, &mut fields, "chatcmpl")?;
     let dialect = ChatCompletion { envelope, begun: false, calls: 0 };
-    ask.submit(server, Some(Prompt::Chat(vec![], chat)), dialect)
+    ask.submit(server, Some(chat.into()), dialect)
 }
 
 pub fn completion(server: &Server, mut fields: Fields) -> Result<Handled> {
-    let (mut ask, prompt) =
-        (Ask::take(server, &mut fields)?, ask::raw_prompt(server, &mut fields)?);
+    let mut ask = Ask::take(server, &mut fields)?;
+    let prompt = ask.text_prompt(server, &mut fields)?;
     ask.take_logprobs_count(&mut fields)?;
     let dialect = Completion { envelope: Envelope::take(server, &mut fields, "cmpl")?, offset: 0 };
     ask.submit(server, Some(Prompt::Tokens(prompt)), dialect)
@@ -40,7 +39,7 @@ impl Envelope {
             fields: json!({
                 "id": format!("{prefix}-{}", random_id()),
                 "created": chrono::Utc::now().timestamp(),
-                "model": server.about.take_name(fields)?.as_ref().unwrap_or(&server.about.name),
+                "model": server.about.name,
                 "system_fingerprint": super::about::BUILD,
             }),
             streams_usage: fields

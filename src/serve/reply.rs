@@ -1,22 +1,27 @@
-//! From the scheduler's events to an HTTP response, streamed or whole.
+//! From the scheduler's events to an HTTP response.
 
-use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use http_body_util::{Either, Full};
 use hyper::StatusCode;
-use hyper::body::{Body, Bytes, Frame};
+use hyper::body::Bytes;
 use hyper::header::{self, HeaderValue};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 
+use super::Server;
+use super::embeddings::Batch;
 use super::failure::{Failure, Protocol, Result};
+use super::log::Record;
 use super::memory::{Lease, Pool};
 use super::scheduler::{Event, Outcome};
+use super::stream::Stream;
 use crate::generate::{Logprobs, Vocabulary};
 use crate::text::{Parts, ReplyParser};
+
+/// How long a stream's headers wait for its first event, so that an early error gets its own status.
+const HEADER_DELAY: Duration = Duration::from_millis(500);
 
 pub type Response = hyper::Response<Either<Full<Bytes>, Stream>>;
 
@@ -38,8 +43,26 @@ impl Delta {
 
 /// How a route words its answer.
 pub trait Dialect: Send {
-    /// The events that stream `delta`.
+    /// Learns how many tokens the prompt has, before anything else is called.
+    fn begin(&mut self, _prompt_len: usize) {}
+
+    /// Whether it holds the whole answer even when that is streamed.
+    fn keeps_answer(&self) -> bool {
+        false
+    }
+
+    /// The events that stream `delta`, which may be empty.
     fn events(&mut self, delta: Delta) -> Vec<Value>;
+
+    /// An event that only shows that the stream is alive. Without one, a comment does.
+    fn ping(&mut self) -> Option<Value> {
+        None
+    }
+
+    /// The event that breaks a stream off, made of the protocol's `error`.
+    fn error_event(&mut self, error: Value) -> Value {
+        error
+    }
 
     /// The events that end a stream.
     fn last_events(&mut self, outcome: &Outcome) -> Vec<Value> {
@@ -52,8 +75,15 @@ pub trait Dialect: Send {
 
 /// What a route's handler makes of a body.
 pub enum Handled {
-    Json(Value),
+    Ready(Response),
     Pending(Box<Pending>),
+    Embeddings(Batch),
+}
+
+impl Handled {
+    pub fn json(server: &Server, value: Value) -> Result<Self> {
+        json(value, &server.memory).map(Self::Ready)
+    }
 }
 
 /// A request that the scheduler has. Dropping this stops its work.
@@ -64,49 +94,59 @@ pub struct Pending {
     pub streams: bool,
     pub vocabulary: Arc<Vocabulary>,
     pub lease: Lease,
+    pub reasoning_tokens: usize,
 }
 
 impl Pending {
-    /// Waits for the first event, so that an early error still gets its own status.
-    pub async fn respond(mut self: Box<Self>, protocol: Protocol) -> Result<Response> {
+    pub async fn respond(
+        mut self: Box<Self>,
+        server: &Server,
+        protocol: Protocol,
+        record: &Arc<Record>,
+    ) -> Result<Response> {
         let mut delta = Delta::default();
+        if self.streams {
+            let outcome = match tokio::time::timeout(HEADER_DELAY, self.events.recv()).await {
+                Ok(event) => self.add(event, &mut delta)?,
+                Err(_) => None,
+            };
+            let kind = match protocol {
+                Protocol::Ollama => "application/x-ndjson",
+                _ => "text/event-stream",
+            };
+            let mut stream = Stream::new(self, protocol, record.clone(), server.timeout);
+            stream.push(delta, Ok(outcome));
+            return Ok(response(kind, Either::Right(stream)));
+        }
         loop {
             let event = self.events.recv().await;
-            if !self.streams {
-                let bytes = event.as_ref().map_or(0, |event| self.kept_bytes(event));
-                self.lease.grow(bytes).map_err(|_| Failure::outgrown())?;
-            }
-            let outcome = self.add(event, &mut delta)?;
-            if self.streams {
-                let mut stream = Stream { pending: self, protocol, ready: None, ended: false };
-                stream.ready = Some(stream.encode(delta, Ok(outcome)));
-                let kind = match protocol {
-                    Protocol::Ollama => "application/x-ndjson",
-                    _ => "text/event-stream",
-                };
-                return Ok(response(kind, Either::Right(stream)));
-            }
-            if let Some(outcome) = outcome {
-                return Ok(leased_json(
-                    self.dialect.whole(delta, &outcome).to_string(),
-                    self.lease,
-                ));
+            if let Some(outcome) = self.add(event, &mut delta)? {
+                record.end(outcome.summary());
+                let text = self.dialect.whole(delta, &outcome).to_string();
+                return Ok(leased_json(text, self.lease));
             }
         }
     }
 
     /// Adds an event to `delta`. The last one gives the outcome.
-    fn add(&mut self, event: Option<Event>, delta: &mut Delta) -> Result<Option<Outcome>> {
-        match event.ok_or_else(|| Failure::internal("the engine has stopped"))? {
+    pub fn add(&mut self, event: Option<Event>, delta: &mut Delta) -> Result<Option<Outcome>> {
+        let event = event.ok_or_else(Failure::closing)?;
+        if !self.streams || self.dialect.keeps_answer() {
+            self.lease.grow(self.kept_bytes(&event)).map_err(|_| Failure::outgrown())?;
+        }
+        match event {
             Event::Piece { token, text, logprobs } => {
                 self.parser.push(&text, &mut delta.parts);
+                self.reasoning_tokens +=
+                    usize::from(token.is_some() && self.parser.is_in_reasoning());
                 delta.tokens.extend(token);
                 delta.logprobs.extend(logprobs.map(|logprobs| self.logprobs_json(logprobs)));
                 Ok(None)
             }
             Event::End(outcome) => {
                 self.parser.finish(&mut delta.parts);
-                outcome.map(|outcome| Some(*outcome))
+                let reasoning_tokens = self.reasoning_tokens;
+                outcome.map(|outcome| Some(Outcome { reasoning_tokens, ..*outcome }))
             }
         }
     }
@@ -131,56 +171,6 @@ impl Pending {
     }
 }
 
-/// Server-sent events, or Ollama's lines.
-pub struct Stream {
-    pending: Box<Pending>,
-    protocol: Protocol,
-    ready: Option<String>,
-    ended: bool,
-}
-
-impl Stream {
-    fn encode(&mut self, delta: Delta, outcome: Result<Option<Outcome>>) -> String {
-        let dialect = &mut self.pending.dialect;
-        let mut events = dialect.events(delta);
-        match &outcome {
-            Ok(None) => {}
-            Ok(Some(outcome)) => events.extend(dialect.last_events(outcome)),
-            Err(failure) => events.push(failure.json(self.protocol)),
-        }
-        self.ended = !matches!(outcome, Ok(None));
-        let frame = |event: &Value| match self.protocol {
-            Protocol::Ollama => format!("{event}\n"),
-            _ => format!("data: {event}\n\n"),
-        };
-        let done = self.protocol == Protocol::OpenAi && matches!(outcome, Ok(Some(_)));
-        events.iter().map(frame).chain(done.then(|| "data: [DONE]\n\n".into())).collect()
-    }
-}
-
-impl Body for Stream {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<std::result::Result<Frame<Bytes>, Infallible>>> {
-        loop {
-            if let Some(text) = self.ready.take().filter(|text| !text.is_empty()) {
-                return Poll::Ready(Some(Ok(Frame::data(text.into()))));
-            }
-            if self.ended {
-                return Poll::Ready(None);
-            }
-            let (event, mut delta) =
-                (ready!(self.pending.events.poll_recv(context)), Delta::default());
-            let outcome = self.pending.add(event, &mut delta);
-            self.ready = Some(self.encode(delta, outcome));
-        }
-    }
-}
-
 fn response(kind: &'static str, body: Either<Full<Bytes>, Stream>) -> Response {
     let mut response = Response::new(body);
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -199,7 +189,7 @@ pub fn json(value: Value, memory: &Pool) -> Result<Response> {
 }
 
 /// The lease lasts until the last byte is sent.
-fn leased_json(text: String, lease: Lease) -> Response {
+pub fn leased_json(text: String, lease: Lease) -> Response {
     struct Leased {
         text: String,
         _lease: Lease,

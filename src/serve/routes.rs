@@ -10,13 +10,16 @@ use serde_json::{Value, json};
 
 use super::failure::{Failure, Protocol, Result};
 use super::fields::Fields;
+use super::log::Record;
 use super::memory::Lease;
-use super::reply::{self, Handled, Pending, Response};
-use super::{Server, about, llama, metrics, ollama, openai};
+use super::reply::{self, Handled, Response};
+use super::{Server, about, anthropic, embeddings, llama, metrics, ollama, openai, responses};
 
 type Adapter = fn(&Server, Fields) -> Result<Handled>;
 
 enum Route {
+    /// The one route that needs no key.
+    Health,
     Get(fn(&Server) -> Value),
     Text(fn(&Server) -> String),
     Post(Adapter),
@@ -24,10 +27,11 @@ enum Route {
 
 fn route(path: &str) -> Option<Route> {
     Some(match path {
-        "/health" | "/v1/health" => Route::Get(|_| json!({"status": "ok"})),
+        "/health" | "/v1/health" => Route::Health,
         "/props" => Route::Get(about::props),
         "/metrics" => Route::Text(metrics::text),
         "/completion" | "/completions" => Route::Post(llama::completion),
+        "/infill" => Route::Post(llama::infill),
         "/tokenize" => Route::Post(llama::tokenize),
         "/detokenize" => Route::Post(llama::detokenize),
         "/apply-template" => Route::Post(llama::apply_template),
@@ -35,27 +39,36 @@ fn route(path: &str) -> Option<Route> {
         "/v1/models" | "/models" => Route::Get(about::models),
         "/v1/chat/completions" | "/chat/completions" => Route::Post(openai::chat),
         "/v1/completions" => Route::Post(openai::completion),
+        "/v1/responses" | "/responses" => Route::Post(responses::create),
+        "/v1/responses/input_tokens" => Route::Post(responses::count_tokens),
+        "/v1/embeddings" | "/embeddings" => Route::Post(embeddings::openai),
         _ if path.starts_with("/v1/models/") => Route::Get(about::model),
+
+        "/v1/messages" => Route::Post(anthropic::create),
+        "/v1/messages/count_tokens" => Route::Post(anthropic::count_tokens),
 
         // Ollama's clients look for these very words.
         "/" => Route::Text(|_| "Ollama is running".into()),
-        "/api/version" => Route::Get(|_| json!({"version": env!("CARGO_PKG_VERSION")})),
+        "/api/version" => Route::Get(|_| json!({"version": about::OLLAMA_VERSION})),
         "/api/tags" => Route::Get(about::tags),
         "/api/ps" => Route::Get(about::running),
         "/api/show" => Route::Post(about::show),
         "/api/generate" => Route::Post(ollama::generate),
         "/api/chat" => Route::Post(ollama::chat),
+        "/api/embed" => Route::Post(embeddings::ollama),
+        "/api/embeddings" => Route::Post(embeddings::ollama_single),
         _ => return None,
     })
 }
 
 pub async fn respond(server: &Arc<Server>, mut request: Request<Incoming>) -> Response {
     let protocol = Protocol::of_path(request.uri().path());
+    let record = server.log.record(request.method(), request.uri().path());
     let headers = request.headers();
     let origin = server.guard.check_host(headers).and_then(|()| server.guard.check_origin(headers));
     let outcome = match &origin {
         Ok(Some(_)) if request.method() == Method::OPTIONS => Ok(preflight(&request)),
-        Ok(_) => dispatch(server, &mut request, protocol).await,
+        Ok(_) => dispatch(server, &mut request, protocol, &record).await,
         Err(failure) => Err(failure.clone()),
     };
     // A client that is still sending would see its connection reset, and not our answer.
@@ -63,7 +76,9 @@ pub async fn respond(server: &Arc<Server>, mut request: Request<Incoming>) -> Re
         let discard = async { while let Some(Ok(_)) = request.body_mut().frame().await {} };
         let _ = tokio::time::timeout(server.timeout, discard).await;
     }
+    let outcome = outcome.inspect_err(|failure| record.fail(failure));
     let mut response = outcome.unwrap_or_else(|failure| reply::failure(&failure, protocol));
+    record.set_status(response.status());
     if let Ok(Some(origin)) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
@@ -85,15 +100,20 @@ async fn dispatch(
     server: &Arc<Server>,
     request: &mut Request<Incoming>,
     protocol: Protocol,
+    record: &Arc<Record>,
 ) -> Result<Response> {
     let (path, method) = (request.uri().path(), request.method());
-    if !matches!(path, "/health" | "/v1/health") {
+    let route = route(path);
+    if !matches!(route, Some(Route::Health)) {
         server.guard.check_key(request.headers())?;
     }
-    let Some(route) = route(path) else {
+    let Some(route) = route else {
         return Err(Failure::new(StatusCode::NOT_FOUND, format!("nibmul has no route {path}")));
     };
     let adapter = match (route, method) {
+        (Route::Health, &Method::GET | &Method::HEAD) => {
+            return reply::json(about::health(server)?, &server.memory);
+        }
         (Route::Get(page), &Method::GET | &Method::HEAD) => {
             return reply::json(page(server), &server.memory);
         }
@@ -109,36 +129,25 @@ async fn dispatch(
     let body = reading.await.map_err(late)??;
 
     // The runtime has one thread for this, so one request at a time uses the room for text.
-    let server = server.clone();
+    let shared = server.clone();
     let prepared = tokio::task::spawn_blocking(move || {
-        let prepared = prepare(&server, adapter, body);
-        server.release_freed_memory();
+        let prepared = prepare(&shared, adapter, body);
+        shared.release_freed_memory();
         prepared
     });
     match prepared.await.map_err(Failure::internal)?? {
-        Prepared::Ready(response) => Ok(response),
-        Prepared::Pending(pending) => pending.respond(protocol).await,
+        Handled::Ready(response) => Ok(response),
+        Handled::Pending(pending) => pending.respond(server, protocol, record).await,
+        Handled::Embeddings(batch) => batch.respond(server, record).await,
     }
 }
 
-enum Prepared {
-    Ready(Response),
-    Pending(Box<Pending>),
-}
-
-fn prepare(
-    server: &Server,
-    adapter: Adapter,
-    (body, _lease): (Vec<u8>, Lease),
-) -> Result<Prepared> {
-    match adapter(server, Fields::parse(&body, server.limits.json_bytes())?)? {
-        Handled::Json(value) => reply::json(value, &server.memory).map(Prepared::Ready),
-        Handled::Pending(pending) => Ok(Prepared::Pending(pending)),
-    }
+fn prepare(server: &Server, adapter: Adapter, (body, _lease): (Vec<u8>, Lease)) -> Result<Handled> {
+    adapter(server, Fields::parse(&body, server.limits.json_bytes())?)
 }
 
 async fn read_body(server: &Server, incoming: &mut Incoming) -> Result<(Vec<u8>, Lease)> {
-    let (mut body, mut lease) = (Vec::new(), server.memory.lease(0)?);
+    let (mut body, mut lease) = (Vec::new(), server.memory.empty_lease());
     while let Some(frame) = incoming.frame().await {
         let Ok(bytes) = frame.map_err(Failure::invalid)?.into_data() else { continue };
         if body.len() + bytes.len() > server.limits.body {

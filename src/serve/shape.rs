@@ -3,9 +3,11 @@
 use serde_json::{Value, json};
 
 use super::failure::Result;
-use super::lark::{Lark, is_required, quote};
+use super::lark::{Lark, Source, quote};
+use super::loose_schema::loosen;
 use super::notation;
-use crate::text::{CallFormat, Pairs, Piece, ReasoningFormat, is_bare};
+use crate::text::schema::{Signature, Types, constants};
+use crate::text::{CallFormat, Pairs, Piece, ReasoningFormat};
 
 /// Reasoning is never constrained.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,12 +35,14 @@ pub struct Shape<'a> {
     /// Of the content.
     pub schema: Option<&'a Value>,
     pub calls: Option<Calls<'a>>,
+    /// What the prompt already has of the answer.
+    pub begun: &'a str,
 }
 
 impl Shape<'_> {
     /// `None` if any text will do.
-    pub fn grammar(&self, frugal: bool) -> Result<Option<String>> {
-        let mut lark = Lark::new(frugal);
+    pub fn grammar(&self, scale: Option<usize>) -> Result<Option<Source>> {
+        let mut lark = Lark::new(scale);
         let header = self.format.and_then(|format| format.header.as_ref());
         let content_header = quote(header.map_or("", |header| header.content));
         let content = self.schema.map(|schema| lark.json(schema.clone())).transpose()?;
@@ -74,7 +78,7 @@ impl Shape<'_> {
                 reasoning = format!("({} {reasoning})?", quote(format.open));
             }
         }
-        Ok(Some(lark.finish(&format!("{reasoning} ({answer})"))))
+        Ok(Some(lark.finish(&format!("{reasoning} ({answer})"), self.begun)))
     }
 }
 
@@ -103,13 +107,16 @@ impl Calls<'_> {
 /// One call of `function`, after its opening tag.
 fn call(lark: &mut Lark, pieces: &[Piece], function: &Value) -> Result<String> {
     let name = function["name"].as_str().unwrap_or_default();
-    let mut parameters = function["parameters"].clone();
-    if !parameters.is_object() {
-        parameters = json!({});
-    }
+    let mut parameters = match &function["parameters"] {
+        given if !given.is_object() => json!({}),
+        given if function["strict"] == true => given.clone(),
+        given => loosen(given),
+    };
     parameters["type"] = "object".into();
-    // A function takes no arguments but those that it names.
-    if parameters.get("additionalProperties").is_none() {
+    // A function takes no arguments but those that it names. Other schemas may name them for it.
+    let delegates =
+        ["$ref", "anyOf", "oneOf", "allOf"].iter().any(|key| !parameters[key].is_null());
+    if !delegates && parameters.get("additionalProperties").is_none() {
         parameters["additionalProperties"] = false.into();
     }
     let object = |lark: &mut Lark, key: &str| -> Result<String> {
@@ -145,29 +152,47 @@ fn call(lark: &mut Lark, pieces: &[Piece], function: &Value) -> Result<String> {
 /// The arguments one by one, in the schema's order.
 fn pairs(lark: &mut Lark, tags: &Pairs, parameters: &Value) -> Result<String> {
     let end = tags.close.trim_end();
-    let (mut rule, after) = (String::new(), quote(&tags.close[end.len()..]));
-    for (key, schema) in parameters["properties"].as_object().into_iter().flatten() {
-        let open = if is_bare(schema) { tags.string } else { tags.json };
-        let opening = quote(&[tags.key[0], key, tags.key[1], open].concat());
-        let value = value(lark, schema, parameters, end)?;
-        let optional = if is_required(parameters, key) { "" } else { "?" };
-        rule += &format!(" ({opening} {value} {after}){optional}");
+    let (mut choices, after) = (Vec::new(), quote(&tags.close[end.len()..]));
+    for signature in Signature::all_of(parameters) {
+        let mut rule = String::new();
+        for (key, schema) in signature.parameters() {
+            let is_bare = Types::of(parameters, schema).is_bare();
+            let open = if is_bare { tags.string } else { tags.json };
+            let opening = quote(&[tags.key[0], key, tags.key[1], open].concat());
+            let value = match is_bare {
+                true => bare_value(lark, constants(parameters, schema), end)?,
+                false => {
+                    format!("{} {}", lark.json(standing_alone(schema, parameters))?, quote(end))
+                }
+            };
+            let optional = if signature.requires(key) { "" } else { "?" };
+            rule += &format!(" ({opening} {value} {after}){optional}");
+        }
+        choices.push(rule);
     }
-    Ok(rule)
+    let count = choices.len();
+    choices.retain(|rule| !rule.is_empty());
+    Ok(match choices.len() {
+        0 => String::new(),
+        left => format!("({}){}", choices.join(" | "), if left < count { "?" } else { "" }),
+    })
 }
 
-/// A parameter's value, and the tag that ends it.
-fn value(lark: &mut Lark, schema: &Value, parameters: &Value, end: &str) -> Result<String> {
-    if !is_bare(schema) {
-        let mut schema = schema.clone();
-        for key in ["$defs", "definitions"] {
-            if let (Some(fields), Some(shared)) = (schema.as_object_mut(), parameters.get(key)) {
-                fields.insert(key.into(), shared.clone());
-            }
+/// The schema of one parameter, with the definitions that it may refer to.
+fn standing_alone(schema: &Value, parameters: &Value) -> Value {
+    let mut schema = schema.clone();
+    for key in ["$defs", "definitions"] {
+        if let (Some(fields), Some(shared)) = (schema.as_object_mut(), parameters.get(key)) {
+            fields.insert(key.into(), shared.clone());
         }
-        return Ok(format!("{} {}", lark.json(schema)?, quote(end)));
     }
-    let Some(choices) = schema["enum"].as_array() else { return lark.text_until(end) };
-    let choices = choices.iter().filter_map(Value::as_str).map(|text| quote(&[text, end].concat()));
-    Ok(format!("({})", Vec::from_iter(choices).join(" | ")))
+    schema
+}
+
+/// A string or one of some `constants`, and the tag that ends it.
+fn bare_value(lark: &mut Lark, constants: Option<&[Value]>, end: &str) -> Result<String> {
+    let Some(constants) = constants else { return lark.text_until(end) };
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let choices = constants.iter().map(|value| quote(&(text(value) + end)));
+    lark.rule(&Vec::from_iter(choices).join(" | "))
 }

@@ -11,4 +11,4 @@ pub use file::*;
 pub use interrupt::Interrupt;
 pub use machine::*;
 pub use memory::*;
-pub use signals::{RemovedOnSignal, handle_signals};
+pub use signals::*;

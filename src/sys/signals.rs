@@ -1,5 +1,7 @@
 //! What the signals that would end the process do first.
 
+#[cfg(unix)]
+pub use os::release_sigterm;
 pub use os::{RemovedOnSignal, handle_signals};
 
 #[cfg(unix)]
@@ -56,6 +58,12 @@ mod os {
                 }
             }
         }
+    }
+
+    /// Takes our handler off SIGTERM. A library that listens for it would call that one too.
+    pub fn release_sigterm() {
+        // SAFETY: the default action needs no handler.
+        unsafe { libc::signal(libc::SIGTERM, libc::SIG_DFL) };
     }
 
     fn remove_unfinished() {

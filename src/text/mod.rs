@@ -1,19 +1,24 @@
 //! Text to tokens and back.
 
 mod file;
+mod habits;
 pub mod history;
 mod message;
+mod quote;
 mod reply;
+pub mod schema;
 mod stream;
 mod template;
 mod thinking;
 mod tokenizer;
 
 pub use file::decode_file;
+pub use habits::Habits;
 pub use message::Message;
+pub use quote::{Author, Quoted, Quoter};
 pub use reply::format::{CallFormat, Pairs, Piece, ReasoningFormat, ReplyFormat};
-pub use reply::{CallReader, Parts, ReplyParser, is_bare};
+pub use reply::{Call, CallReader, Parts, ReplyParser};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use thinking::{Thinking, skip_reasoning};
-pub use tokenizer::{Kind as TokenKind, MAX_TOKENS, Tokenizer};
+pub use tokenizer::{Kind as TokenKind, MAX_TOKENS, Specials, Tokenizer};

@@ -135,7 +135,8 @@ impl Device for Cpu {
     }
 
     fn copy_kv(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
-        let Executor { state, cores, .. } = &mut self.executor;
+        let Executor { state, cores, lookup, .. } = &mut self.executor;
+        lookup.iter_mut().for_each(|lookup| lookup.copy_history(from, to, positions));
         if state.reach(&[Span { sequence: to, position: 0, tokens: positions, outputs: 0 }]) {
             cores.weights.reclaim(state.untouched_bytes());
         }

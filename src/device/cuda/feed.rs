@@ -152,6 +152,10 @@ impl Feed {
         Ok(feed)
     }
 
+    pub fn copy_history(&mut self, from: usize, to: usize, positions: usize) {
+        self.lookup.iter_mut().for_each(|(reader, _)| reader.copy_history(from, to, positions));
+    }
+
     pub fn read_vector(&mut self, vector: &VectorSource) -> Result<Vec<f32>> {
         let buffer = &mut self.buffers.row;
         vector.load(|extent, values| self.disks[extent.shard].read_values(buffer, extent, values))

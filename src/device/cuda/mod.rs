@@ -118,8 +118,9 @@ impl Device for Cuda {
     }
 
     /// A GPU copies a whole cache in less time than a copy for each head would take to launch.
-    fn copy_kv(&mut self, from: usize, to: usize, _positions: usize) -> Result<()> {
-        let Executor { gpu, state, .. } = &mut self.executor;
+    fn copy_kv(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
+        let Executor { gpu, state, feed, .. } = &mut self.executor;
+        feed.copy_history(from, to, positions);
         let mut caches = state.caches_of(to).zip(state.caches_of(from));
         Ok(caches.try_for_each(|(to, from)| gpu.copy(to, from))?)
     }

@@ -4,22 +4,12 @@ use serde_json::{Map, Value};
 
 use super::cursor::{Cursor, Miss, Read};
 use super::format::Pairs;
+use crate::text::schema::Types;
 
 pub type Arguments = Map<String, Value>;
 
 /// Bounds the recursion, as serde_json does.
 const MAX_DEPTH: usize = 64;
-
-/// Whether a parameter with this schema is written bare between tags, and not as JSON.
-pub fn is_bare(schema: &Value) -> bool {
-    let has = |key: &str, is: fn(&Value) -> bool| {
-        schema[key].as_array().is_some_and(|choices| choices.iter().any(is))
-    };
-    schema["type"] == "string"
-        || has("type", |kind| kind == "string")
-        || has("enum", Value::is_string)
-        || has("anyOf", is_bare)
-}
 
 pub fn json(cursor: &mut Cursor<'_>) -> Read<Arguments> {
     let object = cursor.json("{")?;
@@ -28,15 +18,17 @@ pub fn json(cursor: &mut Cursor<'_>) -> Read<Arguments> {
     Ok(object)
 }
 
-/// The values of `bare_keys` stay strings, whatever they look like.
-pub fn pairs(cursor: &mut Cursor<'_>, pairs: &Pairs, bare_keys: &[String]) -> Read<Arguments> {
+/// Unless the tags tell a string from JSON, the `types` of each key do.
+pub fn pairs(
+    cursor: &mut Cursor<'_>,
+    pairs: &Pairs,
+    types: impl Fn(&str) -> Types,
+) -> Read<Arguments> {
     let mut arguments = Map::new();
     while cursor.eat(pairs.key[0])? {
-        let key = cursor.through(pairs.key[1].trim_end())?;
-        let is_string = match pairs.string == pairs.json {
-            true => bare_keys.iter().any(|bare| bare == key),
-            false => cursor.sees(pairs.string)?,
-        };
+        let key = cursor.through(pairs.key[1].trim_end())?.trim();
+        let are_alike = pairs.string == pairs.json;
+        let is_string = !are_alike && cursor.sees(pairs.string)?;
         let open = if is_string { pairs.string } else { pairs.json };
         cursor.tag(open)?;
         let mut text = cursor.through(pairs.close.trim())?;
@@ -47,17 +39,19 @@ pub fn pairs(cursor: &mut Cursor<'_>, pairs: &Pairs, bare_keys: &[String]) -> Re
         if pairs.close.starts_with('\n') {
             text = text.strip_suffix('\n').unwrap_or(text);
         }
-        arguments.insert(key.into(), if is_string { text.into() } else { unquoted(text) });
+        let types = if are_alike { types(key) } else { Types::ANY };
+        let value = literal(text).filter(|value| !is_string && types.prefers(value));
+        arguments.insert(key.into(), value.unwrap_or_else(|| text.into()));
     }
     Ok(arguments)
 }
 
-fn unquoted(text: &str) -> Value {
-    match text {
+fn literal(text: &str) -> Option<Value> {
+    match text.trim() {
         // Some templates write earlier calls as Python would, and the model follows them.
-        "True" | "False" => (text == "True").into(),
-        "None" => Value::Null,
-        _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        truth @ ("True" | "False") => Some((truth == "True").into()),
+        "None" => Some(Value::Null),
+        text => serde_json::from_str(text).ok(),
     }
 }
 
@@ -86,7 +80,7 @@ fn value(cursor: &mut Cursor<'_>, quote: &str, depth: usize) -> Read<Value> {
         });
         fields.map(Value::from_iter)
     } else {
-        cursor.word(",]}").map(unquoted)
+        cursor.word(",]}").map(|text| literal(text).unwrap_or_else(|| text.into()))
     }
 }
 

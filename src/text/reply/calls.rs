@@ -1,10 +1,13 @@
 //! Reading tool calls, piece by piece as their format describes them.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
-use super::arguments::{self, Arguments, is_bare};
+use super::arguments::{self, Arguments};
 use super::cursor::{Cursor, Miss, Read};
 use super::format::{CallFormat, Piece};
+use crate::text::schema::{Signature, Types};
 
 /// In every format, one of these or a line break follows a function's name.
 const NAME_ENDS: &str = "<>[{\"";
@@ -26,8 +29,8 @@ impl Call {
 #[derive(Debug)]
 pub struct CallReader {
     format: &'static CallFormat,
-    /// Each function, and its parameters whose values stay strings, whatever they look like.
-    functions: Vec<(String, Vec<String>)>,
+    /// Each function, and the types of its parameters.
+    functions: BTreeMap<String, BTreeMap<String, Types>>,
 }
 
 impl CallReader {
@@ -36,34 +39,41 @@ impl CallReader {
         format: &'static CallFormat,
         functions: impl Iterator<Item = &'a Value>,
     ) -> Self {
-        let bare = |function: &Value| {
-            let parameters = function["parameters"]["properties"].as_object().into_iter().flatten();
-            let names =
-                parameters.filter(|(_, schema)| is_bare(schema)).map(|(name, _)| name.clone());
-            (function["name"].as_str().unwrap_or_default().to_owned(), names.collect())
+        let typed = |function: &Value| {
+            let (root, mut all) = (&function["parameters"], BTreeMap::new());
+            for signature in Signature::all_of(root) {
+                for (key, schema) in signature.parameters() {
+                    let types = all.entry(key.clone()).or_insert(Types::NONE);
+                    *types = types.or(Types::of(root, schema));
+                }
+            }
+            (function["name"].as_str().unwrap_or_default().to_owned(), all)
         };
-        Self { format, functions: functions.map(bare).collect() }
+        Self { format, functions: functions.map(typed).collect() }
     }
 
     pub fn heap_bytes(&self) -> usize {
-        let names = self.functions.iter().flat_map(|(name, keys)| keys.iter().chain([name]));
-        names.map(|name| name.len() + 80).sum()
+        let names = self.functions.iter().flat_map(|(name, keys)| keys.keys().chain([name]));
+        400 * self.functions.len() + names.map(|name| name.len() + 80).sum::<usize>()
     }
 
     /// The call, or the list of them, at `cursor`. `is_first` is whether no content came before.
     pub(super) fn read(&self, cursor: &mut Cursor<'_>, is_first: bool) -> Read<Vec<Call>> {
         let CallFormat { section, opens, spellings, .. } = self.format;
         cursor.eat(section[0])?;
-        for open in opens.iter().filter(|open| is_first || !open.is_empty()) {
+        for open in opens.iter().copied().chain([""]) {
             if !cursor.sees(open)? {
                 continue;
             }
-            for pieces in *spellings {
+            // A call that goes on with a tag of its own is plain to see without the opening one.
+            let has_tag = |pieces: &[Piece]| matches!(pieces[0], Piece::Tag(tag) if tag.trim_start().starts_with('<'));
+            let is_allowed = !open.is_empty() || is_first && opens.contains(&"");
+            for pieces in spellings.iter().filter(|pieces| is_allowed || has_tag(pieces)) {
                 let read = cursor.attempt(|cursor| {
                     cursor.tag(open)?;
                     let calls = self.read_pieces(cursor, pieces)?;
-                    // With no tag, only its name tells a call from an answer in JSON.
-                    let is_known = |call: &Call| self.bare_keys(&call.name).is_some();
+                    // With no opening tag, only its name tells a call from an answer.
+                    let is_known = |call: &Call| self.functions.contains_key(&call.name);
                     let is_call = !open.is_empty() || calls.iter().all(is_known);
                     if is_call && !calls.is_empty() { Ok(calls) } else { Err(Miss::Mismatch) }
                 });
@@ -74,10 +84,6 @@ impl CallReader {
             }
         }
         Err(Miss::Mismatch)
-    }
-
-    fn bare_keys(&self, function: &str) -> Option<&[String]> {
-        self.functions.iter().find(|(name, _)| name == function).map(|(_, keys)| &keys[..])
     }
 
     fn read_pieces(&self, cursor: &mut Cursor<'_>, pieces: &[Piece]) -> Read<Vec<Call>> {
@@ -98,26 +104,30 @@ impl CallReader {
                 Piece::Json => call.arguments = arguments::json(cursor)?,
                 Piece::Notation(quote) => call.arguments = arguments::notation(cursor, quote)?,
                 Piece::Parameters(pairs) => {
-                    let bare_keys = self.bare_keys(&call.name).unwrap_or_default();
-                    call.arguments = arguments::pairs(cursor, pairs, bare_keys)?;
+                    let known = self.functions.get(&call.name);
+                    let types =
+                        |key: &str| *known.and_then(|all| all.get(key)).unwrap_or(&Types::ANY);
+                    call.arguments = arguments::pairs(cursor, pairs, types)?;
                 }
-                Piece::Object(key) => listed = Some(read_objects(cursor, key)?),
-                Piece::List => listed = Some(read_objects(cursor, "arguments")?),
+                Piece::Object(_) | Piece::List => listed = Some(read_objects(cursor)?),
             }
         }
         Ok(listed.unwrap_or_else(|| vec![call]))
     }
 }
 
-/// One object, or a list of them, with the arguments under `key`.
-fn read_objects(cursor: &mut Cursor<'_>, key: &str) -> Read<Vec<Call>> {
-    let object =
-        |cursor: &mut Cursor<'_>| call_of(arguments::json(cursor)?, key).ok_or(Miss::Mismatch);
+/// One object, or a list of them.
+fn read_objects(cursor: &mut Cursor<'_>) -> Read<Vec<Call>> {
+    let object = |cursor: &mut Cursor<'_>| call_of(arguments::json(cursor)?).ok_or(Miss::Mismatch);
     if cursor.eat("[")? { arguments::items(cursor, "]", object) } else { Ok(vec![object(cursor)?]) }
 }
 
-fn call_of(mut object: Arguments, key: &str) -> Option<Call> {
-    let arguments = match object.remove(key).or_else(|| object.remove("arguments")) {
+/// Models also use each other's keys, and the wrapper that OpenAI's tools have.
+fn call_of(mut object: Arguments) -> Option<Call> {
+    if let Some(Value::Object(function)) = object.remove("function") {
+        object = function;
+    }
+    let arguments = match ["arguments", "parameters"].iter().find_map(|key| object.remove(*key)) {
         None | Some(Value::Null) => Arguments::new(),
         Some(Value::String(text)) => serde_json::from_str(&text).ok()?,
         Some(Value::Object(arguments)) => arguments,

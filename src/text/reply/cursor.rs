@@ -74,6 +74,15 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Passes `tag` if only white space comes after it.
+    pub fn ends_with(&mut self, tag: &str) -> Read<bool> {
+        let last = |cursor: &mut Self| {
+            cursor.tag(tag)?;
+            if cursor.is_at_end()? { Ok(()) } else { Err(Miss::Mismatch) }
+        };
+        Ok(self.attempt(last)?.is_some())
+    }
+
     /// The text before `end`, which is passed too.
     pub fn through(&mut self, end: &str) -> Read<&'a str> {
         let text;
@@ -94,14 +103,40 @@ impl<'a> Cursor<'a> {
     pub fn json<T: DeserializeOwned>(&mut self, first: &str) -> Read<T> {
         self.rest = self.rest.trim_start();
         { *self }.exactly(first)?;
-        let mut values = serde_json::Deserializer::from_str(self.rest).into_iter();
-        match values.next() {
-            Some(Ok(value)) => {
-                self.rest = &self.rest[values.byte_offset()..];
+        let (text, len) = escape_line_breaks(self.rest);
+        match (serde_json::from_str(&text), len) {
+            (Ok(value), Some(len)) => {
+                self.rest = &self.rest[len..];
                 Ok(value)
             }
-            Some(Err(error)) if !error.is_eof() => Err(Miss::Mismatch),
-            _ => Err(self.ran_out()),
+            (Err(error), None) if error.is_eof() => Err(self.ran_out()),
+            _ => Err(Miss::Mismatch),
         }
     }
+}
+
+/// The JSON object or string that begins `text`, and its length there if it ends. A model that
+/// writes a file may leave line breaks and tabs in a string as they are, so those are escaped.
+fn escape_line_breaks(text: &str) -> (String, Option<usize>) {
+    let (mut escaped, mut copied) = (String::new(), 0);
+    let (mut depth, mut in_string, mut follows_backslash) = (0, false, false);
+    for (at, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if follows_backslash => follows_backslash = false,
+            b'\\' => follows_backslash = true,
+            b'"' => in_string = !in_string,
+            b'\n' | b'\r' | b'\t' if in_string => {
+                escaped += &text[copied..at];
+                escaped.extend(char::from(byte).escape_default());
+                copied = at + 1;
+            }
+            b'{' if !in_string => depth += 1,
+            b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+        if depth == 0 && !in_string {
+            return (escaped + &text[copied..=at], Some(at + 1));
+        }
+    }
+    (escaped + &text[copied..], None)
 }

@@ -21,6 +21,8 @@ pub struct ReasoningFormat {
     pub empty: &'static str,
     /// Tags that are dropped from the content. A format that has any may also reason again later.
     pub strays: &'static [&'static str],
+    /// The tags around content that follows reasoning, where they could also be ordinary text.
+    pub wrapper: Option<[&'static str; 2]>,
     pub header: Option<Header>,
 }
 
@@ -105,6 +107,7 @@ impl ReplyFormat {
     pub fn tags(&self) -> Vec<&'static str> {
         let (reasoning, calls) = (self.reasoning, self.calls.unwrap_or(&HERMES));
         let mut tags = vec![reasoning.open, reasoning.close];
+        tags.extend(reasoning.strays);
         tags.extend(reasoning.header.iter().flat_map(|header| header.opens));
         tags.extend(calls.section.iter().chain(calls.opens));
         for piece in calls.spellings.iter().copied().flatten() {

@@ -9,8 +9,8 @@ mod samples;
 mod table;
 #[cfg(test)]
 mod tests;
+mod write;
 
-pub use self::arguments::is_bare;
 pub use self::calls::{Call, CallReader};
 use self::cursor::{Cursor, Miss, Read};
 use self::format::{Header, ReasoningFormat};
@@ -38,6 +38,7 @@ enum Place {
 enum Markup {
     Enter(Place),
     Calls(Vec<Call>),
+    Wrapper,
 }
 
 /// The parts are the same however the text is cut. White space beside a tag is dropped, and a call
@@ -54,6 +55,12 @@ pub struct ReplyParser {
     /// and then a line break if the model has left that part.
     gaps: [Option<&'static str>; 2],
     held: String,
+    /// The bytes at the start of `held` that were in the prompt, and so are not shown.
+    unshown: usize,
+    /// Whether the content began with its format's wrapper.
+    is_wrapped: bool,
+    /// The calls that may still come. Nothing after the last one counts.
+    calls_left: usize,
 }
 
 impl ReplyParser {
@@ -67,6 +74,9 @@ impl ReplyParser {
             follows_tag: false,
             gaps: [None; 2],
             held: String::new(),
+            unshown: 0,
+            is_wrapped: false,
+            calls_left: usize::MAX,
         }
     }
 
@@ -91,6 +101,21 @@ impl ReplyParser {
         Self { calls, ..self }
     }
 
+    /// Ends the answer with its first call.
+    pub fn with_one_call(self) -> Self {
+        Self { calls_left: 1, ..self }
+    }
+
+    /// Goes on with an answer that the prompt has `begun`, without showing that again.
+    pub fn resume(mut self, begun: &str) -> Self {
+        self.push(begun, &mut Parts::default());
+        Self { unshown: self.held.len(), ..self }
+    }
+
+    pub fn is_in_reasoning(&self) -> bool {
+        self.place == Place::Reasoning
+    }
+
     /// What it holds before any text has come.
     pub fn heap_bytes(&self) -> usize {
         self.calls.as_ref().map_or(0, CallReader::heap_bytes)
@@ -113,6 +138,10 @@ impl ReplyParser {
         while !rest.is_empty() {
             let mut cursor = Cursor { rest: rest.trim_start(), is_last };
             let text_len = match cursor.rest.chars().next() {
+                _ if self.calls_left == 0 => {
+                    rest = "";
+                    break;
+                }
                 _ if !self.expects_markup() => rest.len(),
                 None if is_last => rest.len(),
                 None => break,
@@ -126,16 +155,19 @@ impl ReplyParser {
                     Err(_) => break,
                 },
             };
-            self.add_text(&rest[..text_len], parts);
+            let unshown = self.unshown.saturating_sub(held.len() - rest.len());
+            self.add_text(&rest[unshown.min(text_len)..text_len], parts);
             rest = &rest[text_len..];
         }
+        self.unshown = self.unshown.saturating_sub(held.len() - rest.len());
         held.drain(..held.len() - rest.len());
         self.held = held;
     }
 
     fn expects_markup(&self) -> bool {
-        let has_tags =
-            |format: &ReasoningFormat| self.place != Place::Content || !format.strays.is_empty();
+        let has_tags = |format: &ReasoningFormat| {
+            self.place != Place::Content || !format.strays.is_empty() || format.wrapper.is_some()
+        };
         self.calls.is_some() || self.reasoning.is_some_and(has_tags)
     }
 
@@ -161,7 +193,13 @@ impl ReplyParser {
                 place
             }
             Markup::Calls(calls) => {
-                parts.calls.extend(calls);
+                let count = calls.len().min(self.calls_left);
+                self.calls_left -= count;
+                parts.calls.extend(calls.into_iter().take(count));
+                Place::Content
+            }
+            Markup::Wrapper => {
+                self.is_wrapped = true;
                 Place::Content
             }
         };
@@ -192,6 +230,14 @@ impl ReplyParser {
         if (self.place == Place::Start || !format.strays.is_empty()) && cursor.eat(format.open)? {
             return Ok(Markup::Enter(Place::Reasoning));
         }
+        if let Some([open, close]) = format.wrapper {
+            let follows_reasoning = self.follows_tag && self.gaps[0].is_none();
+            if follows_reasoning && cursor.eat(open)?
+                || self.is_wrapped && cursor.ends_with(close)?
+            {
+                return Ok(Markup::Wrapper);
+            }
+        }
         for stray in format.strays {
             if cursor.eat(stray)? {
                 return Ok(Markup::Enter(Place::Content));
@@ -205,7 +251,8 @@ impl ReplyParser {
         let [content, _] = self.gaps;
         let mut calls = reader.read(cursor, self.place != Place::Reasoning && content.is_none())?;
         // Calls within the reasoning are only drafts, unless the model ends its turn with them.
-        while self.place == Place::Reasoning && !cursor.is_at_end()? {
+        let close = self.reasoning.map_or("", |format| format.close);
+        while self.place == Place::Reasoning && !cursor.is_at_end()? && !cursor.ends_with(close)? {
             calls.extend(reader.read(cursor, false)?);
         }
         Ok(calls)

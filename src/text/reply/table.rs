@@ -14,10 +14,20 @@ pub const THINK: ReasoningFormat = ReasoningFormat {
     close: "</think>",
     empty: "",
     strays: &[],
+    wrapper: None,
     header: None,
 };
 
-pub const REASONING_FORMATS: [ReasoningFormat; 6] = [
+/// A format with no more than its tags.
+const fn tagged(
+    marks: &'static [&'static str],
+    [open, close]: [&'static str; 2],
+    strays: &'static [&'static str],
+) -> ReasoningFormat {
+    ReasoningFormat { marks, open, close, strays, ..THINK }
+}
+
+pub const REASONING_FORMATS: [ReasoningFormat; 19] = [
     // Harmony, of gpt-oss.
     ReasoningFormat {
         marks: &["<|channel|>", "<|message|>"],
@@ -25,6 +35,7 @@ pub const REASONING_FORMATS: [ReasoningFormat; 6] = [
         close: "<|end|>",
         empty: "<|channel|>analysis<|message|><|end|><|start|>assistant",
         strays: &["<|end|>"],
+        wrapper: None,
         header: Some(Header {
             opens: ["<|start|>", "<|channel|>"],
             close: "<|message|>",
@@ -54,6 +65,62 @@ pub const REASONING_FORMATS: [ReasoningFormat; 6] = [
     ReasoningFormat { marks: &["<think>", "<|im_middle|>"], empty: "<think></think>", ..THINK },
     // GLM-4.5 and 4.6.
     ReasoningFormat { marks: &["<arg_key>", r"'\n<think>"], open: "\n<think>", ..THINK },
+    // Granite 3.3, and then 3.2.
+    ReasoningFormat {
+        marks: &["<think></think>", "<response></response>"],
+        wrapper: Some(["<response>", "</response>"]),
+        ..THINK
+    },
+    tagged(&["Here is my response:"], ["Here is my thought process:", "Here is my response:"], &[]),
+    // Apertus.
+    tagged(&["<|inner_prefix|>"], ["<|inner_prefix|>", "<|inner_suffix|>"], &[]),
+    // Apriel.
+    tagged(
+        &["[BEGIN FINAL RESPONSE]"],
+        ["Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]"],
+        &["[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]"],
+    ),
+    // Cohere's Command R7B and later.
+    tagged(
+        &["<|START_THINKING|>"],
+        ["<|START_THINKING|>", "<|END_THINKING|>"],
+        &["<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"],
+    ),
+    // Hunyuan 3.
+    tagged(&["<think{}>", ":opensource"], ["<think:opensource>", "</think:opensource>"], &[]),
+    // Inkling.
+    tagged(
+        &["<|content_thinking|>"],
+        ["<|content_thinking|>", "<|end_message|>"],
+        &["<|message_model|>", "<|content_text|>", "<|end_message|>"],
+    ),
+    // K2 Horizon.
+    tagged(&["<ifm|think>"], ["<ifm|think>", "</ifm|think>"], &[]),
+    // Kimi K3.
+    tagged(
+        &["<|open|>", "<|sep|>"],
+        ["<|open|>think<|sep|>", "<|close|>think<|sep|>"],
+        &["<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"],
+    ),
+    // MiniMax-M3.
+    tagged(&["<mm:think>"], ["<mm:think>", "</mm:think>"], &["</mm:think>"]),
+    // Muse.
+    ReasoningFormat {
+        empty: " to=user<|message|>",
+        ..tagged(
+            &["to=self<|message|>"],
+            [" to=self<|message|>", "<|eom|>"],
+            &["<|start|>assistant", "to=user<|message|>", "to=commentary<|message|>", "<|eom|>"],
+        )
+    },
+    // Seed-OSS.
+    tagged(&["<seed:think>"], ["<seed:think>", "</seed:think>"], &[]),
+    // Solar Open.
+    tagged(
+        &["<|think|>", "<|begin|>"],
+        ["<|think|>", "<|end|>"],
+        &["<|begin|>assistant", "<|content|>", "<|end|>"],
+    ),
     THINK,
 ];
 

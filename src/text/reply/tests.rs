@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::format::ReplyFormat;
 use super::samples::SAMPLES;
-use super::table::CALL_FORMATS;
+use super::table::{CALL_FORMATS, REASONING_FORMATS};
 use super::*;
 
 const QWEN: &str = "<tool_call>";
@@ -15,7 +15,11 @@ const GEMMA: &str = "<|channel> <channel|> <|tool_call>";
 const LLAMA: &str = "\"parameters\": dictionary";
 
 fn parser(marks: &str, prompt: &str) -> ReplyParser {
-    let f = json!({"name": "f", "parameters": {"properties": {"s": {"type": "string"}}}});
+    typed_parser(marks, prompt, json!({"properties": {"s": {"type": "string"}}}))
+}
+
+fn typed_parser(marks: &str, prompt: &str, parameters: Value) -> ReplyParser {
+    let f = json!({"name": "f", "parameters": parameters});
     let (format, functions) = (ReplyFormat::of_template(marks), [f, json!({"name": "g"})]);
     let reader = CallReader::new(format.calls.unwrap(), functions.iter());
     ReplyParser::after(prompt, format.reasoning).with_calls(Some(reader))
@@ -210,4 +214,95 @@ fn llamas_calls_may_follow_each_other_and_kimis_keep_their_ids() {
     let text = "<|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>{}";
     let parts = feed(parser("<|tool_calls_section_begin|>", ""), [text]);
     assert_eq!(parts.calls[0].id.as_deref(), Some("functions.f:7"));
+}
+
+#[test]
+fn the_slips_of_real_models_are_forgiven() {
+    let tags = "<function=f>\n<parameter=s>\na\nb\n</parameter>\n</function>";
+    let call = f(json!({"s": "a\nb"}));
+    for text in [
+        format!("{tags}\n</tool_call>"),
+        format!("<think><tool_call>\n{tags}\n</tool_call>\n</think>\n"),
+        "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\nb\"}}</tool_call>".into(),
+        r#"<tool_call>{"name": "f", "parameters": {"s": "a\nb"}}"#.into(),
+        format!(r#"<tool_call>{{"type": "function", "function": {call}}}"#),
+    ] {
+        assert_eq!(parse("<tool_call><function=", "", &text), json!(["", "", [call]]), "{text}");
+    }
+    for text in ["#include <functional>", "<function=other>\n</function>"] {
+        assert_eq!(parse("<tool_call><function=", "", text), json!(["", text, []]));
+    }
+}
+
+#[test]
+fn a_value_between_tags_gets_the_type_of_its_schema() {
+    let definitions = json!({"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}});
+    let maybe = json!({"oneOf": [{"$ref": "#/$defs/text"}, {"type": "null"}]});
+    let either = json!({"type": ["string", "integer"]});
+    for (schema, text, expected) in [
+        (json!({"$ref": "#/$defs/text"}), "1.10", json!("1.10")),
+        (json!({"const": "1.10"}), "1.10", json!("1.10")),
+        (json!({"allOf": [{"type": "string"}]}), "true", json!("true")),
+        (json!({"type": "string"}), "\"a\"", json!("\"a\"")),
+        (maybe.clone(), "10115", json!("10115")),
+        (maybe, "null", json!(null)),
+        (either.clone(), "7", json!(7)),
+        (either, "7.50", json!("7.50")),
+        (json!({"anyOf": [{"type": "string"}, {"type": "array"}]}), "[1]", json!([1])),
+        (json!({"type": "boolean"}), " True", json!(true)),
+        (json!({"$ref": "#/$defs/loop"}), "7", json!(7)),
+    ] {
+        let object = json!({"properties": {"v": schema}});
+        let text = format!("<tool_call><function=f><parameter=v>\n{text}\n</parameter></function>");
+        for mut parameters in [json!({"anyOf": [{}, object]}), object] {
+            parameters["$defs"] = definitions.clone();
+            let parts = feed(typed_parser(QWEN, "", parameters), [&*text]);
+            assert_eq!(parts.calls[0].arguments["v"], expected, "{schema}");
+        }
+    }
+}
+
+#[test]
+fn what_is_written_for_a_template_is_read_back() {
+    let calls = [f(json!({"s": "12", "n": [12]})), json!({"name": "g", "arguments": {}})];
+    for sample in SAMPLES {
+        let calls = &calls[..sample.count];
+        let format = ReplyFormat::of_template(sample.marks).calls.unwrap();
+        let text = format.write(&Vec::from_iter(calls));
+        assert_eq!(parse(sample.marks, "", &text), json!(["", "", calls]), "{text}");
+    }
+}
+
+#[test]
+fn every_format_of_reasoning_is_found_by_its_marks_and_kept_apart() {
+    for format in REASONING_FORMATS.iter().filter(|format| format.header.is_none()) {
+        let [open, close] = format.wrapper.unwrap_or_default();
+        let stray = format.strays.first().unwrap_or(&"");
+        let text = format!("{}Hm.{}{open}{stray}Yes.{close}", format.open, format.close);
+        let marks = format!("{} {QWEN}", format.marks.join(" "));
+        assert_eq!(parse(&marks, "", &text), json!(["Hm.", "Yes.", []]), "{text}");
+    }
+    let (granite, xml) =
+        ("<think></think><response></response><tool_call>", "<response>a</response>");
+    assert_eq!(parse(granite, "", xml), json!(["", xml, []]));
+}
+
+#[test]
+fn a_prefill_is_continued_wherever_it_ends_and_is_not_shown_again() {
+    let answer = "<think>a b</think>c d <e <tool_call>{\"name\": \"g\"}</tool_call>";
+    let rest = |begun: &str| {
+        let parts = feed(parser(QWEN, "").resume(begun), [answer.strip_prefix(begun).unwrap()]);
+        (parts.reasoning, parts.content, parts.calls.len())
+    };
+    for (end, reasoning, content) in
+        [(8, " b", "c d <e"), (9, "b", "c d <e"), (19, "", " d <e"), (23, "", "e"), (40, "", "")]
+    {
+        assert_eq!(rest(&answer[..end]), (reasoning.into(), content.into(), 1), "{end}");
+    }
+}
+
+#[test]
+fn an_answer_of_one_call_ends_with_it() {
+    let parts = feed(parser("<|tool_call|>", "").with_one_call(), [SAMPLES[2].calls, " more"]);
+    assert_eq!((parts.calls.len(), &*parts.content), (1, ""));
 }

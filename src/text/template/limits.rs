@@ -67,16 +67,18 @@ pub fn impose(limits: Limits, environment: &mut Environment<'_>) {
 }
 
 impl Limits {
-    /// Allowances that grow with the size of `variables`. The clock starts now.
-    pub fn for_input(variables: &Value, frugal: bool) -> Self {
+    /// Allowances that grow with the size of `variables`, and with the `spare` bytes of a budget.
+    /// The clock starts now.
+    pub fn for_input(variables: &Value, spare: usize) -> Self {
         let input_bytes = deep_bytes(variables, usize::MAX, MAX_DEPTH).unwrap_or(0);
-        let (one, all, per_byte) =
-            if frugal { (256 << 10, 3 << 20, 32) } else { (3 << 20, 64 << 20, 64) };
+        let one = ((256 << 10) + spare / 64).min(3 << 20);
+        // The allocator can hold nearly three times what the values measure.
+        let all = ((3 << 20) + 32 * input_bytes + spare / 4).min((64 << 20) + 64 * input_bytes);
         Self {
             deadline: Instant::now() + Duration::from_micros(1_500_000 + 20 * input_bytes as u64),
             text_bytes: (256 << 10) + 8 * input_bytes,
             value_bytes: one + 8 * input_bytes,
-            bytes_left: AtomicUsize::new(all + per_byte * input_bytes),
+            bytes_left: AtomicUsize::new(all),
         }
     }
 

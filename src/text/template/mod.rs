@@ -34,9 +34,13 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
+    pub const KEY: &str = "tokenizer.chat_template";
+    /// Some files have a second template, for conversations with tools.
+    pub const TOOL_USE_KEY: &str = "tokenizer.chat_template.tool_use";
+
     /// Nothing is parsed until [`Self::render`], so a broken template does not block raw prompts.
-    pub fn new(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Option<Self>> {
-        let source = metadata.get::<&String>("tokenizer.chat_template")?;
+    pub fn new(metadata: &Metadata, key: &str, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let source = metadata.get::<&String>(key)?;
         let [bos_token, eos_token] = tokenizer.bos_and_eos_text();
         let source = source.filter(|source| !source.trim().is_empty());
         Ok(source.map(|source| Self { source: source.as_str().into(), bos_token, eos_token }))
@@ -49,8 +53,8 @@ impl ChatTemplate {
     /// The prompt for the assistant's next turn. Some templates begin it with BOS.
     ///
     /// The object `variables` holds `messages`, and may hold `tools` or anything else that the
-    /// template reads. `frugal` holds it to the few megabytes that a memory budget allows for it.
-    pub fn render(&self, mut variables: serde_json::Value, frugal: bool) -> Result<String> {
+    /// template reads. It may take the few megabytes that every budget allows, and some `spare` bytes.
+    pub fn render(&self, variables: &mut serde_json::Value, spare: usize) -> Result<String> {
         for (name, default) in [
             ("bos_token", json!(self.bos_token)),
             ("eos_token", json!(self.eos_token)),
@@ -62,8 +66,8 @@ impl ChatTemplate {
                 variables[name] = default;
             }
         }
-        let (source, variables) = (self.source.clone(), Value::from_serialize(variables));
-        let limits = Limits::for_input(&variables, frugal);
+        let (source, variables) = (self.source.clone(), Value::from_serialize(&*variables));
+        let limits = Limits::for_input(&variables, spare);
         let time = limits.time_left();
         // A thread of its own gives the recursive parser a known stack, and lets the caller leave
         // a slow built-in filter behind. The thread then ends at its next look at the clock.

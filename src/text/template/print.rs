@@ -5,6 +5,7 @@ use minijinja::{Error, Value};
 use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
 
 use super::invalid;
+use crate::text::quote::MARK;
 
 /// Python's `str(value)`.
 pub fn python(value: &Value) -> Result<String, Error> {
@@ -116,7 +117,7 @@ fn float(number: f64) -> String {
 
 fn write_json_string(text: &mut String, string: &str, ascii_only: bool) {
     for character in serde_json::Value::from(string).to_string().chars() {
-        if ascii_only && character > '~' {
+        if ascii_only && character > '~' && character != MARK {
             let units = &mut [0; 2];
             text.extend(character.encode_utf16(units).iter().map(|unit| format!("\\u{unit:04x}")));
         } else {
@@ -134,7 +135,7 @@ fn write_python_string(text: &mut String, string: &str) {
         match (character, u32::from(character)) {
             ('\\' | '\n' | '\r' | '\t', _) => text.extend(character.escape_default()),
             _ if character == quote => text.extend(['\\', quote]),
-            _ if is_printable || character == ' ' => text.push(character),
+            _ if is_printable || matches!(character, ' ' | MARK) => text.push(character),
             (_, code @ ..=0xFF) => *text += &format!("\\x{code:02x}"),
             (_, code @ ..=0xFFFF) => *text += &format!("\\u{code:04x}"),
             (_, code) => *text += &format!("\\U{code:08x}"),

@@ -14,11 +14,13 @@ fn template(source: Option<&str>) -> Option<ChatTemplate> {
         metadata.set("tokenizer.chat_template", source);
     }
     let tokenizer = Tokenizer::new(&mut metadata).unwrap();
-    ChatTemplate::new(&metadata, &tokenizer).unwrap()
+    ChatTemplate::new(&metadata, ChatTemplate::KEY, &tokenizer).unwrap()
 }
 
 fn render(source: &str) -> crate::Result<String> {
-    template(Some(source)).unwrap().render(json!({"messages": [Message::user("hi")]}), false)
+    template(Some(source))
+        .unwrap()
+        .render(&mut json!({"messages": [Message::user("hi")]}), usize::MAX)
 }
 
 #[test]
@@ -29,7 +31,7 @@ fn a_conversation_reaches_the_template() {
     for (thinking, printed) in [(true, "True"), (false, "False")] {
         let text = template(Some(source))
             .unwrap()
-            .render(json!({"messages": messages, "enable_thinking": thinking}), true);
+            .render(&mut json!({"messages": messages, "enable_thinking": thinking}), 0);
         let expected = format!("<s>system:a</s>user:b</s>assistant:c</s>True,{printed}");
         assert_eq!(text.unwrap(), expected);
     }
@@ -101,7 +103,7 @@ fn output_matches_jinja2() {
             "((1)((2)))(3)",
         ),
     ] {
-        let text = template(Some(source)).unwrap().render(variables.clone(), true);
+        let text = template(Some(source)).unwrap().render(&mut variables.clone(), 0);
         assert_eq!(text.unwrap(), expected, "{source}");
     }
 }
@@ -177,7 +179,9 @@ fn runaway_templates_are_refused() {
     ] {
         // The frugal limits are reached long before the deadline, even on a busy machine.
         let (start, frugal) = (Instant::now(), source.contains("in many"));
-        let result = template(Some(&source)).unwrap().render(json!({}), frugal);
+        let result = template(Some(&source))
+            .unwrap()
+            .render(&mut json!({}), if frugal { 0 } else { usize::MAX });
         let message = result.unwrap_err().to_string();
         assert!(message.contains(cause), "{source:.200}: {message}");
         assert!(start.elapsed() < Duration::from_secs(10), "{source:.200}");
@@ -197,7 +201,7 @@ fn the_deepest_allowed_nesting_fits_the_stack() {
 fn the_limits_grow_with_the_conversation() {
     let content = "x".repeat(4 << 20);
     let template = template(Some("{{ '<' + messages[0].content + '>' }}")).unwrap();
-    let text = template.render(json!({"messages": [Message::user(&content)]}), false);
+    let text = template.render(&mut json!({"messages": [Message::user(&content)]}), usize::MAX);
     assert_eq!(text.unwrap().len(), content.len() + 2);
 }
 

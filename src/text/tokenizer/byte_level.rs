@@ -66,13 +66,13 @@ impl ByteLevel {
         tokens: &mut Vec<u32>,
     ) {
         if self.ignores_merges
-            && let Some(id) = vocabulary.id(word)
+            && let Some(id) = vocabulary.text_id(word)
         {
             return tokens.push(id);
         }
         // A byte that has no token is dropped, as it was when the model was trained.
         let bytes = word.chunks(1).filter(|byte| self.has_token(byte[0]));
-        let rank = |pair: &[u8], left_len| self.merges.rank(vocabulary.id(pair)?, left_len);
+        let rank = |pair: &[u8], left_len| self.merges.rank(vocabulary.text_id(pair)?, left_len);
         tokens.extend(merger.merge(bytes, rank).filter_map(|part| vocabulary.id(part)));
     }
 

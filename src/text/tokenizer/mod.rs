@@ -23,6 +23,7 @@ mod vocabulary;
 use self::byte_level::ByteLevel;
 use self::merge::Merger;
 use self::merge_list::MergeList;
+pub use self::roles::Fim;
 use self::roles::{Roles, Spellings};
 use self::sentencepiece::SentencePiece;
 use self::special::SpecialTokens;
@@ -40,6 +41,18 @@ const KEEP_SPACES: [&[u8]; 3] = [b"<unk>", b"<s>", b"<|endoftext|>"];
 enum Model {
     ByteLevel(ByteLevel),
     SentencePiece(SentencePiece),
+}
+
+/// Which of the special tokens that a text spells become those tokens.
+#[derive(Clone, Copy)]
+pub enum Specials<'a> {
+    None,
+    /// All but those that start at these offsets, which are in order.
+    Except(&'a [usize]),
+}
+
+impl Specials<'_> {
+    pub const ALL: Self = Self::Except(&[]);
 }
 
 /// What a text is cut into.
@@ -151,14 +164,14 @@ impl Tokenizer {
     ///
     /// Besides the result, this takes at most 64 bytes for each byte of the longest word.
     pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>> {
-        self.encode_with(text, true)
+        self.encode_with(text, Specials::ALL)
     }
 
-    /// The same, but special tokens are plain text unless `parses_special`.
-    pub fn encode_with(&self, text: &[u8], parses_special: bool) -> Result<Vec<u32>> {
+    /// The same, but only some `specials` are parsed.
+    pub fn encode_with(&self, text: &[u8], specials: Specials<'_>) -> Result<Vec<u32>> {
         let (vocabulary, mut tokens, mut merger) =
             (&self.vocabulary, Vec::new(), Merger::default());
-        self.cut(text, parses_special, |part| match (part, &self.model) {
+        self.cut(text, specials, |part| match (part, &self.model) {
             (Part::Special(id), _) => tokens.push(id),
             (Part::Word { bytes, .. }, Model::ByteLevel(model)) => {
                 model.encode_word(vocabulary, bytes, &mut merger, &mut tokens);
@@ -172,9 +185,9 @@ impl Tokenizer {
 
     /// The bytes of the longest word that [`Self::encode_with`] would merge. With some
     /// pre-tokenizers a word runs on past spaces.
-    pub(crate) fn longest_word(&self, text: &[u8], parses_special: bool) -> Result<usize> {
+    pub(crate) fn longest_word(&self, text: &[u8], specials: Specials<'_>) -> Result<usize> {
         let mut longest = 0;
-        self.cut(text, parses_special, |part| {
+        self.cut(text, specials, |part| {
             if let Part::Word { bytes, .. } = part {
                 longest = longest.max(bytes.len());
             }
@@ -183,15 +196,19 @@ impl Tokenizer {
     }
 
     /// Passes on the special tokens and the words of `text`, in order.
-    fn cut(&self, text: &[u8], parses_special: bool, mut part: impl FnMut(Part)) -> Result<()> {
+    fn cut(&self, text: &[u8], specials: Specials<'_>, mut part: impl FnMut(Part)) -> Result<()> {
         if text.len() > merge::MAX_WORD_BYTES {
             fail!(InvalidInput, "the text is over {} GiB: split it", merge::MAX_WORD_BYTES >> 30);
         }
         let (mut rest, mut steps) = (text, special::steps_for(text));
         while !rest.is_empty() {
-            let (plain, special, after) = match parses_special {
-                true => self.special.split_once(&self.vocabulary, rest, &mut steps)?,
-                false => (rest, None, &[][..]),
+            let offset = text.len() - rest.len();
+            let (plain, special, after) = match specials {
+                Specials::None => (rest, None, &[][..]),
+                Specials::Except(starts) => {
+                    let may_start = |at| starts.binary_search(&(offset + at)).is_err();
+                    self.special.split_once(&self.vocabulary, rest, may_start, &mut steps)?
+                }
             };
             let mut is_first = true;
             let word = &mut |bytes: &[u8]| {
@@ -212,6 +229,24 @@ impl Tokenizer {
             }
         }
         Ok(())
+    }
+
+    /// The offsets at which `text` spells a special token that `is_wanted`, or ends in a part of one.
+    pub fn find_specials(
+        &self,
+        text: &str,
+        mut is_wanted: impl FnMut(u32) -> bool,
+    ) -> Result<Vec<usize>> {
+        let (text, mut starts) = (text.as_bytes(), Vec::new());
+        let mut steps = special::steps_for(text);
+        for start in self.special.possible_starts(text) {
+            let (whole, cut) =
+                self.special.starting(&self.vocabulary, &text[start..], &mut steps)?;
+            if whole.iter().chain(cut).any(|&id| is_wanted(id)) {
+                starts.push(start);
+            }
+        }
+        Ok(starts)
     }
 
     /// The text of `tokens`, with the special ones spelled out.
@@ -260,6 +295,15 @@ impl Tokenizer {
 
     pub fn end_tokens(&self) -> &[u32] {
         &self.roles.ends
+    }
+
+    pub fn eos(&self) -> Option<u32> {
+        self.roles.eos
+    }
+
+    /// `None` if the model was not trained to fill in the middle of a text.
+    pub fn fim(&self) -> Option<Fim> {
+        self.roles.fim
     }
 
     /// The spellings of BOS and EOS, which chat templates use.

@@ -12,11 +12,10 @@ pub const END_LIST: &str = "tokenizer.ggml.eos_token_ids";
 /// Each `tokenizer.ggml.ROLE_token_id` that names an end token, other than `eos`.
 const END_ROLES: [&str; 5] = ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 /// The roles that nothing here uses. GGUF has both spellings of "separator".
-#[rustfmt::skip]
-const UNUSED_ROLES: [&str; 12] = [
-    "unknown", "padding", "seperator", "separator", "cls", "mask",
-    "fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle",
-];
+const UNUSED_ROLES: [&str; 6] = ["unknown", "padding", "seperator", "separator", "cls", "mask"];
+/// The roles that filling in the middle needs, each with its older name.
+const FIM_ROLES: [[&str; 2]; 3] =
+    [["fim_pre", "prefix"], ["fim_suf", "suffix"], ["fim_mid", "middle"]];
 
 /// Spellings that end a turn, whether or not the metadata names them.
 #[rustfmt::skip]
@@ -49,8 +48,8 @@ fn key_of(role: &str) -> String {
 
 /// Whether `key` names the token of a role that is known here.
 pub fn is_role_key(key: &str) -> bool {
-    let mut roles = ["bos", "eos"].iter().chain(&END_ROLES).chain(&UNUSED_ROLES);
-    roles.any(|role| key == key_of(role))
+    let roles = ["bos", "eos"].iter().chain(&END_ROLES).chain(&UNUSED_ROLES);
+    roles.chain(FIM_ROLES.as_flattened()).any(|role| key == key_of(role))
 }
 
 /// The spellings that have a role in one model.
@@ -82,8 +81,20 @@ impl Spellings {
     }
 }
 
+/// The tokens that ask for the middle of a text.
+#[derive(Clone, Copy, Debug)]
+pub struct Fim {
+    pub prefix: u32,
+    pub suffix: u32,
+    pub middle: u32,
+    /// These come before a repository's name and before each file's.
+    pub repository: Option<u32>,
+    pub file: Option<u32>,
+}
+
 #[derive(Debug)]
 pub struct Roles {
+    pub fim: Option<Fim>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     /// In order, with none twice.
@@ -102,12 +113,11 @@ impl Roles {
         let mut named = |role| named_token(metadata, vocabulary.len(), role, warnings);
         let (bos, eos) = (named("bos")?.or(defaults[0]), named("eos")?.or(defaults[1]));
         let mut ends = Vec::from_iter(eos);
-        for role in END_ROLES {
-            ends.extend(named(role)?);
+        let mut ids = Vec::new();
+        for &role in END_ROLES.iter().chain(&UNUSED_ROLES).chain(FIM_ROLES.as_flattened()) {
+            ids.extend(named(role)?.map(|id| (role, id)));
         }
-        for role in UNUSED_ROLES {
-            named(role)?;
-        }
+        ends.extend(ids.iter().filter(|(role, _)| END_ROLES.contains(role)).map(|(_, id)| id));
         ends.extend(listed_ends(metadata, vocabulary.len())?);
 
         ends.extend(spellings.ends.iter().filter_map(|text| vocabulary.special(text)));
@@ -116,8 +126,20 @@ impl Roles {
         }
         ends.sort_unstable();
         ends.dedup();
-        Ok(Self { bos, eos, ends })
+        Ok(Self { bos, eos, ends, fim: find_fim(vocabulary, &ids) })
     }
+}
+
+/// Goes by the roles that the metadata has `named`, and then by spellings.
+fn find_fim(vocabulary: &Vocabulary, named: &[(&str, u32)]) -> Option<Fim> {
+    let find = |roles: &[&str]| {
+        let (_, spellings) = FIM_SPELLINGS.iter().find(|(role, _)| *role == roles[0])?;
+        let id = named.iter().find(|(role, _)| roles.contains(role)).map(|&(_, id)| id);
+        id.or_else(|| spellings.iter().find_map(|text| vocabulary.special(text)))
+    };
+    let [prefix, suffix, middle] = FIM_ROLES.map(|roles| find(&roles));
+    let (repository, file) = (find(&["fim_rep"]), find(&["fim_sep"]));
+    Some(Fim { prefix: prefix?, suffix: suffix?, middle: middle?, repository, file })
 }
 
 /// In the Harmony format and in Solar's, `<|end|>` ends one message of several in a turn.

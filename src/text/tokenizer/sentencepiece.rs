@@ -102,7 +102,7 @@ impl SentencePiece {
             return tokens.push(id);
         }
         let space = (is_first && self.adds_space).then_some(&b" "[..]);
-        let rank = |pair: &[u8], left_len| match (&self.order, vocabulary.id(pair)?) {
+        let rank = |pair: &[u8], left_len| match (&self.order, vocabulary.text_id(pair)?) {
             (Order::Scores(ranks), id) => Some(ranks[id as usize]),
             (Order::Listed(merges), id) => merges.rank(id, left_len),
         };

@@ -36,28 +36,33 @@ impl SpecialTokens {
     }
 
     /// The text before the first special token, the longest one that starts there, and the rest.
+    /// Only a token whose offset `may_start` one counts.
     pub fn split_once<'a>(
         &self,
         vocabulary: &Vocabulary,
         text: &'a [u8],
+        may_start: impl Fn(usize) -> bool,
         steps: &mut usize,
     ) -> Result<(&'a [u8], Option<u32>, &'a [u8])> {
-        for (start, &byte) in text.iter().enumerate() {
-            if self.is_first_byte[usize::from(byte)]
-                && let Some(id) = self.longest_prefix(vocabulary, &text[start..], steps)?
-            {
+        for start in self.possible_starts(text).filter(|&start| may_start(start)) {
+            if let (Some(id), _) = self.starting(vocabulary, &text[start..], steps)? {
                 return Ok((&text[..start], Some(id), &text[start + vocabulary.piece(id).len()..]));
             }
         }
         Ok((text, None, &[]))
     }
 
-    fn longest_prefix(
+    pub fn possible_starts(&self, text: &[u8]) -> impl Iterator<Item = usize> {
+        (0..text.len()).filter(|&at| self.is_first_byte[usize::from(text[at])])
+    }
+
+    /// The longest token that `text` begins with, and the tokens that begin with all of `text`.
+    pub fn starting(
         &self,
         vocabulary: &Vocabulary,
         text: &[u8],
         steps: &mut usize,
-    ) -> Result<Option<u32>> {
+    ) -> Result<(Option<u32>, &[u32])> {
         let (mut candidates, mut longest) = (&self.sorted[..], None);
         for (depth, byte) in text.iter().enumerate() {
             if *steps == 0 {
@@ -76,6 +81,6 @@ impl SpecialTokens {
                 None => break,
             }
         }
-        Ok(longest)
+        Ok((longest, candidates))
     }
 }

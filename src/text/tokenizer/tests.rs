@@ -202,7 +202,9 @@ fn a_run_too_long_for_a_backtracking_engine_is_split() {
 fn expressions_are_counted_in_the_budget() {
     let peak = |pre| Tokenizer::peak_bytes(&byte_level(pre, &[], &[]));
     assert_eq!(peak("tekken") - peak("qwen2"), Expression::COMPILER_BYTES + Expression::BYTES);
-    let longest = |pre| load(byte_level(pre, &[], &[])).longest_word(b"one two 3", true).unwrap();
+    let longest = |pre| {
+        load(byte_level(pre, &[], &[])).longest_word(b"one two 3", super::Specials::ALL).unwrap()
+    };
     assert_eq!([longest("qwen2"), longest("superbpe")], [4, 8]);
 }
 

@@ -132,6 +132,11 @@ impl Vocabulary {
         self.ids.find(self.hasher.hash_one(piece), |&id| self.piece(id) == piece).copied()
     }
 
+    /// The same, for text: merging its bytes never gives a control token.
+    pub fn text_id(&self, piece: &[u8]) -> Option<u32> {
+        self.id(piece).filter(|&id| !matches!(self.kind(id), Kind::Control | Kind::Unknown))
+    }
+
     pub fn ids_where(&self, wanted: fn(Kind) -> bool) -> impl Iterator<Item = u32> {
         (0..self.len() as u32).filter(move |&id| wanted(self.kind(id)))
     }

@@ -119,6 +119,7 @@ fn calls_are_forced_and_read_in_each_format() {
         let reply = server.post("/api/chat", &ask("/api/chat", "required".into()));
         assert_fits(&reply["message"]["tool_calls"][0]["function"]["arguments"]);
         let mut free = ask(ROUTES[2], "auto".into());
+        free["tools"][0]["function"]["strict"] = true.into();
         (free["max_tokens"], free["logit_bias"]) =
             ((before_content.len() + 3).into(), json!([["7", 100]]));
         assert_eq!(content(&[server.post(ROUTES[2], &free)]), "777");

@@ -2,14 +2,15 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::Child;
+use std::process::{Child, ChildStderr};
 
 use serde_json::Value;
 
 use crate::program::Fixture;
 
 pub struct Server {
-    child: Child,
+    pub child: Child,
+    stderr: BufReader<ChildStderr>,
     address: String,
 }
 
@@ -26,15 +27,23 @@ impl Server {
     }
 
     pub fn spawn(mut command: std::process::Command) -> Self {
-        let child = command.env_remove("NIBMUL_API_KEY").spawn().unwrap();
-        let (mut server, mut line) = (Self { child, address: String::new() }, String::new());
-        let mut stderr = BufReader::new(server.child.stderr.as_mut().unwrap());
-        while stderr.read_line(&mut line).unwrap() > 0 && line.starts_with("warning: ") {
+        let mut child = command.env_remove("NIBMUL_API_KEY").spawn().unwrap();
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        let (mut server, mut line) =
+            (Self { child, stderr, address: String::new() }, String::new());
+        while server.stderr.read_line(&mut line).unwrap() > 0 && line.starts_with("warning: ") {
             line.clear();
         }
         let rest = line.strip_prefix("listening on http://").unwrap_or_else(|| panic!("{line}"));
         server.address = rest.split(' ').next().unwrap().into();
         server
+    }
+
+    /// Waits for the next line of the log, and returns it without its time.
+    pub fn log_line(&mut self) -> String {
+        let mut line = String::new();
+        self.stderr.read_line(&mut line).unwrap();
+        line.trim_end().split_once(' ').unwrap().1.into()
     }
 
     pub fn connect(&self) -> TcpStream {
@@ -77,9 +86,18 @@ impl Server {
             return text.lines().map(parse).collect();
         }
         assert!(headers.contains("text/event-stream"));
-        let end = if path.starts_with("/v1") { "\n\ndata: [DONE]\n\n" } else { "\n\n" };
-        let events = text.strip_suffix(end).unwrap().split("\n\n");
-        events.map(|event| parse(event.strip_prefix("data: ").unwrap())).collect()
+        let is_named = matches!(path, "/v1/responses" | "/v1/messages");
+        let end =
+            if path.starts_with("/v1") && !is_named { "\n\ndata: [DONE]\n\n" } else { "\n\n" };
+        let events = text.strip_suffix(end).unwrap().split("\n\n").filter(|&event| event != ":");
+        let read = |event: &str| {
+            let (head, data) = event.split_once("data: ").unwrap();
+            let data: Value = parse(data);
+            let name = data["type"].as_str().filter(|_| is_named);
+            assert_eq!(head, name.map_or(String::new(), |name| format!("event: {name}\n")));
+            data
+        };
+        events.map(read).collect()
     }
 
     pub fn metric(&self, name: &str) -> u64 {

@@ -4,11 +4,10 @@ use serde_json::{Value, json};
 
 use super::client::Server;
 use super::samples::SAMPLES;
-use super::{ROUTES, body, content, joined};
+use super::{CHAT, body, content, joined};
 use crate::gguf::{File, Tensor, float, int, ints, text, texts};
 use crate::program::Fixture;
 
-const CHAT: &str = ROUTES[2];
 const GEMMA: &str = "<|channel> <channel|> <|tool_call>";
 const HARMONY: &str = "<|channel|> <|message|> functions";
 
@@ -30,7 +29,7 @@ fn pieces(answer: &str) -> Vec<&str> {
 }
 
 /// A model that gives `answer` to any prompt. Each tag with bars or capitals is a control token.
-fn reciter(marks: &str, answer: &str) -> File {
+pub fn reciter(marks: &str, answer: &str) -> File {
     const WIDTH: usize = 128;
     const FIRST: usize = 257;
     let pieces = pieces(answer);
@@ -64,7 +63,8 @@ fn reciter(marks: &str, answer: &str) -> File {
     for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"] {
         add(&format!("blk.0.{name}"), &[WIDTH; 2], &vec![0.0; WIDTH * WIDTH]);
     }
-    let template = "{{ reasoning_effort }}{% for m in messages %}{{ m.content }}{% endfor %}#";
+    let template = "{{ reasoning_effort }}{% for t in tools or [] %}{{ t.function.name }}{% endfor %}\
+        {% for m in messages %}{{ m.content }}{% endfor %}#";
     for (key, value) in [
         ("general.architecture", text("llama")),
         ("llama.block_count", int(1)),
@@ -86,7 +86,7 @@ fn reciter(marks: &str, answer: &str) -> File {
     file
 }
 
-fn with_tools(route: &str, parameters: Value) -> Value {
+pub fn with_tools(route: &str, parameters: Value) -> Value {
     let mut body = body(route, "?", json!({"temperature": 0, "max_tokens": 80}));
     let functions = [json!({"name": "f", "parameters": parameters}), json!({"name": "g"})];
     body["tools"] = functions.into_iter().map(|function| json!({"function": function})).collect();
@@ -94,7 +94,7 @@ fn with_tools(route: &str, parameters: Value) -> Value {
 }
 
 /// The reasoning, the content, and each call's name and arguments, from either protocol.
-fn parts(events: &[Value]) -> Value {
+pub fn parts(events: &[Value]) -> Value {
     let holders = ["/message", "/choices/0/message", "/choices/0/delta"];
     let messages =
         events.iter().filter_map(|event| holders.iter().find_map(|at| event.pointer(at)));
@@ -220,5 +220,31 @@ fn llamas_tag_is_no_way_around_a_strict_schema() {
         body["tools"][0]["function"]["strict"] = true.into();
         let found = parts(&[Server::start(&fixture, "").post(CHAT, &body)]);
         assert_eq!(found[2][0] == json!(["f", {"n": n}]), fits, "{found}");
+    }
+}
+
+#[test]
+fn a_forced_call_gets_its_arguments_from_any_ordinary_schema() {
+    let object = json!({"properties": {"n": {"type": "integer"}, "s": {"$ref": "#/$defs/s"}}});
+    let awkward = json!({
+        "a": {"type": "string", "pattern": "^(?!-)", "format": "file-path"},
+        "b": {"type": "array", "uniqueItems": true, "items": {"not": {}}},
+        "c": {"oneOf": [{"type": "string"}, {"propertyNames": {"type": "string"}}]},
+    });
+    let mut wider = object.clone();
+    wider["properties"].as_object_mut().unwrap().extend(awkward.as_object().unwrap().clone());
+    for sample in [&SAMPLES[0], &SAMPLES[1], &SAMPLES[4]] {
+        let fixture = Fixture::new(&reciter(sample.marks, sample.calls));
+        let server = Server::start(&fixture, "");
+        let roots = [json!({"$ref": "#/$defs/root"}), json!({"anyOf": [object]}), wider.clone()];
+        for mut parameters in roots {
+            parameters["$defs"] = json!({"root": object, "s": {"enum": ["12", "13"]}});
+            for choice in ["auto", "required"] {
+                let mut body = with_tools(CHAT, parameters.clone());
+                (body["tool_choice"], body["parallel_tool_calls"]) = (choice.into(), false.into());
+                let calls = parts(&[server.post(CHAT, &body)])[2].take();
+                assert_eq!(calls, json!([["f", {"n": 12, "s": "12"}]]), "{parameters}");
+            }
+        }
     }
 }

@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 
 use super::client::{Reply, Server};
+use super::refusals::assert_refused;
+use super::{OTHER_ROUTES, ROUTES};
 use crate::models::model;
 use crate::program::Fixture;
 
@@ -54,4 +56,19 @@ fn a_silent_client_is_dropped() {
         .unwrap();
     assert_eq!(Reply::read(slow).status, 408);
     idle.read_to_end(&mut Vec::new()).unwrap();
+}
+
+#[test]
+fn every_route_is_guarded_and_refuses_in_its_own_shape() {
+    let fixture = Fixture::new(&model("llama"));
+    let server = Server::start(&fixture, "--api-key secret");
+    for route in ROUTES.into_iter().chain(OTHER_ROUTES) {
+        let post = |headers: &str| server.call(&format!("POST {route}"), headers, "[]");
+        let key = "X-Api-Key: secret\r\n";
+        assert_refused(route, post("X-Api-Key: wrong\r\n"), 401, "API key");
+        assert_refused(route, post(&format!("{key}Host: other.test\r\n")), 403, "host");
+        assert_refused(route, post(&format!("{key}Origin: http://other.test\r\n")), 403, "origin");
+        let both = format!("{key}Authorization: Bearer for-another-service\r\n");
+        assert_refused(route, post(&both), 400, "JSON object");
+    }
 }

@@ -7,10 +7,10 @@ use super::{ROUTES, body};
 use crate::models::model;
 use crate::program::Fixture;
 
-const RUNNING: &str = "llamacpp:requests_processing";
-const WAITING: &str = "llamacpp:requests_deferred";
+pub const RUNNING: &str = "llamacpp:requests_processing";
+pub const WAITING: &str = "llamacpp:requests_deferred";
 /// More tokens than a test would wait for.
-const ENDLESS: u64 = 100_000;
+pub const ENDLESS: u64 = 100_000;
 
 /// The smallest budget that `serve` accepts, as it names it.
 pub fn minimum(fixture: &Fixture, flags: &str) -> String {
@@ -19,7 +19,7 @@ pub fn minimum(fixture: &Fixture, flags: &str) -> String {
     refusal.split_whitespace().last().unwrap().into()
 }
 
-fn endless(stream: bool) -> String {
+pub fn endless(stream: bool) -> String {
     json!({"prompt": "a", "ignore_eos": true, "stream": stream, "n_probs": 20 * u8::from(stream)})
         .to_string()
 }
@@ -133,4 +133,25 @@ fn at_its_smallest_budget_the_server_answers_everyone_within_it() {
             server.metric("nibmul_peak_resident_bytes") <= server.metric("nibmul_budget_bytes")
         );
     }
+}
+
+#[test]
+fn a_long_prompt_does_not_starve_among_short_ones() {
+    let fixture = Fixture::new(&model("llama"));
+    let mut server = Server::start(&fixture, &format!("--parallel 2 -b 16 --ctx {ENDLESS}"));
+    let holders = [0, 1].map(|_| server.send("POST /completion", "", &endless(false)));
+    server.wait_for(RUNNING, 2);
+    let send = |number: usize| {
+        let prompt = vec![number; if number == 0 { 160 } else { 96 }];
+        let body = json!({"prompt": prompt, "n_predict": 1}).to_string();
+        let client = server.send("POST /completion", "", &body);
+        server.wait_for(WAITING, number as u64 + 1);
+        client
+    };
+    let clients = Vec::from_iter((0..12).map(send));
+    drop(holders);
+    clients.into_iter().for_each(|client| _ = Reply::read(client).ok());
+    let lines = std::iter::repeat_with(|| server.log_line()).filter(|line| line.contains(" 200 "));
+    let passed_it = lines.take_while(|line| !line.contains("prompt=160")).count();
+    assert!(passed_it <= 5, "{passed_it}");
 }

@@ -1,15 +1,21 @@
 //! `serve`, through a socket on loopback.
 
+mod allowances;
 mod answers;
 pub mod client;
+mod conversations;
+mod embeddings;
 mod formats;
 mod guards;
 mod load;
+mod operating;
+mod protocols;
 mod refusals;
 mod reuse;
 mod routes;
 #[path = "../../../src/text/reply/samples.rs"]
 mod samples;
+mod sharing;
 
 use serde_json::{Value, json};
 
@@ -19,6 +25,20 @@ use crate::models::{END_THINK, with_end_think};
 /// The routes that generate.
 const ROUTES: [&str; 5] =
     ["/completion", "/v1/completions", "/v1/chat/completions", "/api/generate", "/api/chat"];
+
+/// The rest of those that take a body.
+const OTHER_ROUTES: [&str; 9] = [
+    "/tokenize",
+    "/detokenize",
+    "/infill",
+    "/api/show",
+    "/api/embed",
+    "/v1/embeddings",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+];
+const CHAT: &str = ROUTES[2];
 
 /// Like Qwen3.5's, it opens the reasoning, and drops that from earlier turns. `tools` tells the
 /// server the format of calls.

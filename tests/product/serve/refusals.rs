@@ -3,18 +3,21 @@
 use serde_json::{Value, json};
 
 use super::client::{Reply, Server};
-use super::{ROUTES, body};
+use super::{OTHER_ROUTES, ROUTES, body};
 use crate::models::model;
 use crate::program::Fixture;
 
 #[track_caller]
-fn assert_refused(route: &str, reply: Reply, status: u16, expected: &str) {
+pub fn assert_refused(route: &str, reply: Reply, status: u16, expected: &str) {
     let error = reply.json()["error"].take();
     let message = if route.starts_with("/api") { &error } else { &error["message"] };
     let is_expected = message.as_str().is_some_and(|message| message.contains(expected));
     assert!(reply.status == status && is_expected, "{route}, {expected}: {} {error}", reply.status);
     match &route[..3] {
         "/ap" => {}
+        _ if route.starts_with("/v1/messages") => {
+            assert!(reply.json()["type"] == "error" && error["type"].is_string());
+        }
         "/v1" => assert!(error["type"].is_string() && error.get("param").is_some()),
         _ => assert!(error["type"].is_string() && error["code"] == status),
     }
@@ -49,7 +52,7 @@ fn a_long_prompt_gets_both_numbers_on_every_route() {
 fn malformed_json_wrong_types_and_what_we_cannot_do_are_named() {
     let fixture = Fixture::new(&model("llama"));
     let server = Server::start(&fixture, "--max-body 4K");
-    for route in ROUTES.into_iter().chain(["/tokenize", "/detokenize", "/api/show"]) {
+    for route in ROUTES.into_iter().chain(OTHER_ROUTES) {
         let post = |text: &str| server.call(&format!("POST {route}"), "", text);
         for text in ["", "{\"prompt\": ", "[]", "7", &"[".repeat(300)] {
             assert_refused(route, post(text), 400, "not a JSON object");
@@ -95,7 +98,7 @@ fn each_route_refuses_its_own_mistakes() {
     let server = Server::start(&fixture, "");
     let image = json!([{"type": "image_url", "image_url": {"url": "picture.png"}}]);
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
-    let cases: [(_, _, Value, _); 18] = [
+    let cases: [(_, _, Value, _); 21] = [
         ("/completion", "prompt", json!(7), "prompt"),
         ("/completion", "prompt", json!(""), "empty"),
         ("/completion", "prompt", json!([1, 999]), "no token 999"),
@@ -121,8 +124,11 @@ fn each_route_refuses_its_own_mistakes() {
         ("/v1/chat/completions", "tool_choice", json!("required"), "tool_choice"),
         ("/api/generate", "model", json!(""), "model is required"),
         ("/api/generate", "images", json!(["AAAA"]), "images"),
-        ("/api/chat", "options", json!({"num_ctx": 513}), "--ctx 512"),
-        ("/api/chat", "truncate", json!(true), "truncate"),
+        ("/api/chat", "shift", json!(true), "shift"),
+        ("/api/generate", "suffix", json!("b"), "no FIM tokens"),
+        ("/infill", "input_suffix", json!("b"), "input_prefix"),
+        ("/v1/embeddings", "input", json!(""), "empty"),
+        ("/api/embed", "dimensions", json!(65), "from 1 to 64"),
         ("/detokenize", "tokens", json!([258]), "no token 258"),
     ];
     for (route, name, value, expected) in cases {

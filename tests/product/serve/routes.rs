@@ -19,10 +19,11 @@ fn the_model_is_described_and_text_goes_to_tokens_and_back() {
     assert_eq!(server.get("/v1/models")["data"][0], server.get("/v1/models/tiny"));
     assert_eq!(server.get("/v1/models")["data"][0]["id"], "tiny");
     assert_eq!(server.get("/api/tags")["models"][0]["name"], "tiny:latest");
-    assert_eq!(server.get("/api/version")["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(server.get("/api/version")["version"], "0.14.0");
     assert_eq!(server.call("HEAD /", "", "").status, 200);
     let shown = server.post("/api/show", &json!({"model": "tiny"}));
     assert_eq!(shown["model_info"]["granitemoe.block_count"], 3);
+    assert_eq!(shown["model_info"]["granitemoe.context_length"], 300);
     assert_eq!(shown["details"]["family"], "granitemoe");
 
     let tokenize = |body: Value| server.post("/tokenize", &body)["tokens"].take();
@@ -113,7 +114,7 @@ fn llama_servers_benchmark_runs_with_its_own_command_line() {
 #[test]
 fn ollama_unloads_and_loads_again() {
     let fixture = Fixture::new(&model("qwen35"));
-    let server = Server::start(&fixture, "");
+    let server = Server::start(&fixture, "-a tiny");
     let options = json!({"num_predict": 4.0, "num_ctx": 512, "num_gpu": 0, "temperature": 0});
     let mut body = body("/api/generate", "hello", options);
     body["think"] = false.into();
@@ -121,7 +122,8 @@ fn ollama_unloads_and_loads_again() {
     assert_eq!([&first["prompt_eval_count"], &first["eval_count"]], [9, 4]);
     assert!(first["eval_duration"].as_u64() > Some(0) && first["done_reason"] == "length");
     assert_eq!(server.post("/api/generate", &body)["prompt_eval_cached_count"], 8);
-    assert_eq!(server.get("/api/ps")["models"][0]["name"], "any:latest");
+    assert_eq!(server.get("/api/ps")["models"][0]["name"], "tiny:latest");
+    assert_eq!(first["model"], "tiny:latest");
 
     let unload = json!({"model": "any", "keep_alive": 0});
     assert_eq!(server.post("/api/generate", &unload)["done_reason"], "unload");
