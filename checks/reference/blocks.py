@@ -124,7 +124,7 @@ def scaled_frequencies(m: Model, base: float = 0) -> tuple[Array, float]:
     trained = m.key("rope.scaling.original_context_length")
     # YaRN blends between the pairs that turn 32 times in the trained context, and once.
     fast, slow = (len(plain) * math.log(trained / (2 * math.pi * n), base) for n in (32, 1))
-    if m.key("rope.scaling.yarn_truncate", True):
+    if m.key("rope.scaling.yarn_truncate", m.architecture != "gpt-oss"):
         fast, slow = math.floor(fast), math.ceil(slow)
     first, last = max(fast, 0), slow
     stretched = np.clip((np.arange(len(plain)) - first) / (last - first), 0, 1)

@@ -85,7 +85,7 @@ fn products(criterion: &mut Criterion, gpu: &mut Gpu, sizes: &Sizes) {
                 let source = Source { values, rows: tokens, columns, norm: None };
                 time(criterion, gpu, format!("{format} {name} x{tokens}"), work, |gpu| {
                     for &matrix in &matrices {
-                        let product = Product { matrix, effect: Effect::Store(1.0), out };
+                        let product = Product::new(matrix, Effect::Store(1.0), out);
                         gpu.multiply(&scratch, &source, &[product], None);
                     }
                 });
@@ -109,8 +109,7 @@ fn attention(
     };
     let layers = pass_bytes.div_ceil(shape.cache_bytes());
     let caches: Vec<_> = (0..layers).map(|_| filled(gpu, shape.cache_bytes())).collect();
-    let [values, out, spans] =
-        [batch * 24 * 256, batch * 24 * 256, 4].map(|words| filled(gpu, 4 * words));
+    let [values, out] = [(); 2].map(|()| filled(gpu, 4 * batch * 24 * 256));
     let scratch =
         scratch(gpu, &ScratchSizes { tokens: batch, attention: &[shape], ..Default::default() });
     let inputs = AttentionInputs {
@@ -128,7 +127,7 @@ fn attention(
             position: (depth - tokens) as u32,
             sequence: 0,
         };
-        gpu.upload(spans, bytemuck::bytes_of(&span)).unwrap();
+        gpu.set_spans([&[span], &[]]).unwrap();
         let work = match tokens {
             1 => Throughput::BytesDecimal((layers * shape.cache_bytes()) as u64),
             _ => {
@@ -153,7 +152,7 @@ fn attention(
                     sinks: None,
                     gated: false,
                 };
-                gpu.attend(&scratch, &attention, (&[span], spans), &inputs, out);
+                gpu.attend(&scratch, &attention, &inputs, out);
             }
         });
     }

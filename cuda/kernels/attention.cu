@@ -98,7 +98,8 @@ template <class K> struct Piece {
     DEVICE size_t slot(int at) const {
         if constexpr (K::SPARSE) {
             const int* blocks = job.blocks + (size_t)token * (job.top_blocks + 1);
-            return __ldg(blocks + min((start + at) / BLOCK_POSITIONS, job.top_blocks)) * BLOCK_POSITIONS + at % BLOCK_POSITIONS;
+            unsigned block = __ldg(blocks + min((start + at) / BLOCK_POSITIONS, job.top_blocks));
+            return min(block, job.capacity / BLOCK_POSITIONS - 1u) * BLOCK_POSITIONS + at % BLOCK_POSITIONS;
         } else {
             return start % job.capacity + at;
         }
@@ -112,7 +113,7 @@ template <class K> struct Piece {
     DEVICE const uint16_t* recent_key_or_entry(int index) const {
         int entry = index - min(position + 1, job.recent);
         if (entry < 0) return cache.keys + (size_t)((position + 1 + entry) % job.capacity) * job.heads.size;
-        if (job.blocks) entry = __ldg(job.blocks + (size_t)token * (job.top_blocks + 1) + entry);
+        if (job.blocks) entry = min((unsigned)__ldg(job.blocks + (size_t)token * (job.top_blocks + 1) + entry), job.entry_capacity - 1u);
         return cache.entries + (size_t)entry * job.heads.size;
     }
 
@@ -133,8 +134,15 @@ template <class K> struct Piece {
             for (int n = 0; n < VALUE_FRAGMENTS; n++) {
                 if constexpr (K::LATENT) b[n][step] = column_of(rows, n);
                 else b[n][step] = is_needed(n) ? eight_values(first, dimension(n)) : uint4{};
+                b[n][step] = first_halves(b[n][step], filled - first);
             }
         }
+    }
+
+    // Zeroes all but `count` halves. An earlier sequence may have left a NaN there, which no weight of 0 would hide.
+    static DEVICE uint4 first_halves(uint4 words, int count) {
+        auto mask = [&](int word) { return count > 2 * word + 1 ? ~0u : count > 2 * word ? 0xffffu : 0u; };
+        return {words.x & mask(0), words.y & mask(1), words.z & mask(2), words.w & mask(3)};
     }
 
     // One dimension of the values at eight positions.

@@ -21,16 +21,35 @@ extern "C" __global__ void __launch_bounds__(32) group(const Group job) {
         int choice = first + lane();
         bool mine = choice < choices && __ldg(job.chosen + choice) == expert;
         unsigned lanes = __ballot_sync(ALL_LANES, mine);
-        if (mine) job.picks[(size_t)expert * job.tokens + count + __popc(lanes & ((1u << lane()) - 1))] = choice;
+        // Only a token that names an expert twice could overfill its list.
+        int place = count + __popc(lanes & ((1u << lane()) - 1));
+        if (mine && place < job.tokens) job.picks[(size_t)expert * job.tokens + place] = choice;
         count += __popc(lanes);
     }
-    if (lane() == 0) job.counts[expert] = count;
+    if (lane() == 0) job.counts[expert] = min(count, job.tokens);
+}
+
+ARGUMENTS SetSlots {
+    int* table;
+    // So many entries first become -1, and then `count` experts get their slots.
+    int cleared, count;
+    int experts[32], slots[32];
+};
+
+// The changes travel as arguments, so the host need not wait for a copy.
+extern "C" __global__ void __launch_bounds__(128) set_slots(const __grid_constant__ SetSlots job) {
+    for (int expert = threadIdx.x; expert < job.cleared; expert += 128) job.table[expert] = -1;
+    __syncthreads();
+    if (threadIdx.x < job.count) job.table[job.experts[threadIdx.x]] = job.slots[threadIdx.x];
 }
 
 ARGUMENTS Combine {
     // One row and one weight for each choice.
     const float* outputs;
     const float* weights;
+    // If not null, each choice's row among the outputs from the host, or -1.
+    const int* host_rows;
+    const float* host_outputs;
     // For each token, the shared expert's output and the logit that gates it. Either may be null.
     const float* shared;
     const float* shared_gates;
@@ -50,7 +69,9 @@ extern "C" __global__ void __launch_bounds__(128) combine(const Combine job) {
 #pragma unroll 4
     for (int rank = 0; rank < job.used; rank++) {
         size_t choice = token * job.used + rank;
-        sum = fmaf(job.outputs[choice * job.width + column], job.weights[choice], sum);
+        unsigned row = job.host_rows ? job.host_rows[choice] : -1;
+        const float* output = row < gridDim.x * job.used ? job.host_outputs + (size_t)row * job.width : job.outputs + choice * job.width;
+        sum = fmaf(output[column], job.weights[choice], sum);
     }
     apply(job.effect, job.scale, sum, job.out + token * job.width + column);
 }

@@ -40,7 +40,7 @@ ARGUMENTS Attend {
     int appends, unused;
 };
 
-// One KV head's halves, which start as zeros. In keys and values alike, a B fragment is 16 bytes in each lane.
+// One KV head's halves. In keys and values alike, a B fragment is 16 bytes in each lane.
 struct Cache {
     // By position, then dimension.
     uint16_t* keys;

@@ -28,10 +28,10 @@ ARGUMENTS Matmul {
     Format format;
     Effect effect;
     float scale;
-    int rows, columns, tokens, chunk_bytes, unused;
+    int rows, columns, tokens, chunk_bytes, out_width;
 
     DEVICE void write(int output_row, int row, float product) const {
-        apply(effect, scale, affine(product, blockIdx.z, rows, row), out + (size_t)output_row * rows + row);
+        apply(effect, scale, affine(product, blockIdx.z, rows, row), out + (size_t)output_row * out_width + row);
     }
 };
 

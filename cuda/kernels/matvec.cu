@@ -27,7 +27,9 @@ ARGUMENTS Product {
     Effect effect;
     float scale;
     // A warp takes a unit at a time: a tile, or one row if the weights are all floats.
-    int rows, unit_rows, units, unused;
+    int rows, unit_rows, units;
+    // From one token's outputs to the next one's.
+    int out_width;
 };
 
 ARGUMENTS Matvec {
@@ -236,12 +238,12 @@ extern "C" __global__ void __launch_bounds__(SOURCE_THREADS, 1) matvec(const __g
                 with_layout(operand.format, [&](auto layout) {
                     value = multiply_tile<decltype(layout)>(job, weights, grid_at(operand.grid_at));
                 });
-            int expert = job.chosen ? job.chosen[choice] : 0;
+            int expert = job.chosen ? min((unsigned)job.chosen[choice], job.experts.experts - 1u) : 0;
             value = operand.affine(value, expert, product.rows, first_row + min(lane() % TILE_ROWS, rows - 1));
         }
         int row = lane() % TILE_ROWS, token = lane() / TILE_ROWS;
         if (row < rows && token < job.tokens) {
-            float* out = product.out + (size_t)(choice + token) * product.rows + first_row + row;
+            float* out = product.out + (size_t)(choice + token) * product.out_width + first_row + row;
             if (has_gate) *out = gated(product.effect, gate, value);
             else apply(product.effect, product.scale, value, out);
         }

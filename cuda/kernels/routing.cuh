@@ -110,7 +110,12 @@ ARGUMENTS ExpertSlots {
     const int* slots;
     size_t slot_bytes;
     // The choices that share a row of the input.
-    int sharing, unused;
+    int sharing;
+    int experts, capacity, unused;
 
-    DEVICE int slot(int expert) const { return slots ? slots[expert] : expert; }
+    // An expert or a slot that does not exist is left out too.
+    DEVICE int slot(unsigned expert) const {
+        unsigned slot = expert >= experts ? ~0u : slots ? slots[expert] : expert;
+        return slot < capacity ? (int)slot : -1;
+    }
 };

@@ -53,12 +53,12 @@ template <int SIZE> struct ScanRound {
     }
 };
 
-// x counts runs of columns through all heads, and y is the span.
+// x is a run of a head's columns, y the span, and z the head. The last run may have columns to spare.
 template <int SIZE> DEVICE void scan(const Scan& job) {
     __shared__ ScanRound<SIZE> round;
     Span span = job.spans[blockIdx.y];
-    int column = blockIdx.x * SCAN_COLUMNS + threadIdx.x / 4, head = blockIdx.x * SCAN_COLUMNS / job.value_size;
-    float* state = job.states + span.sequence * job.sequence_len + (size_t)blockIdx.x * SCAN_COLUMNS * SIZE + threadIdx.x;
+    int column = blockIdx.x * SCAN_COLUMNS + threadIdx.x / 4, head = blockIdx.z;
+    float* state = job.states + span.sequence * job.sequence_len + (size_t)(head * gridDim.x + blockIdx.x) * SCAN_COLUMNS * SIZE + threadIdx.x;
     auto row = [](int cell) { return 4 * cell + threadIdx.x % 4; };
     float cells[SIZE / 4];
 #pragma unroll
@@ -71,8 +71,8 @@ template <int SIZE> DEVICE void scan(const Scan& job) {
         __syncthreads();
 #pragma unroll 1
         for (int turn = 0; turn < tokens; turn++) {
-            size_t at = (size_t)(span.first + first + turn) * job.heads * job.value_size + column;
-            float value = __ldg(job.values + at), recalled = 0.0f, result = 0.0f;
+            size_t at = ((size_t)(span.first + first + turn) * job.heads + head) * job.value_size + column;
+            float value = column < job.value_size ? __ldg(job.values + at) : 0.0f, recalled = 0.0f, result = 0.0f;
 #pragma unroll
             for (int i = 0; i < SIZE / 4; i++) {
                 cells[i] *= round.decays[turn][row(i)];
@@ -85,7 +85,7 @@ template <int SIZE> DEVICE void scan(const Scan& job) {
                 result = fmaf(cells[i], round.queries[turn][row(i)], result);
             }
             result = sum_lanes<4>(result);
-            if (threadIdx.x % 4 == 0) job.out[at] = job.skips ? fmaf(value, job.skips[head], result) : result;
+            if (threadIdx.x % 4 == 0 && column < job.value_size) job.out[at] = job.skips ? fmaf(value, job.skips[head], result) : result;
         }
         __syncthreads();
     }

@@ -2,12 +2,13 @@
 
 use std::ffi::CStr;
 
-use bytemuck::{Pod, Zeroable};
 use nibmul_kernels::{KvHead, LatentHead, Pairing};
 
 use crate::launch::Shape;
 use crate::raw;
-use crate::{Gpu, Region, Scratch};
+use crate::region::Owner;
+use crate::spans::Batch;
+use crate::{Gpu, Region, Scratch, Span};
 
 const PIECE: usize = 128;
 const TILE_QUERIES: usize = 16;
@@ -17,17 +18,6 @@ const UNLIMITED: usize = 1 << 30;
 const USUAL_SIZE: usize = 256;
 /// Up to this many tokens, several blocks share out the positions that a query sees.
 pub(crate) const SPLIT_TOKENS: usize = 8;
-
-/// Consecutive tokens of one sequence. Kernels read positions from here, so one graph serves all.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Span {
-    /// Its first token's place in the batch.
-    pub first: u32,
-    pub tokens: u32,
-    pub position: u32,
-    pub sequence: u32,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
@@ -55,7 +45,7 @@ impl KvShape {
     }
 
     /// The bytes of one sequence's KV cache in one layer: f16 keys, then any f16 values.
-    /// Zero it before use: masked positions are still multiplied, and a NaN there would spread.
+    /// Zero it before use, for the sake of the padding.
     pub fn cache_bytes(&self) -> usize {
         let copies = if self.latent.is_some() { 1 } else { 2 };
         copies * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
@@ -101,10 +91,16 @@ pub struct Heads {
 
 impl Heads {
     /// `rotations` are the tables of so many `tokens` from `Rope::fill`.
-    pub(crate) fn raw(&self, size: usize, rotations: Region, tokens: usize) -> raw::Heads {
+    pub(crate) fn raw(
+        &self,
+        owner: Owner,
+        size: usize,
+        rotations: Region,
+        tokens: usize,
+    ) -> raw::Heads {
         assert!(self.rotated <= size);
         raw::Heads {
-            rotations: rotations.holding_words(tokens * 2 * self.rotated),
+            rotations: owner.words(rotations, tokens * 2 * self.rotated),
             epsilon: self.epsilon,
             size: size as i32,
             rotated: self.rotated as i32,
@@ -112,8 +108,8 @@ impl Heads {
         }
     }
 
-    pub(crate) fn raw_norms(&self, size: usize) -> [u64; 2] {
-        self.norms.map_or([0; 2], |norms| norms.map(|norm| norm.holding_words(size)))
+    pub(crate) fn raw_norms(&self, owner: Owner, size: usize) -> [u64; 2] {
+        self.norms.map_or([0; 2], |norms| norms.map(|norm| owner.words(norm, size)))
     }
 }
 
@@ -160,28 +156,28 @@ pub struct Compressed {
     pub cache: Region,
 }
 
-/// The tokens of some spans, and the sequences up to the last that they name.
-pub(crate) fn tokens_and_sequences(spans: &[Span]) -> (usize, usize) {
-    let most = |end: fn(&Span) -> u32| spans.iter().map(end).max().unwrap_or(0) as usize;
-    (most(|span| span.first + span.tokens), most(|span| span.sequence + 1))
-}
-
 impl Gpu {
-    /// Adds the keys and values to the cache, and attends to it. `spans` are also on the GPU.
+    /// Adds the keys and values to the cache, and attends to it.
     pub fn attend(
         &mut self,
         scratch: &Scratch,
         attention: &Attention,
-        (spans, spans_on_gpu): (&[Span], Region),
         inputs: &AttentionInputs,
         out: Region,
     ) {
+        let owner = self.owner;
         let (shape, AttentionInputs { queries, keys, values, blocks, rotations, compressed }) =
             (attention.shape, *inputs);
         let KvShape { query_heads, kv_heads, size, latent, .. } = shape;
-        assert!(query_heads.is_multiple_of(kv_heads));
+        assert!(query_heads.is_multiple_of(kv_heads) && attention.window != Some(0));
+        let (spans, end) = (self.spans.list(), self.spans.batch().end);
+        let seen = |span: &Span| {
+            attention.window.map_or(end, |window| end.min(window + span.tokens as usize - 1))
+        };
+        assert!(spans.iter().all(|span| seen(span) <= shape.capacity()));
+        assert!(compressed.is_none_or(|it| end / it.ratio <= shape.entries));
         assert_eq!(values.is_some(), keys.is_some() && latent.is_none());
-        let (tokens, sequences) = tokens_and_sequences(spans);
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
         // In sparse attention, no tile has the queries of two tokens.
         let is_sparse = blocks.is_some() || compressed.is_some();
         let stride =
@@ -189,7 +185,7 @@ impl Gpu {
         let tiles_of = |span: &Span| (span.tokens as usize * stride).div_ceil(TILE_QUERIES);
         let tiles: usize = spans.iter().map(tiles_of).sum();
         // Then no block needs a key that another block has to prepare.
-        let appends = keys.is_some() && !is_sparse && tiles == spans.len() && tokens == tiles;
+        let appends = keys.is_some() && !is_sparse && tiles == batch.spans && tokens == tiles;
         let (split_tokens, splits) = match tokens <= SPLIT_TOKENS {
             true => (tokens, 2 * self.info.multiprocessors / (tiles * kv_heads).max(1)),
             false => (0, 1),
@@ -197,26 +193,26 @@ impl Gpu {
 
         let (all_heads, key_words) = (tokens * query_heads, tokens * kv_heads * size);
         let (temperature, period) = attention.temperature.unwrap_or((0.0, 1));
-        let [query_norm, key_norm] = attention.heads.raw_norms(size);
+        let [query_norm, key_norm] = attention.heads.raw_norms(owner, size);
         let window = attention.window.unwrap_or(usize::MAX).min(UNLIMITED) as i32;
         assert!(compressed.is_none() || (latent.is_some() && size.is_multiple_of(32)));
         let job = raw::Attend {
-            heads: attention.heads.raw(size, rotations, tokens),
-            queries: queries.holding_words(all_heads * size * if attention.gated { 2 } else { 1 }),
-            keys: keys.map_or(0, |keys| keys.holding_words(key_words)),
-            values: values.map_or(0, |values| values.holding_words(key_words)),
-            out: out.holding_words(all_heads * shape.value_size()),
+            heads: attention.heads.raw(owner, size, rotations, tokens),
+            queries: owner.words(queries, all_heads * size * if attention.gated { 2 } else { 1 }),
+            keys: owner.words(keys, key_words),
+            values: owner.words(values, key_words),
+            out: owner.words(out, all_heads * shape.value_size()),
             query_norm,
             key_norm,
-            sinks: attention.sinks.map_or(0, |sinks| sinks.holding_words(query_heads)),
-            blocks: blocks.map_or(0, |(blocks, top)| blocks.holding_words(tokens * (top + 1))),
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            cache: attention.cache.holding(sequences * shape.cache_bytes()),
-            new_entries: compressed.map_or(0, |it| it.entries.holding_words(key_words)),
+            sinks: owner.words(attention.sinks, query_heads),
+            blocks: blocks.map_or(0, |(blocks, top)| owner.words(blocks, tokens * (top + 1))),
+            spans: batch.address,
+            cache: owner.bytes(attention.cache, sequences * shape.cache_bytes()),
+            new_entries: compressed.map_or(0, |it| owner.words(it.entries, key_words)),
             entries: compressed
-                .map_or(0, |it| it.cache.holding(2 * sequences * shape.entries * size)),
-            partials: scratch.partials.holding_words(split_tokens * shape.partial_words()),
-            arrivals: scratch.arrivals.holding_words(split_tokens * query_heads),
+                .map_or(0, |it| owner.bytes(it.cache, 2 * sequences * shape.entries * size)),
+            partials: owner.words(scratch.partials, split_tokens * shape.partial_words()),
+            arrivals: owner.words(scratch.arrivals, split_tokens * query_heads),
             scale: attention.scale,
             temperature,
             temperature_period: period as i32,

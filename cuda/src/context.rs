@@ -2,9 +2,7 @@
 
 use std::ffi::CStr;
 
-use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::{self, CUresult};
-
+use crate::driver::{self, Attribute, Handle, Status};
 use crate::error::{Check, Error, Result};
 
 /// The PTX is version 8.1, which came with CUDA 12.1.
@@ -24,20 +22,17 @@ pub struct Info {
     pub free_bytes: u64,
     /// From the memory's clock and width.
     pub bytes_per_second: f64,
+    /// Whether its memory is the host's, as on a Jetson or a DGX Spark.
+    pub is_integrated: bool,
     pub(crate) multiprocessors: usize,
     pub(crate) l2_bytes: usize,
     /// The most shared memory that a block can ask for.
     pub(crate) shared_bytes: usize,
 }
 
-/// Describes GPU number `index`, or says why it cannot be used.
-pub fn probe(index: usize) -> Result<Info> {
-    Context::open(index)?.info()
-}
-
 pub(crate) struct Context {
-    device: sys::CUdevice,
-    handle: sys::CUcontext,
+    device: i32,
+    handle: Handle,
     driver: i32,
 }
 
@@ -47,21 +42,17 @@ fn version_name(version: i32) -> String {
 
 /// Loads the driver, and returns its version.
 fn start_driver() -> Result<i32> {
-    // SAFETY: this only opens the driver's library. Every other call comes after it has succeeded,
-    // since cudarc panics without the library, and none needs more than the version checked here.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::absent("no NVIDIA driver is installed (libcuda was not found)"));
-    }
+    driver::load()?;
     // SAFETY: it takes no pointer.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => {
+    match unsafe { driver::cuInit(0) } {
+        Status::NO_DEVICE | Status::STUB_LIBRARY => {
             return Err(Error::new("the NVIDIA driver sees no GPU".into()));
         }
         result => result.to("start")?,
     }
     let mut version = 0;
     // SAFETY: it writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.to("give its version")?;
+    unsafe { driver::cuDriverGetVersion(&mut version) }.to("give its version")?;
     if version < OLDEST_DRIVER {
         return Err(Error::new(format!(
             "the NVIDIA driver supports CUDA {}, but nibmul needs {} (driver 530 or newer)",
@@ -72,12 +63,17 @@ fn start_driver() -> Result<i32> {
     Ok(version)
 }
 
+/// Describes GPU number `index`, or says why it cannot be used.
+pub fn probe(index: usize) -> Result<Info> {
+    Context::open(index)?.info()
+}
+
 impl Context {
     pub fn open(index: usize) -> Result<Self> {
         let driver = start_driver()?;
-        let (mut count, mut device, mut handle) = (0, 0, std::ptr::null_mut());
+        let (mut count, mut device, mut handle) = (0, 0, Handle::default());
         // SAFETY: it writes one integer.
-        unsafe { sys::cuDeviceGetCount(&mut count) }.to("count the GPUs")?;
+        unsafe { driver::cuDeviceGetCount(&mut count) }.to("count the GPUs")?;
         if index >= count as usize {
             return Err(Error::new(format!(
                 "there is no GPU cuda:{index}: the driver sees {count}, numbered from 0"
@@ -85,8 +81,8 @@ impl Context {
         }
         // SAFETY: each writes one handle.
         unsafe {
-            sys::cuDeviceGet(&mut device, index as i32).to("find the GPU")?;
-            sys::cuDevicePrimaryCtxRetain(&mut handle, device).to("open the GPU")?;
+            driver::cuDeviceGet(&mut device, index as i32).to("find the GPU")?;
+            driver::cuDevicePrimaryCtxRetain(&mut handle, device).to("open the GPU")?;
         }
         Ok(Self { device, handle, driver })
     }
@@ -94,13 +90,13 @@ impl Context {
     /// Makes it the calling thread's context.
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { sys::cuCtxSetCurrent(self.handle) }.to("select the GPU")
+        unsafe { driver::cuCtxSetCurrent(self.handle) }.to("select the GPU")
     }
 
-    fn attribute(&self, which: sys::CUdevice_attribute) -> Result<usize> {
+    fn attribute(&self, which: Attribute) -> Result<usize> {
         let mut value = 0;
         // SAFETY: it writes one integer.
-        unsafe { sys::cuDeviceGetAttribute(&mut value, which, self.device) }
+        unsafe { driver::cuDeviceGetAttribute(&mut value, which as u32, self.device) }
             .to(format_args!("give {which:?}"))?;
         Ok(value as usize)
     }
@@ -109,19 +105,19 @@ impl Context {
         self.bind()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two integers.
-        unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }.to("measure the GPU's memory")?;
+        unsafe { driver::cuMemGetInfo_v2(&mut free, &mut total) }.to("measure the GPU's memory")?;
         Ok((free as u64, total as u64))
     }
 
     pub fn info(&self) -> Result<Info> {
         let mut name = [0u8; 256];
         // SAFETY: it writes at most 255 bytes.
-        unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device) }
+        unsafe { driver::cuDeviceGetName(name.as_mut_ptr(), 255, self.device) }
             .to("name the GPU")?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let capability = (
-            self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            self.attribute(Attribute::MajorCapability)?,
+            self.attribute(Attribute::MinorCapability)?,
         );
         if capability < OLDEST_CAPABILITY {
             let ((major, minor), (least_major, least_minor)) = (capability, OLDEST_CAPABILITY);
@@ -131,8 +127,8 @@ impl Context {
             )));
         }
         let (free_bytes, total_bytes) = self.free_and_total_bytes()?;
-        let kilohertz = self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
-        let bits = self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        let kilohertz = self.attribute(Attribute::MemoryKilohertz)?;
+        let bits = self.attribute(Attribute::MemoryBusBits)?;
         Ok(Info {
             name: name.into(),
             capability,
@@ -141,9 +137,10 @@ impl Context {
             free_bytes,
             // Two transfers a cycle.
             bytes_per_second: 2e3 * kilohertz as f64 * bits as f64 / 8.0,
-            multiprocessors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            l2_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-            shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            is_integrated: self.attribute(Attribute::Integrated)? != 0,
+            multiprocessors: self.attribute(Attribute::Multiprocessors)?,
+            l2_bytes: self.attribute(Attribute::L2Bytes)?,
+            shared_bytes: self.attribute(Attribute::MostSharedBytes)?,
         })
     }
 }
@@ -151,6 +148,6 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it undoes the one retain in `open`.
-        let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+        let _ = unsafe { driver::cuDevicePrimaryCtxRelease_v2(self.device) };
     }
 }

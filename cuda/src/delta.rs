@@ -4,10 +4,10 @@ use std::ffi::CStr;
 
 use nibmul_kernels::{Activation, Kernels};
 
-use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
 use crate::raw;
-use crate::{Effect, Gpu, Region, Span};
+use crate::spans::Batch;
+use crate::{Effect, Gpu, Region};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaShape {
@@ -67,30 +67,30 @@ pub struct Convolution {
 }
 
 impl Gpu {
-    /// Advances each span's state. `spans` are also on the GPU.
+    /// Advances each span's state.
     pub fn delta_net(
         &mut self,
         net: &DeltaNet,
-        (spans, spans_on_gpu): (&[Span], Region),
         [channels, gates, alphas, betas]: [Region; 4],
         out: Region,
     ) {
+        let owner = self.owner;
         let DeltaShape { key_heads, value_heads, size } = net.shape;
-        let (tokens, sequences) = tokens_and_sequences(spans);
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
         let width = (2 * key_heads + value_heads) * size;
         let state_words = sequences.saturating_sub(1) * net.stride + net.shape.state_words();
         let job = raw::DeltaNet {
-            channels: channels.holding_words(tokens * width),
-            gates: gates.holding_words(tokens * value_heads * size),
-            alphas: alphas.holding_words(tokens * value_heads),
-            betas: betas.holding_words(tokens * value_heads),
-            out: out.holding_words(tokens * value_heads * size),
-            taps: net.taps.holding_words(Kernels::CONVOLUTION_TAPS * width),
-            decay_rates: net.decay_rates.holding_words(value_heads),
-            alpha_biases: net.alpha_biases.holding_words(value_heads),
-            norm: net.norm.holding_words(size),
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            states: net.states.holding_words(state_words),
+            channels: owner.words(channels, tokens * width),
+            gates: owner.words(gates, tokens * value_heads * size),
+            alphas: owner.words(alphas, tokens * value_heads),
+            betas: owner.words(betas, tokens * value_heads),
+            out: owner.words(out, tokens * value_heads * size),
+            taps: owner.words(net.taps, Kernels::CONVOLUTION_TAPS * width),
+            decay_rates: owner.words(net.decay_rates, value_heads),
+            alpha_biases: owner.words(net.alpha_biases, value_heads),
+            norm: owner.words(net.norm, size),
+            spans: batch.address,
+            states: owner.words(net.states, state_words),
             sequence_len: net.stride as u64,
             epsilon: net.epsilon,
             key_heads: key_heads as i32,
@@ -100,31 +100,31 @@ impl Gpu {
             unused: 0,
         };
         let kernel = net.shape.kernel().expect("the size was checked with `is_supported`");
-        self.pending.push(Shape::new(kernel, [value_heads, spans.len(), 1], 4 * size), &job);
+        self.pending.push(Shape::new(kernel, [value_heads, batch.spans, 1], 4 * size), &job);
     }
 
     /// Convolves each span of `values`, and advances its state.
     pub fn convolve(
         &mut self,
         &Convolution { channels, dilation, taps, biases, states, stride }: &Convolution,
-        (spans, spans_on_gpu): (&[Span], Region),
         values: Region,
         out: Region,
     ) {
-        let (tokens, sequences) = tokens_and_sequences(spans);
+        let owner = self.owner;
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
         let state_words = (Kernels::CONVOLUTION_TAPS - 1) * dilation * channels;
         let job = raw::Convolve {
-            values: values.holding_words(tokens * channels),
-            taps: taps.holding_words(Kernels::CONVOLUTION_TAPS * channels),
-            biases: biases.map_or(0, |biases| biases.holding_words(channels)),
-            out: out.holding_words(tokens * channels),
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            states: states.holding_words(sequences.saturating_sub(1) * stride + state_words),
+            values: owner.words(values, tokens * channels),
+            taps: owner.words(taps, Kernels::CONVOLUTION_TAPS * channels),
+            biases: owner.words(biases, channels),
+            out: owner.words(out, tokens * channels),
+            spans: batch.address,
+            states: owner.words(states, sequences.saturating_sub(1) * stride + state_words),
             sequence_len: stride as u64,
             channels: channels as i32,
             dilation: dilation as i32,
         };
         self.pending
-            .push(Shape::new(c"convolve", [channels.div_ceil(128), spans.len(), 1], 128), &job);
+            .push(Shape::new(c"convolve", [channels.div_ceil(128), batch.spans, 1], 128), &job);
     }
 }

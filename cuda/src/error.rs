@@ -3,12 +3,12 @@
 use std::ffi::CStr;
 use std::fmt;
 
-use cudarc::driver::sys::{self, CUresult};
+use crate::driver::{self, Status};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why the GPU could not be used, in words for the user.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     message: String,
     absent: bool,
@@ -19,8 +19,8 @@ impl Error {
         Self { message, absent: false }
     }
 
-    pub(crate) fn absent(message: &str) -> Self {
-        Self { message: message.into(), absent: true }
+    pub(crate) fn absent(message: String) -> Self {
+        Self { message, absent: true }
     }
 
     /// Whether there is simply no driver, so that nothing was loaded.
@@ -42,19 +42,17 @@ pub(crate) trait Check {
     fn to(self, action: impl fmt::Display) -> Result<()>;
 }
 
-impl Check for CUresult {
+impl Check for Status {
     fn to(self, action: impl fmt::Display) -> Result<()> {
-        if self == Self::CUDA_SUCCESS {
+        if self == Self::SUCCESS {
             return Ok(());
         }
-        let mut text = std::ptr::null();
-        // SAFETY: the driver is loaded, since it gave this answer. It writes null, or the address
-        // of a string that ends in a zero and is never freed.
-        let text = unsafe {
-            let _ = sys::cuGetErrorString(self, &mut text);
-            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-        };
-        let text = text.to_string_lossy();
-        Err(Error::new(format!("the NVIDIA driver could not {action}: {text} ({self:?})")))
+        // SAFETY: each writes null, or the address of a string that ends in a zero and is never freed.
+        let [text, name] = [driver::cuGetErrorString, driver::cuGetErrorName].map(|ask| unsafe {
+            let mut text = std::ptr::null();
+            let _ = ask(self, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }.to_string_lossy()
+        });
+        Err(Error::new(format!("the NVIDIA driver could not {action}: {text} ({name})")))
     }
 }

@@ -1,46 +1,42 @@
-//! One GPU: its memory, and the one stream that puts all its work in order.
-//!
-//! A copy to or from the host has ended when its call returns, so the host's memory is never read
-//! or written behind Rust's back.
+//! One GPU: its memory, and the stream that puts all its work in order.
 
 use std::collections::VecDeque;
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::ffi::CStr;
+use std::sync::Arc;
 
-use cudarc::driver::sys;
 use nibmul_kernels::Format;
 
 use crate::context::{Context, Info};
+use crate::driver::{self, Handle};
 use crate::error::{Check, Result};
 use crate::launch::{self, Graph, Launches};
 use crate::multiply;
-use crate::region::{GpuArena, Region};
+use crate::region::{GpuArena, Owner, Region};
+use crate::spans::Spans;
 
 pub(crate) const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
 pub(crate) const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
-/// Decode has a graph for each number of tokens in a pass.
-const MOST_GRAPHS: usize = 16;
+/// The most launches in all graphs together. Decode has a graph for each number of tokens in a pass
+/// or, if the host helps, for each stretch between two hand-overs.
+const MOST_GRAPH_LAUNCHES: usize = 8192;
 /// If this variable is set, every piece is an allocation of its own, so that the emulator or a
 /// sanitizer sees a kernel run from one into the next.
 const ALLOCATE_APART: &str = "NIBMUL_CUDA_ALLOCATE_APART";
 
 pub struct Gpu {
     pub(crate) info: Info,
+    pub(crate) owner: Owner,
     pub(crate) pending: Launches,
     pub(crate) grids: Vec<(Format, Region)>,
+    pub(crate) spans: Spans,
     graphs: VecDeque<Graph>,
-    allocations: Vec<sys::CUdeviceptr>,
-    pinned: Vec<*mut c_void>,
-    module: sys::CUmodule,
-    stream: sys::CUstream,
-    context: Context,
+    allocations: Vec<u64>,
+    module: Handle,
+    /// Every launch is on this stream. The other only copies weights, while kernels run.
+    pub(crate) stream: Handle,
+    pub(crate) copy_stream: Handle,
+    pub(crate) context: Arc<Context>,
 }
-
-// SAFETY: the driver's handles may be used from any thread that binds their context, which every
-// method does first.
-unsafe impl Send for Gpu {}
-// SAFETY: the driver is safe to call from several threads.
-unsafe impl Sync for Gpu {}
 
 impl Gpu {
     /// Opens GPU number `index`, and has the driver compile the kernels for it.
@@ -48,24 +44,29 @@ impl Gpu {
         let context = Context::open(index)?;
         let mut gpu = Self {
             info: context.info()?,
+            owner: Owner::fresh(),
             pending: Launches::default(),
             grids: Vec::new(),
+            spans: Spans::default(),
             graphs: VecDeque::new(),
             allocations: Vec::new(),
-            pinned: Vec::new(),
-            module: null_mut(),
-            stream: null_mut(),
-            context,
+            module: Handle::default(),
+            stream: Handle::default(),
+            copy_stream: Handle::default(),
+            context: context.into(),
         };
         let ptx = if gpu.info.capability < (8, 0) { SM_75 } else { SM_80 };
-        let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: `info` bound the context, the PTX ends in a zero, and each call writes one handle.
+        let ptx = CStr::from_bytes_with_nul(ptx.as_bytes()).expect("it ends in its only zero");
+        let (limit, room) = (driver::MAX_DYNAMIC_SHARED_BYTES, gpu.room_for_tokens() as i32);
+        // SAFETY: `info` bound the context, and each call writes one handle.
         unsafe {
-            sys::cuStreamCreate(&mut gpu.stream, non_blocking).to("create a stream")?;
-            sys::cuModuleLoadData(&mut gpu.module, ptx.as_ptr().cast()).to("load the kernels")?;
+            for stream in [&mut gpu.stream, &mut gpu.copy_stream] {
+                driver::cuStreamCreate(stream, driver::STREAM_NON_BLOCKING)
+                    .to("create a stream")?;
+            }
+            driver::cuModuleLoadData(&mut gpu.module, ptx.as_ptr()).to("load the kernels")?;
             let matvec = launch::function(gpu.module, multiply::MATVEC)?;
-            sys::cuFuncSetAttribute(matvec, limit, gpu.room_for_tokens() as i32)
+            driver::cuFuncSetAttribute(matvec, limit, room)
                 .to("raise the limit of shared memory")?;
         }
         gpu.upload_grids()?;
@@ -82,44 +83,31 @@ impl Gpu {
     }
 
     /// Runs `build` twice: to measure, and then on real memory, which is not cleared.
+    ///
+    /// # Panics
+    /// Panics if it asks for other sizes the second time.
     pub fn allocate<R>(&mut self, build: impl Fn(&mut GpuArena) -> R) -> Result<R> {
         let mut measured = GpuArena::default();
         build(&mut measured);
-        let pieces = measured.pieces.iter();
-        let addresses = if std::env::var_os(ALLOCATE_APART).is_some() {
-            pieces.map(|piece| self.allocate_bytes(piece.len())).collect::<Result<_>>()?
-        } else {
-            let base = self.allocate_bytes(measured.end())?;
-            pieces.map(|piece| base + piece.start as u64).collect()
-        };
-        Ok(build(&mut GpuArena { pieces: Vec::new(), addresses }))
+        let apart = std::env::var_os(ALLOCATE_APART).is_some();
+        let base = if apart { 0 } else { self.allocate_bytes(measured.end())? };
+        let mut regions = Vec::new();
+        for piece in &measured.pieces {
+            let address =
+                if apart { self.allocate_bytes(piece.len())? } else { base + piece.start as u64 };
+            regions.push(Region { address, bytes: piece.len(), owner: self.owner });
+        }
+        Ok(build(&mut GpuArena { pieces: Vec::new(), regions: Some(regions) }))
     }
 
     fn allocate_bytes(&mut self, bytes: usize) -> Result<u64> {
         let mut base = 0;
         self.context.bind()?;
         // SAFETY: it writes one address.
-        unsafe { sys::cuMemAlloc_v2(&mut base, bytes.max(1)) }
+        unsafe { driver::cuMemAlloc_v2(&mut base, bytes.max(1)) }
             .to(format_args!("allocate {bytes} bytes"))?;
         self.allocations.push(base);
         Ok(base)
-    }
-
-    /// Lets copies reach `bytes` directly. They should be whole pages, and outlive the `Gpu`.
-    pub fn pin(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.context.bind()?;
-        let start = bytes.as_mut_ptr().cast();
-        // SAFETY: the range is valid, and the driver touches it only during our copies.
-        match unsafe { sys::cuMemHostRegister_v2(start, bytes.len(), 0) } {
-            // A system may limit or forbid pinning. Copies are then slower, and just as right.
-            sys::CUresult::CUDA_ERROR_NOT_SUPPORTED
-            | sys::CUresult::CUDA_ERROR_NOT_PERMITTED
-            | sys::CUresult::CUDA_ERROR_OPERATING_SYSTEM
-            | sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Ok(()),
-            result => result.to("pin host memory")?,
-        }
-        self.pinned.push(start);
-        Ok(())
     }
 
     /// Starts the recorded launches.
@@ -144,13 +132,22 @@ impl Gpu {
         let known = self.graphs.iter().position(|graph| graph.launches == self.pending);
         let graph = match known.and_then(|index| self.graphs.remove(index)) {
             Some(graph) => graph,
-            // SAFETY: as in `start`. Graphs are dropped here and in `drop`, after binding.
-            None => unsafe { Graph::capture(&self.pending, self.module, self.stream) }?,
+            None => {
+                let held = |graphs: &VecDeque<Graph>| {
+                    graphs.iter().map(|it| it.launches.count()).sum::<usize>()
+                };
+                while held(&self.graphs) > MOST_GRAPH_LAUNCHES.saturating_sub(self.pending.count())
+                {
+                    self.graphs.pop_front();
+                }
+                // SAFETY: as in `start`. Graphs are dropped here and in `drop`, after binding.
+                unsafe { Graph::capture(&self.pending, self.module, self.stream) }?
+            }
         };
-        self.graphs.truncate(MOST_GRAPHS - 1);
-        self.graphs.push_front(graph);
+        let handle = graph.handle;
+        self.graphs.push_back(graph);
         // SAFETY: both handles are alive.
-        unsafe { sys::cuGraphLaunch(self.graphs[0].handle, self.stream) }.to("launch a graph")
+        unsafe { driver::cuGraphLaunch(handle, self.stream) }.to("launch a graph")
     }
 
     /// Forgets the launches that were recorded and not started.
@@ -161,31 +158,35 @@ impl Gpu {
     /// Runs everything so far to its end.
     pub fn finish(&mut self) -> Result<()> {
         self.start()?;
-        // SAFETY: the stream is alive.
-        unsafe { sys::cuStreamSynchronize(self.stream) }.to("run the kernels")
+        self.wait_for(self.stream)
     }
 
-    /// Fills the start of `to`.
+    pub(crate) fn wait_for(&self, stream: Handle) -> Result<()> {
+        // SAFETY: the stream is one of ours, and so alive.
+        unsafe { driver::cuStreamSynchronize(stream) }.to("run the kernels")
+    }
+
+    /// Fills the start of `to`, and waits for that.
     pub fn upload(&mut self, to: Region, from: &[u8]) -> Result<()> {
         if from.is_empty() {
             return Ok(());
         }
         self.start()?;
-        let (to, host) = (to.holding(from.len()), from.as_ptr().cast());
+        let to = self.owner.bytes(to, from.len());
         // SAFETY: both ranges are valid, and `from` is borrowed until the copy has finished.
-        unsafe { sys::cuMemcpyHtoDAsync_v2(to, host, from.len(), self.stream) }
+        unsafe { driver::cuMemcpyHtoDAsync_v2(to, from.as_ptr(), from.len(), self.stream) }
             .to("copy to the GPU")?;
-        self.finish()
+        self.wait_for(self.stream)
     }
 
     /// Reads the start of `from`.
     pub fn download(&mut self, to: &mut [u8], from: Region) -> Result<()> {
         self.start()?;
-        let (host, from) = (to.as_mut_ptr().cast(), from.holding(to.len()));
+        let from = self.owner.bytes(from, to.len());
         // SAFETY: both ranges are valid, and `to` is borrowed until the copy has finished.
-        unsafe { sys::cuMemcpyDtoHAsync_v2(host, from, to.len(), self.stream) }
+        unsafe { driver::cuMemcpyDtoHAsync_v2(to.as_mut_ptr(), from, to.len(), self.stream) }
             .to("copy from the GPU")?;
-        self.finish()
+        self.wait_for(self.stream)
     }
 
     /// Fills the start of `to`, which must not overlap `from`.
@@ -194,19 +195,24 @@ impl Gpu {
             return Ok(());
         }
         self.start()?;
-        let to = to.holding(from.bytes);
-        // SAFETY: it touches only the GPU's memory.
-        unsafe { sys::cuMemcpyDtoDAsync_v2(to, from.address, from.bytes, self.stream) }
+        let [to_address, from_address] = [to, from].map(|it| self.owner.bytes(it, from.bytes));
+        // SAFETY: it touches only our part of the GPU's memory.
+        unsafe { driver::cuMemcpyDtoDAsync_v2(to_address, from_address, from.bytes, self.stream) }
             .to("copy within the GPU")
     }
 
     pub fn zero(&mut self, region: Region) -> Result<()> {
+        self.fill(region, 0)
+    }
+
+    pub fn fill(&mut self, region: Region, byte: u8) -> Result<()> {
         if region.bytes == 0 {
             return Ok(());
         }
         self.start()?;
-        // SAFETY: it touches only the GPU's memory.
-        unsafe { sys::cuMemsetD8Async(region.address, 0, region.bytes, self.stream) }
+        let address = self.owner.bytes(region, region.bytes);
+        // SAFETY: it touches only our part of the GPU's memory.
+        unsafe { driver::cuMemsetD8Async(address, byte, region.bytes, self.stream) }
             .to("clear memory")
     }
 }
@@ -214,17 +220,17 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         let _ = self.context.bind();
+        let exists = |handle: &Handle| *handle != Handle::default();
         // SAFETY: each handle is ours and is freed once, after the work that uses it has ended.
         unsafe {
-            if !self.stream.is_null() {
-                let _ = sys::cuStreamSynchronize(self.stream);
-                self.graphs.clear();
-                let _ = sys::cuStreamDestroy_v2(self.stream);
+            for stream in [self.stream, self.copy_stream].into_iter().filter(exists) {
+                let _ = driver::cuStreamSynchronize(stream);
+                let _ = driver::cuStreamDestroy_v2(stream);
             }
-            self.pinned.iter().for_each(|&start| _ = sys::cuMemHostUnregister(start));
-            self.allocations.iter().for_each(|&base| _ = sys::cuMemFree_v2(base));
-            if !self.module.is_null() {
-                let _ = sys::cuModuleUnload(self.module);
+            self.graphs.clear();
+            self.allocations.iter().for_each(|&base| _ = driver::cuMemFree_v2(base));
+            if exists(&self.module) {
+                let _ = driver::cuModuleUnload(self.module);
             }
         }
     }

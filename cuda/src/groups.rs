@@ -27,15 +27,16 @@ impl raw::Streams {
 impl Gpu {
     /// Writes each of so many `rows` of both parts side by side. The second may be empty.
     pub fn concat(&mut self, rows: usize, parts: [Columns; 2], out: Region) {
+        let owner = self.owner;
         let raw = |Columns { values, width, start, len }| {
             assert!(start + len <= width);
             let [width_in_words, start, len] = [width, start, len].map(|number| number as i32);
-            let values = values.holding_words(rows * width);
+            let values = owner.words(values, rows * width);
             raw::Columns { values, width: width_in_words, start, len, unused: 0 }
         };
         let width = parts[0].len + parts[1].len;
         let [first, second] = parts.map(raw);
-        let job = raw::Concat { first, second, out: out.holding_words(rows * width) };
+        let job = raw::Concat { first, second, out: owner.words(out, rows * width) };
         self.pending.push(Shape::new(c"concat", [rows, width.div_ceil(THREADS), 1], THREADS), &job);
     }
 
@@ -47,16 +48,18 @@ impl Gpu {
         values: Region,
         out: Region,
     ) {
-        let [values, out] = [values, out].map(|all| all.holding_words(rows * groups * width));
-        let job = raw::Rotate { heads: heads.raw(width, rotations, rows), values, out };
+        let owner = self.owner;
+        let [values, out] = [values, out].map(|all| owner.words(all, rows * groups * width));
+        let job = raw::Rotate { heads: heads.raw(owner, width, rotations, rows), values, out };
         self.pending.push(Shape::new(c"rotate", [rows, groups, 1], THREADS), &job);
     }
 
     /// Writes the mean of each row's groups.
     pub fn mean(&mut self, [rows, groups, width]: [usize; 3], streams: Region, out: Region) {
+        let owner = self.owner;
         let job = raw::Streams {
-            streams: streams.holding_words(rows * groups * width),
-            out: out.holding_words(rows * width),
+            streams: owner.words(streams, rows * groups * width),
+            out: owner.words(out, rows * width),
             ..raw::Streams::new(groups, width)
         };
         let grid = [rows, width.div_ceil(THREADS), 1];
@@ -72,11 +75,12 @@ impl Gpu {
         y: Region,
         out: Region,
     ) {
+        let owner = self.owner;
         let job = raw::Streams {
-            streams: total.map_or(0, |total| total.holding_words(rows * groups * width)),
-            other: y.holding_words(rows * width),
-            gates: gates.holding_words(rows * groups),
-            out: out.holding_words(rows * groups * width),
+            streams: owner.words(total, rows * groups * width),
+            other: owner.words(y, rows * width),
+            gates: owner.words(gates, rows * groups),
+            out: owner.words(out, rows * groups * width),
             scale,
             ..raw::Streams::new(groups, width)
         };
@@ -90,11 +94,12 @@ impl Gpu {
         x_and_y: [Region; 2],
         out: Region,
     ) {
-        let [streams, other] = x_and_y.map(|all| all.holding_words(rows * groups * width));
+        let owner = self.owner;
+        let [streams, other] = x_and_y.map(|all| owner.words(all, rows * groups * width));
         let job = raw::Streams {
             streams,
             other,
-            out: out.holding_words(rows * groups),
+            out: owner.words(out, rows * groups),
             ..raw::Streams::new(groups, width)
         };
         self.pending.push(Shape::new(c"similarity", [rows, groups, 1], 32), &job);

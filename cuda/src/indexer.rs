@@ -2,10 +2,10 @@
 
 use nibmul_kernels::KvHead;
 
-use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
 use crate::raw;
-use crate::{Gpu, Heads, Region, Scratch, Span};
+use crate::spans::Batch;
+use crate::{Gpu, Heads, Region, Scratch};
 
 /// The most tokens whose blocks are ranked at the same time.
 pub(crate) const RANKED_TOKENS: usize = 128;
@@ -67,36 +67,36 @@ impl Gpu {
         &mut self,
         scratch: &Scratch,
         indexer: &Indexer,
-        (spans, spans_on_gpu): (&[Span], Region),
         [(queries, query_tables), (keys, key_tables)]: [(Region, Region); 2],
         head_weights: Option<Region>,
         out: Region,
     ) {
+        let owner = self.owner;
         let IndexShape { heads, size, blocks, top_blocks } = indexer.shape;
-        assert!(indexer.shape.is_supported());
-        let (tokens, sequences) = tokens_and_sequences(spans);
+        assert!(indexer.shape.is_supported() && self.spans.batch().end / KvHead::BLOCK <= blocks);
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
         let ranked = tokens.min(RANKED_TOKENS);
-        let [query_norm, key_norm] = indexer.heads.raw_norms(size);
+        let [query_norm, key_norm] = indexer.heads.raw_norms(owner, size);
         let job = raw::Index {
-            query_heads: indexer.heads.raw(size, query_tables, tokens),
-            key_heads: indexer.heads.raw(size, key_tables, tokens),
-            queries: queries.holding_words(tokens * heads * size),
-            keys: keys.holding_words(tokens * size),
+            query_heads: indexer.heads.raw(owner, size, query_tables, tokens),
+            key_heads: indexer.heads.raw(owner, size, key_tables, tokens),
+            queries: owner.words(queries, tokens * heads * size),
+            keys: owner.words(keys, tokens * size),
             query_norm,
             key_norm,
-            weights: head_weights.map_or(0, |weights| weights.holding_words(tokens * heads)),
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            sums: indexer.sums.holding_words(sequences.saturating_sub(1) * indexer.stride + size),
+            weights: owner.words(head_weights, tokens * heads),
+            spans: batch.address,
+            sums: owner.words(indexer.sums, sequences.saturating_sub(1) * indexer.stride + size),
             sequence_len: indexer.stride as u64,
-            pooled: indexer.cache.holding(sequences * indexer.shape.cache_bytes()),
-            scores: scratch.partials.holding_words(ranked * blocks),
-            out: out.holding_words(tokens * (top_blocks + 1)),
+            pooled: owner.bytes(indexer.cache, sequences * indexer.shape.cache_bytes()),
+            scores: owner.words(scratch.partials, ranked * blocks),
+            out: owner.words(out, tokens * (top_blocks + 1)),
             heads: heads as i32,
             top_pools: top_blocks as i32,
             capacity: blocks as i32,
             tokens: tokens as i32,
         };
-        self.pending.push(Shape::new(c"pool_keys", [spans.len(), 1, 1], 256), &job);
+        self.pending.push(Shape::new(c"pool_keys", [batch.spans, 1, 1], 256), &job);
         self.pending.push(Shape::new(c"choose_blocks", [ranked, 1, 1], 256), &job);
     }
 
@@ -104,27 +104,27 @@ impl Gpu {
     pub fn compress(
         &mut self,
         &Compressor { size, ratio, series, biases, states, stride }: &Compressor,
-        (spans, spans_on_gpu): (&[Span], Region),
         values_and_gates: [Region; 2],
         out: Region,
     ) {
+        let owner = self.owner;
         assert!((1..=2).contains(&series) && ratio > 0);
-        let (tokens, sequences) = tokens_and_sequences(spans);
-        let [values, gates] = values_and_gates.map(|all| all.holding_words(tokens * series * size));
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
+        let [values, gates] = values_and_gates.map(|all| owner.words(all, tokens * series * size));
         let state_words = sequences.saturating_sub(1) * stride + 3 * (series + 1) * size;
         let job = raw::Compress {
             values,
             gates,
-            biases: biases.holding_words(ratio * series * size),
-            out: out.holding_words(tokens * size),
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            states: states.holding_words(state_words),
+            biases: owner.words(biases, ratio * series * size),
+            out: owner.words(out, tokens * size),
+            spans: batch.address,
+            states: owner.words(states, state_words),
             sequence_len: stride as u64,
             size: size as i32,
             series: series as i32,
             ratio: ratio as i32,
             unused: 0,
         };
-        self.pending.push(Shape::new(c"compress", [size.div_ceil(128), spans.len(), 1], 128), &job);
+        self.pending.push(Shape::new(c"compress", [size.div_ceil(128), batch.spans, 1], 128), &job);
     }
 }

@@ -2,11 +2,10 @@
 
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
-use std::ptr::null_mut;
 
 use bytemuck::Pod;
-use cudarc::driver::sys;
 
+use crate::driver::{self, Handle};
 use crate::error::{Check, Result};
 
 /// A kernel's name, and the shape of one launch of it.
@@ -41,6 +40,10 @@ impl Launches {
         self.shapes.push((shape, start..self.arguments.len()));
     }
 
+    pub fn count(&self) -> usize {
+        self.shapes.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shapes.is_empty()
     }
@@ -54,17 +57,17 @@ impl Launches {
     ///
     /// # Safety
     /// The module and the stream must be alive, and their context current.
-    pub unsafe fn issue(&self, module: sys::CUmodule, stream: sys::CUstream) -> Result<()> {
+    pub unsafe fn issue(&self, module: Handle, stream: Handle) -> Result<()> {
         for (shape, words) in &self.shapes {
             let [x, y, z] = shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
             let (threads, shared) = (shape.threads as u32, shape.shared_bytes as u32);
-            let mut argument = self.arguments[words.clone()].as_ptr() as *mut c_void;
+            let argument = self.arguments[words.clone()].as_ptr().cast::<c_void>();
             // SAFETY: the caller vouches for the handles. The driver copies the kernel's one
             // argument, which each operation declares with the size that the kernel does.
             unsafe {
                 let kernel = function(module, shape.kernel)?;
-                let (arguments, extra) = (&raw mut argument, null_mut());
-                sys::cuLaunchKernel(
+                let (arguments, extra) = (&raw const argument, std::ptr::null());
+                driver::cuLaunchKernel(
                     kernel, x, y, z, threads, 1, 1, shared, stream, arguments, extra,
                 )
             }
@@ -76,10 +79,10 @@ impl Launches {
 
 /// # Safety
 /// The module must be alive, and its context current.
-pub(crate) unsafe fn function(module: sys::CUmodule, name: &CStr) -> Result<sys::CUfunction> {
-    let mut function = null_mut();
+pub(crate) unsafe fn function(module: Handle, name: &CStr) -> Result<Handle> {
+    let mut function = Handle::default();
     // SAFETY: the caller vouches for the module, and the name ends in a zero.
-    unsafe { sys::cuModuleGetFunction(&mut function, module, name.as_ptr()) }
+    unsafe { driver::cuModuleGetFunction(&mut function, module, name.as_ptr()) }
         .to(format_args!("find {name:?}"))?;
     Ok(function)
 }
@@ -87,20 +90,16 @@ pub(crate) unsafe fn function(module: sys::CUmodule, name: &CStr) -> Result<sys:
 /// Launches that the driver replays with one call.
 pub(crate) struct Graph {
     pub launches: Launches,
-    pub handle: sys::CUgraphExec,
+    pub handle: Handle,
 }
 
 impl Graph {
     /// # Safety
     /// As for [`Launches::issue`], and the context must be current when the graph is dropped.
-    pub unsafe fn capture(
-        launches: &Launches,
-        module: sys::CUmodule,
-        stream: sys::CUstream,
-    ) -> Result<Self> {
-        let (mut graph, mut handle) = (null_mut(), null_mut());
+    pub unsafe fn capture(launches: &Launches, module: Handle, stream: Handle) -> Result<Self> {
+        let (mut graph, mut handle) = (Handle::default(), Handle::default());
         // Other threads may go on using the driver meanwhile.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let mode = driver::CAPTURE_THREAD_LOCAL;
         // SAFETY: the caller vouches for the handles. The capture ends even if a launch fails, and
         // an instance does not need the graph that it was made from.
         unsafe {
@@ -108,14 +107,14 @@ impl Graph {
             for (shape, _) in &launches.shapes {
                 function(module, shape.kernel)?;
             }
-            sys::cuStreamBeginCapture_v2(stream, mode).to("start a graph")?;
+            driver::cuStreamBeginCapture_v2(stream, mode).to("start a graph")?;
             let issued = launches.issue(module, stream);
-            let ended = sys::cuStreamEndCapture(stream, &mut graph).to("finish a graph");
+            let ended = driver::cuStreamEndCapture(stream, &mut graph).to("finish a graph");
             let built = issued.and(ended).and_then(|()| {
-                sys::cuGraphInstantiateWithFlags(&mut handle, graph, 0).to("build a graph")
+                driver::cuGraphInstantiateWithFlags(&mut handle, graph, 0).to("build a graph")
             });
-            if !graph.is_null() {
-                let _ = sys::cuGraphDestroy(graph);
+            if graph != Handle::default() {
+                let _ = driver::cuGraphDestroy(graph);
             }
             built?;
         }
@@ -126,6 +125,6 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: `capture` made it. If it is still running, the driver frees it afterwards.
-        let _ = unsafe { sys::cuGraphExecDestroy(self.handle) };
+        let _ = unsafe { driver::cuGraphExecDestroy(self.handle) };
     }
 }

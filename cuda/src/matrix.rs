@@ -7,6 +7,7 @@ use nibmul_kernels::{Encoding, Format};
 
 use crate::launch::Shape;
 use crate::raw;
+use crate::region::Owner;
 use crate::{Gpu, Region, Result};
 
 pub(crate) const CHUNK: usize = 256;
@@ -34,7 +35,7 @@ pub struct Matrix {
     pub(crate) format: Format,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    pub(crate) address: u64,
+    pub(crate) region: Region,
     scales: Option<Region>,
     biases: Option<Region>,
     limits: Option<[f32; 2]>,
@@ -71,8 +72,8 @@ impl Matrix {
 
     pub fn new(format: Format, rows: usize, columns: usize, region: Region) -> Self {
         assert!(Self::is_supported(format, rows, columns));
-        let address = region.holding(Self::bytes(format, rows, columns));
-        Self { format, rows, columns, address, scales: None, biases: None, limits: None }
+        let region = region.slice(0..Self::bytes(format, rows, columns));
+        Self { format, rows, columns, region, scales: None, biases: None, limits: None }
     }
 
     /// The same matrix, whose products are multiplied by one float of `scales`, and then have one
@@ -86,21 +87,29 @@ impl Matrix {
         Self { limits, ..self }
     }
 
-    pub(crate) fn affine(&self, experts: usize) -> raw::Affine {
+    pub(crate) fn affine(&self, owner: Owner, experts: usize) -> raw::Affine {
         let [lowest, highest] = self.limits.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]);
         raw::Affine {
             lowest,
             highest,
-            scales: self.scales.map_or(0, |scales| scales.holding_words(experts)),
-            biases: self.biases.map_or(0, |biases| biases.holding_words(experts * self.rows)),
+            scales: owner.words(self.scales, experts),
+            biases: owner.words(self.biases, experts * self.rows),
         }
     }
 
-    /// Some rows, without their biases. The first must start a tile.
+    /// Some rows, of which the first must start a tile. It has no biases.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.start.is_multiple_of(Self::TILE_ROWS) && rows.end <= self.rows);
-        let address = self.address + self.bytes_of(rows.start) as u64;
-        Self { rows: rows.len(), address, biases: None, ..*self }
+        let region = self.region.slice(self.bytes_of(rows.start)..self.bytes_of(rows.end));
+        Self { rows: rows.len(), region, biases: None, ..*self }
+    }
+
+    pub(crate) fn address(&self, owner: Owner) -> u64 {
+        owner.bytes(self.region, self.region.bytes)
+    }
+
+    pub(crate) fn file_bytes(&self) -> usize {
+        self.rows * self.format.bytes(self.columns)
     }
 
     pub(crate) fn bytes_of(&self, rows: usize) -> usize {
@@ -123,15 +132,21 @@ impl Matrix {
 impl Gpu {
     /// Fills `matrix` from the file's `blocks`, which pass through `staging`.
     pub fn upload_matrix(&mut self, matrix: &Matrix, blocks: &[u8], staging: Region) -> Result<()> {
-        assert_eq!(blocks.len(), matrix.rows * matrix.format.bytes(matrix.columns));
-        if matrix.is_float() {
-            return self.upload(Region { address: matrix.address, bytes: blocks.len() }, blocks);
-        }
+        assert_eq!(blocks.len(), matrix.file_bytes());
         self.upload(staging, blocks)?;
+        self.arrange(matrix, staging.slice(0..blocks.len()))
+    }
+
+    /// Starts to fill `matrix` from the file's `blocks`, which are on the GPU.
+    pub(crate) fn arrange(&mut self, matrix: &Matrix, blocks: Region) -> Result<()> {
+        let owner = self.owner;
+        if matrix.is_float() {
+            return self.copy(matrix.region, blocks);
+        }
         let chunks = matrix.rows.div_ceil(Matrix::TILE_ROWS) * matrix.columns.div_ceil(CHUNK);
         let job = raw::Arrange {
-            blocks: staging.address,
-            tiles: matrix.address,
+            blocks: owner.bytes(blocks, matrix.file_bytes()),
+            tiles: matrix.address(owner),
             format: matrix.format_code(),
             rows: matrix.rows as i32,
             columns: matrix.columns as i32,

@@ -3,6 +3,7 @@
 use nibmul_kernels::Activation;
 
 use crate::raw;
+use crate::region::Owner;
 use crate::{Matrix, Region};
 
 /// The threads of the kernels that read a [`Source`].
@@ -19,12 +20,12 @@ pub struct Source {
 }
 
 impl Source {
-    pub(crate) fn raw(&self) -> raw::Source {
+    pub(crate) fn raw(&self, owner: Owner) -> raw::Source {
         let (norm, epsilon) = self.norm.map_or((0, 0.0), |(weights, epsilon)| {
             assert!(self.columns.is_multiple_of(Matrix::COLUMN_STEP));
-            (weights.holding_words(self.columns), epsilon)
+            (owner.words(weights, self.columns), epsilon)
         });
-        let values = self.values.holding_words(self.rows * self.columns);
+        let values = owner.words(self.values, self.rows * self.columns);
         raw::Source { values, norm, epsilon, columns: self.columns as i32 }
     }
 }
@@ -44,6 +45,16 @@ pub enum Effect<G> {
 }
 
 impl<G> Effect<G> {
+    /// The same effect, with another source of gates.
+    pub fn map_gate<H>(self, map: impl FnOnce(G) -> H) -> Effect<H> {
+        match self {
+            Self::Store(scale) => Effect::Store(scale),
+            Self::Add(scale) => Effect::Add(scale),
+            Self::SquaredRelu => Effect::SquaredRelu,
+            Self::Gate(gate, activation) => Effect::Gate(map(gate), activation),
+        }
+    }
+
     /// The kernels' `Effect`, and its scale.
     pub(crate) fn raw(&self) -> (i32, f32) {
         match *self {

@@ -1,12 +1,40 @@
 //! Ranges of the GPU's memory.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Bytes on the GPU. It is valid for as long as the [`Gpu`](crate::Gpu) that it came from.
+/// Bytes on the GPU. Only the [`Gpu`](crate::Gpu) that they came from accepts them, so they cannot
+/// be used after it has freed them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Region {
     pub(crate) address: u64,
     pub(crate) bytes: usize,
+    pub(crate) owner: Owner,
+}
+
+/// A number that no other `Gpu` of this process has had. The default is nobody's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Owner(u64);
+
+impl Owner {
+    pub fn fresh() -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        Self(LAST.fetch_add(1, Relaxed) + 1)
+    }
+
+    /// The address of a region of which the GPU will touch so many bytes, or null for `None`.
+    #[track_caller]
+    pub fn bytes(self, region: impl Into<Option<Region>>, bytes: usize) -> u64 {
+        let Some(region) = region.into() else { return 0 };
+        assert!(bytes <= region.bytes, "a kernel needs {bytes} bytes of {region:?}");
+        assert!(region.owner == self || region.bytes == 0, "{region:?} is not this GPU's");
+        region.address
+    }
+
+    #[track_caller]
+    pub fn words(self, region: impl Into<Option<Region>>, words: usize) -> u64 {
+        self.bytes(region, words.saturating_mul(4))
+    }
 }
 
 impl Region {
@@ -16,24 +44,17 @@ impl Region {
 
     pub fn slice(self, bytes: Range<usize>) -> Self {
         assert!(bytes.start <= bytes.end && bytes.end <= self.bytes, "{bytes:?} of {self:?}");
-        Self { address: self.address + bytes.start as u64, bytes: bytes.len() }
+        Self { address: self.address + bytes.start as u64, bytes: bytes.len(), ..self }
+    }
+
+    pub(crate) fn contains(self, part: Self) -> bool {
+        let end = |it: Self| it.address + it.bytes as u64;
+        self.owner == part.owner && self.address <= part.address && end(part) <= end(self)
     }
 
     /// Some of its rows, each of `width` 32-bit values.
     pub fn rows(self, rows: Range<usize>, width: usize) -> Self {
         self.slice(4 * rows.start * width..4 * rows.end * width)
-    }
-
-    /// The address, for a kernel that touches this many bytes.
-    #[track_caller]
-    pub(crate) fn holding(self, bytes: usize) -> u64 {
-        assert!(bytes <= self.bytes, "a kernel needs {bytes} bytes of {self:?}");
-        self.address
-    }
-
-    #[track_caller]
-    pub(crate) fn holding_words(self, words: usize) -> u64 {
-        self.holding(4 * words)
     }
 }
 
@@ -44,8 +65,8 @@ impl Region {
 pub struct GpuArena {
     /// Each piece so far, as bytes of one allocation.
     pub(crate) pieces: Vec<Range<usize>>,
-    /// Where each piece is, once there is memory.
-    pub(crate) addresses: Vec<u64>,
+    /// All the pieces, once there is memory.
+    pub(crate) regions: Option<Vec<Region>>,
 }
 
 impl GpuArena {
@@ -67,9 +88,13 @@ impl GpuArena {
         // Far beyond any GPU, and far from overflowing the sums that a plan makes.
         const ABSURD: usize = usize::MAX >> 8;
         let start = self.end().next_multiple_of(Self::ALIGNMENT);
-        let address = self.addresses.get(self.pieces.len()).copied().unwrap_or(0);
+        let region = match &self.regions {
+            Some(regions) => regions[self.pieces.len()],
+            None => Region { bytes, ..Region::default() },
+        };
+        assert_eq!(region.bytes, bytes, "the arena was measured differently");
         self.pieces.push(start..start.saturating_add(bytes).min(ABSURD));
-        Region { address, bytes }
+        region
     }
 
     /// Room for this many 32-bit values.

@@ -3,13 +3,21 @@
 use crate::launch::Shape;
 use crate::operands::{Effect, SOURCE_THREADS, Source};
 use crate::raw;
+use crate::region::Owner;
 use crate::{Gpu, Region};
 
 impl raw::Elementwise {
-    fn new(source: &Source, effect: Effect<()>, out: Region) -> Self {
-        let ((effect, scale), out) =
-            (effect.raw(), out.holding_words(source.rows * source.columns));
-        Self { source: source.raw(), row_gates: 0, out, effect, scale, norm_groups: 1, unused: 0 }
+    fn new(owner: Owner, source: &Source, effect: Effect<()>, out: Region) -> Self {
+        let ((effect, scale), out) = (effect.raw(), owner.words(out, source.rows * source.columns));
+        Self {
+            source: source.raw(owner),
+            row_gates: 0,
+            out,
+            effect,
+            scale,
+            norm_groups: 1,
+            unused: 0,
+        }
     }
 }
 
@@ -23,14 +31,17 @@ impl Gpu {
         effect: Effect<()>,
         out: Region,
     ) {
-        let row_gates = row_gates.map_or(0, |gates| gates.holding_words(source.rows));
-        let job = raw::Elementwise { row_gates, ..raw::Elementwise::new(source, effect, out) };
+        let owner = self.owner;
+        let row_gates = owner.words(row_gates, source.rows);
+        let job =
+            raw::Elementwise { row_gates, ..raw::Elementwise::new(owner, source, effect, out) };
         self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
     }
 
     /// Stores the source's norm, where each of the `groups` in a row has its own root mean square.
     /// The weights are as many as a row's columns, or as one group's.
     pub fn grouped_rms_norm(&mut self, source: &Source, groups: usize, out: Region) {
+        let owner = self.owner;
         let (weights, _) = source.norm.expect("the source has a norm");
         assert!(source.columns.is_multiple_of(groups));
         let norm_groups = if weights.bytes >= 4 * source.columns { groups as i32 } else { 1 };
@@ -38,7 +49,7 @@ impl Gpu {
             &Source { rows: source.rows * groups, columns: source.columns / groups, ..*source };
         let job = raw::Elementwise {
             norm_groups,
-            ..raw::Elementwise::new(source, Effect::Store(1.0), out)
+            ..raw::Elementwise::new(owner, source, Effect::Store(1.0), out)
         };
         self.pending.push(Shape::new(c"elementwise", [source.rows, 1, 1], SOURCE_THREADS), &job);
     }
@@ -46,17 +57,19 @@ impl Gpu {
     /// Stores a LayerNorm of the source, which subtracts each row's mean before its norm, and then
     /// adds the `biases`.
     pub fn layer_norm(&mut self, source: &Source, biases: Region, out: Region) {
-        let raw::Source { values, norm: weights, epsilon, columns } = source.raw();
+        let owner = self.owner;
+        let raw::Source { values, norm: weights, epsilon, columns } = source.raw(owner);
         assert!(source.norm.is_some());
         let (biases, out) =
-            (biases.holding_words(source.columns), out.holding_words(source.rows * source.columns));
+            (owner.words(biases, source.columns), owner.words(out, source.rows * source.columns));
         let job = raw::LayerNorm { values, weights, biases, out, epsilon, columns };
         self.pending.push(Shape::new(c"layer_norm", [source.rows, 1, 1], 32), &job);
     }
 
     /// Writes all the `values` times the one float in `factor`.
     pub fn scale_by(&mut self, values: Region, factor: Region, out: Region) {
-        self.map(values, (factor.holding_words(1), 0.0), out);
+        let owner = self.owner;
+        self.map(values, (owner.words(factor, 1), 0.0), out);
     }
 
     /// Writes `cap * tanh(value / cap)` for all the `values`.
@@ -65,18 +78,27 @@ impl Gpu {
     }
 
     fn map(&mut self, values: Region, (factor, cap): (u64, f32), out: Region) {
-        let (len, out) = (values.bytes / 4, out.holding(values.bytes));
-        let job = raw::Map { values: values.address, factor, out, len: len as u64, cap, unused: 0 };
+        let owner = self.owner;
+        let (len, out) = (values.bytes / 4, owner.bytes(out, values.bytes));
+        let job = raw::Map {
+            values: owner.bytes(values, values.bytes),
+            factor,
+            out,
+            len: len as u64,
+            cap,
+            unused: 0,
+        };
         self.pending.push(Shape::new(c"map", [len.div_ceil(256), 1, 1], 256), &job);
     }
 
     /// Copies all of `from`, in rows of `columns` words. Unlike [`Gpu::copy`], this is a launch that
     /// a graph can hold, and `to` may overlap `from` if it starts whole rows earlier.
     pub fn copy_rows(&mut self, to: Region, from: Region, columns: usize) {
+        let owner = self.owner;
         let rows = from.bytes / (4 * columns);
         let job = raw::CopyRows {
-            from: from.address,
-            to: to.holding(from.bytes),
+            from: owner.bytes(from, from.bytes),
+            to: owner.bytes(to, from.bytes),
             rows: rows as i32,
             columns: columns as i32,
         };
@@ -87,7 +109,8 @@ impl Gpu {
 
     /// Writes the index of each row's first largest value, or `u32::MAX` if any is not finite.
     pub fn argmax(&mut self, values: Region, rows: usize, len: usize, out: Region) {
-        let (values, out) = (values.holding_words(rows * len), out.holding_words(rows));
+        let owner = self.owner;
+        let (values, out) = (owner.words(values, rows * len), owner.words(out, rows));
         let job = raw::Argmax { values, out, len: len as i32, unused: 0 };
         self.pending.push(Shape::new(c"argmax", [rows, 1, 1], 1024), &job);
     }

@@ -1,8 +1,8 @@
 //! Launching `kernels/scan.cu`.
 
-use crate::attention::tokens_and_sequences;
 use crate::launch::Shape;
-use crate::{Gpu, Region, Span, raw};
+use crate::spans::Batch;
+use crate::{Gpu, Region, raw};
 
 const BLOCK_COLUMNS: usize = 32;
 
@@ -38,35 +38,37 @@ impl Scan {
 }
 
 impl Gpu {
-    /// Advances each span's state. `spans` are also on the GPU.
+    /// Advances each span's state.
     pub fn scan(
         &mut self,
         scan: &Scan,
-        (spans, spans_on_gpu): (&[Span], Region),
         [queries, keys, values, decays, rates]: [Region; 5],
         out: Region,
     ) {
+        let owner = self.owner;
         let &Scan { heads, key_heads, key_size, value_size, stride, .. } = scan;
-        assert!(Scan::KEY_SIZES.contains(&key_size) && value_size.is_multiple_of(BLOCK_COLUMNS));
-        assert!(heads.is_multiple_of(key_heads));
-        let ((tokens, sequences), width) = (tokens_and_sequences(spans), heads * value_size);
+        assert!(Scan::KEY_SIZES.contains(&key_size) && heads.is_multiple_of(key_heads));
+        let runs = value_size.div_ceil(BLOCK_COLUMNS);
+        let batch @ Batch { tokens, sequences, .. } = self.spans.batch();
+        let width = heads * value_size;
         let (skips, lower_bound, epsilon, decay_count) = match scan.rule {
-            ScanRule::Mamba { skips } => (skips.holding_words(heads), 0.0, 0.0, heads),
+            ScanRule::Mamba { skips } => (owner.words(skips, heads), 0.0, 0.0, heads),
             ScanRule::Kda { lower_bound, epsilon } => (0, lower_bound, epsilon, heads * key_size),
         };
-        let state_words = sequences.saturating_sub(1) * stride + width * key_size;
+        let state_words =
+            sequences.saturating_sub(1) * stride + heads * runs * BLOCK_COLUMNS * key_size;
         let job = raw::Scan {
-            queries: queries.holding_words(tokens * key_heads * key_size),
-            keys: keys.holding_words(tokens * key_heads * key_size),
-            values: values.holding_words(tokens * width),
-            decays: decays.holding_words(tokens * decay_count),
-            rates: rates.holding_words(tokens * heads),
-            out: out.holding_words(tokens * width),
-            decay_rates: scan.decay_rates.holding_words(heads),
-            decay_biases: scan.decay_biases.holding_words(decay_count),
+            queries: owner.words(queries, tokens * key_heads * key_size),
+            keys: owner.words(keys, tokens * key_heads * key_size),
+            values: owner.words(values, tokens * width),
+            decays: owner.words(decays, tokens * decay_count),
+            rates: owner.words(rates, tokens * heads),
+            out: owner.words(out, tokens * width),
+            decay_rates: owner.words(scan.decay_rates, heads),
+            decay_biases: owner.words(scan.decay_biases, decay_count),
             skips,
-            spans: spans_on_gpu.holding(size_of_val(spans)),
-            states: scan.states.holding_words(state_words),
+            spans: batch.address,
+            states: owner.words(scan.states, state_words),
             sequence_len: stride as u64,
             lower_bound,
             epsilon,
@@ -76,6 +78,6 @@ impl Gpu {
             unused: 0,
         };
         let kernel = if key_size == 32 { c"scan_32" } else { c"scan_128" };
-        self.pending.push(Shape::new(kernel, [width / BLOCK_COLUMNS, spans.len(), 1], 128), &job);
+        self.pending.push(Shape::new(kernel, [runs, batch.spans, heads], 128), &job);
     }
 }

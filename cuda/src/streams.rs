@@ -25,12 +25,13 @@ impl Gpu {
         logits: Region,
         out: Region,
     ) {
+        let owner = self.owner;
         assert!([STREAMS, ALL_WEIGHTS].contains(&width));
         let job = raw::StreamWeights {
-            logits: logits.holding_words(tokens * width),
-            scales: sinkhorn.scales.holding_words((width / STREAMS).min(3)),
-            biases: sinkhorn.biases.holding_words(width),
-            out: out.holding_words(tokens * width),
+            logits: owner.words(logits, tokens * width),
+            scales: owner.words(sinkhorn.scales, (width / STREAMS).min(3)),
+            biases: owner.words(sinkhorn.biases, width),
+            out: owner.words(out, tokens * width),
             epsilon: sinkhorn.epsilon,
             width: width as i32,
             iterations: sinkhorn.iterations as i32,
@@ -48,12 +49,13 @@ impl Gpu {
         block: Option<Region>,
         out: Region,
     ) {
+        let owner = self.owner;
         assert!(weights_width >= block.map_or(STREAMS, |_| ALL_WEIGHTS));
         let job = raw::Remix {
-            streams: streams.holding_words(tokens * STREAMS * width),
-            weights: weights.holding_words(tokens * weights_width),
-            block: block.map_or(0, |block| block.holding_words(tokens * width)),
-            out: out.holding_words(tokens * block.map_or(1, |_| STREAMS) * width),
+            streams: owner.words(streams, tokens * STREAMS * width),
+            weights: owner.words(weights, tokens * weights_width),
+            block: owner.words(block, tokens * width),
+            out: owner.words(out, tokens * block.map_or(1, |_| STREAMS) * width),
             width: width as i32,
             weights_width: weights_width as i32,
         };

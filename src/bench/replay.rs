@@ -1,9 +1,10 @@
-//! Replaying real routing through cache policies, against Belady's optimum.
+//! Replaying real routing through cache policies, against Belady's optimum, and through rules for
+//! what a GPU's tier uploads.
 
 use crate::error::Result;
 use crate::generate::Engine;
 use crate::program::Moe;
-use crate::weights::policy::Policy;
+use crate::weights::cache::{Expert, Policy, Tier, UPLOAD_MARGIN};
 
 /// The experts that each layer chose for each token of a text.
 pub struct Trace {
@@ -75,9 +76,9 @@ impl Trace {
             let expendable = |key: usize| match rule {
                 Rule::Lru | Rule::PerLayerLru => -(last_use[key] as f64),
                 Rule::DecayedFrequency => -frequency[key],
-                Rule::ExpectedWait => {
-                    policy.expected_wait(key / self.experts, key % self.experts).into()
-                }
+                Rule::ExpectedWait => policy
+                    .expected_wait(Expert { layer: key / self.experts, index: key % self.experts })
+                    .into(),
                 Rule::Belady => future[key].last().map_or(f64::INFINITY, |&step| step as f64),
             };
             let pool = &mut cached[layer % pools];
@@ -99,6 +100,62 @@ impl Trace {
         }
         read as f64 / self.tokens() as f64
     }
+
+    /// The seconds that a token's misses and uploads take, from a cold start, with `share` of the
+    /// experts on the GPU and the rest in RAM. Hits are taken to be free, and nothing to overlap.
+    pub fn seconds_per_token(&self, rule: UploadRule, share: f64, speeds: Speeds) -> f64 {
+        let (layers, steps) = (self.choices.len(), self.tokens() * self.choices.len());
+        let (mut policy, mut tier) =
+            (Policy::new(layers, self.experts), Tier::new((0..layers).map(|_| (0, self.experts))));
+        tier.add_slots(0, (share * (layers * self.experts) as f64) as usize);
+        let (mut misses, mut seconds) = (0, 0.0);
+        for (layer, chosen) in (0..steps).map(|step| self.step(step)) {
+            policy.observe(layer, chosen);
+            let experts = chosen.iter().map(|&index| Expert { layer, index: index as usize });
+            for expert in Vec::from_iter(experts.filter(|&expert| tier.slot_of(expert).is_none())) {
+                misses += 1;
+                let margin =
+                    if let UploadRule::Margin(margin) = rule { margin } else { f32::INFINITY };
+                let mut is_uploaded = tier.admit(&policy, expert, margin).is_some();
+                if !is_uploaded && matches!(rule, UploadRule::OneIn(period) if misses % period == 0)
+                {
+                    let victim = tier.victim(layer, |_| true, |owner| policy.expected_wait(owner));
+                    is_uploaded = victim.map(|slot| tier.assign(slot, expert)).is_some();
+                }
+                let upload = if is_uploaded { 1.0 / speeds.link } else { 0.0 };
+                seconds += self.bytes[layer] as f64 * (1.0 / speeds.cpu + upload);
+            }
+        }
+        seconds / self.tokens() as f64
+    }
+}
+
+/// The bytes of weights a second that the link to a GPU carries, and that the CPU multiplies by.
+#[derive(Clone, Copy)]
+pub struct Speeds {
+    pub link: f64,
+    pub cpu: f64,
+}
+
+/// Which misses are uploaded once the GPU's slots are full.
+#[derive(Clone, Copy, Debug)]
+pub enum UploadRule {
+    Never,
+    OneIn(usize),
+    /// The cache's own kind.
+    Margin(f32),
+}
+
+impl UploadRule {
+    pub const ALL: [Self; 7] = [
+        Self::Never,
+        Self::OneIn(1),
+        Self::OneIn(20),
+        Self::OneIn(100),
+        Self::Margin(UPLOAD_MARGIN / 2.0),
+        Self::Margin(UPLOAD_MARGIN),
+        Self::Margin(UPLOAD_MARGIN * 2.0),
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,5 +186,19 @@ mod tests {
             .map(|rule| trace.bytes_per_token(rule, 0.25));
         assert_eq!(lru, 4.0);
         assert!((best - 8.0 / 3.0).abs() < 0.01 && (best..2.8).contains(&ours), "{ours} {best}");
+    }
+
+    /// The one slot is first taken by an expert that is never chosen again.
+    #[test]
+    fn a_margin_follows_a_change_of_subject_and_ignores_a_rare_expert() {
+        let choices =
+            (0..400).map(|token| if token == 0 { 0 } else { 1 + u32::from(token % 10 == 0) });
+        let trace =
+            Trace { choices: vec![choices.collect()], used: 1, experts: 4, bytes: vec![400] };
+        let [never, always, ours] =
+            [UploadRule::Never, UploadRule::OneIn(1), UploadRule::Margin(0.1)]
+                .map(|rule| trace.seconds_per_token(rule, 0.25, Speeds { link: 0.5, cpu: 1.0 }));
+        assert_eq!([never, always].map(f64::round), [402.0, 3.0 * 80.0]);
+        assert!((40.0..60.0).contains(&ours), "{ours}");
     }
 }

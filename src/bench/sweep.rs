@@ -152,6 +152,7 @@ impl Sweep<'_> {
         let gained = |field: fn(&CacheStats) -> u64| field(&last.experts) - field(&first.experts);
         let experts = CacheStats {
             hits: gained(|experts| experts.hits),
+            gpu_hits: gained(|experts| experts.gpu_hits),
             misses: gained(|experts| experts.misses),
             evictions: gained(|experts| experts.evictions),
             bytes_read: gained(|experts| experts.bytes_read),

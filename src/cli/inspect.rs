@@ -112,7 +112,7 @@ impl Planned {
     }
 
     fn worst_token_disk_bytes(&self) -> u64 {
-        let experts = self.plan.cache_slots().map_or(0, |_| self.spec.expert_bytes());
+        let experts = self.plan.placement.slots().map_or(0, |_| self.spec.expert_bytes());
         self.plan.placement.streamed_bytes() + experts
     }
 }
@@ -148,6 +148,7 @@ fn json(contents: &Contents, outcome: &Result<Planned, Vec<Error>>) -> Value {
         })),
         "experts": planned.map(Planned::experts),
         "experts_in_memory": planned.map(|it| it.plan.cache_slots().unwrap_or(it.experts())),
+        "tiers": planned.map(|it| it.plan.tiers(&it.spec.catalog)),
         "token_bytes": planned.map(|it| it.spec.token_bytes()),
         "worst_token_disk_bytes": planned.map(Planned::worst_token_disk_bytes),
     })
@@ -186,8 +187,11 @@ fn plan_text(planned @ Planned { spec, plan }: &Planned) -> String {
         text += &format!("\nGPU memory, with a budget of {}\n", Size(gpu.budget));
         text += &table(&gpu.account);
     }
-    if let Some(slots) = plan.cache_slots() {
-        text += &format!("\nThe cache holds {slots} of {} experts.", planned.experts());
+    let tiers = plan.tiers(&spec.catalog);
+    text += &format!("\n{:<18}{:>14}{:>14}{:>10}\n", "weights", "dense", "experts", "how many");
+    for (name, tier) in [("GPU", tiers.gpu), ("RAM", tiers.ram), ("disk", tiers.disk)] {
+        let [dense, experts] = [tier.dense_bytes, tier.expert_bytes].map(Size);
+        text += &format!("  {name:<16}{dense:>14}{experts:>14}{:>10}\n", tier.experts);
     }
     text += &format!(
         "\nA token reads {}, and at worst {} of it from the disk.",

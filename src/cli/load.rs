@@ -94,7 +94,7 @@ pub struct Settings {
     /// The most tokens of prompt and answer [default: 4096, or the model's own if smaller]
     #[arg(short, long, value_name = "N", value_parser = count(1 << 24))]
     pub ctx: Option<usize>,
-    /// Prompt tokens per pass; a budget may lower it [default: 512]
+    /// Prompt tokens per pass; a budget may lower it [default: 512, or up to 4096 if the model is paged]
     #[arg(short, long, value_name = "N", value_parser = count(1 << 24))]
     pub batch: Option<usize>,
     /// The instruction set. Every one gives the same bits
@@ -104,9 +104,32 @@ pub struct Settings {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = device)]
     pub device: String,
-    /// The most memory to take on the GPU; experts that do not fit are paged [default: what is free]
+    /// The most memory to take on the GPU; the host takes the weights that do not fit [default: what is free]
     #[arg(long, value_name = "SIZE")]
     pub gpu_memory: Option<Size>,
+    /// llama.cpp's -ngl. 0 is --device cpu. With any other, --gpu-memory decides what the GPU holds
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = layers)]
+    n_gpu_layers: Option<i32>,
+    /// llama.cpp's -ncmoe. Does nothing: the GPU caches the most used experts of all layers
+    #[arg(long, value_name = "N")]
+    n_cpu_moe: Option<u32>,
+}
+
+fn layers(text: &str) -> Result<i32, &'static str> {
+    let named = matches!(text, "all" | "auto").then_some(-1);
+    named.or(text.parse().ok()).ok_or("expected a number, all or auto")
+}
+
+/// Rewrites llama.cpp's spellings of those two. clap would take `-ngl` for `-n gl`.
+pub fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        match word.to_str() {
+            Some("-ngl" | "--gpu-layers") => *word = "--n-gpu-layers".into(),
+            Some("-ncmoe") => *word = "--n-cpu-moe".into(),
+            _ => {}
+        }
+    }
+    words
 }
 
 fn device(name: &str) -> Result<String, &'static str> {
@@ -119,13 +142,24 @@ fn device(name: &str) -> Result<String, &'static str> {
 impl Settings {
     pub fn options(&self, memory: Option<u64>) -> Result<Options> {
         let (threads, kernels) = (self.threads.threads, Some(self.kernels.clone()));
+        let device = if self.n_gpu_layers == Some(0) { "cpu" } else { &self.device };
+        if self.n_gpu_layers.is_some_and(|layers| layers > 0) {
+            note(
+                "-ngl counts no layers here: the GPU takes the weights that fit, within --gpu-memory",
+            );
+        }
+        if self.n_cpu_moe.is_some() {
+            note(
+                "--n-cpu-moe does nothing: a GPU caches the most used experts of all layers, and the CPU computes the rest",
+            );
+        }
         let options = Options {
             memory,
             threads,
             context: self.ctx,
             batch: self.batch,
             kernels,
-            device: Some(self.device.clone()),
+            device: Some(device.into()),
             gpu_memory: self.gpu_memory.map(|size| size.0),
             ..Options::default()
         };
@@ -166,15 +200,18 @@ pub fn check_fits(spec: &ModelSpec, options: &Options) -> Result<()> {
     Plan::new(spec, options, None).map(drop)
 }
 
-/// Plans the memory and gives the model's warnings. It also says if a GPU is passed over, or if the
-/// model will page although no budget was asked for.
+/// Plans the memory and gives the model's warnings. It also says if a GPU is passed over, and where
+/// the weights went if a GPU has some, or if the model will page although no budget was asked for.
 pub fn plan(spec: &ModelSpec, options: &Options, longest_prompt: Option<usize>) -> Result<Plan> {
     let plan = Plan::new(spec, options, longest_prompt)?;
     spec.warnings(plan.workload.context).iter().for_each(|text| warn(text));
     plan.note.as_deref().inspect(|text| note(text));
-    if let (None, Some(budget), None) = (options.memory, plan.budget, &plan.gpu) {
+    let tiers = plan.tiers(&spec.catalog);
+    if plan.gpu.is_some() {
+        note(&format!("weights: {tiers}"));
+    } else if let (None, Some(budget)) = (options.memory, plan.budget) {
         note(&format!(
-            "the model is larger than the available memory, so it will be paged within {}",
+            "the model is larger than the available memory, so it will be paged within {}: {tiers}",
             Size(budget)
         ));
     }

@@ -96,9 +96,9 @@ impl Command {
 pub fn main() -> ExitCode {
     crate::sys::handle_signals();
     crate::setting::Setting::spell_with(load::flag_for);
-    let words = std::env::args_os();
+    let words = load::respell(std::env::args_os().collect());
     #[cfg(feature = "serve")]
-    let words = serve::respell(words.collect());
+    let words = serve::respell(words);
     let matches = examples::add_to(Arguments::command()).get_matches_from(words);
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     // `bench` says this itself, so its many workers need not.

@@ -7,10 +7,10 @@ use clap::Args;
 use super::bench::read_tokens;
 use super::load::{self, Load};
 use super::output::print;
-use crate::bench::replay::{Rule, Trace};
+use crate::bench::replay::{Rule, Speeds, Trace, UploadRule};
 use crate::error::{Result, fail};
 use crate::generate::{Engine, ModelSpec};
-use crate::size::MIB;
+use crate::size::{MIB, Size};
 
 #[derive(Args)]
 pub struct Replay {
@@ -19,6 +19,17 @@ pub struct Replay {
     /// Each is routed by the model, and replayed from a cold cache
     #[arg(required = true)]
     text_files: Vec<PathBuf>,
+    /// The bytes a second that the link to a GPU carries
+    #[arg(long, value_name = "SIZE", default_value = "12G", value_parser = speed)]
+    link_speed: f64,
+    /// The bytes of weights a second that the CPU multiplies by
+    #[arg(long, value_name = "SIZE", default_value = "40G", value_parser = speed)]
+    cpu_speed: f64,
+}
+
+fn speed(text: &str) -> Result<f64, String> {
+    let Size(bytes) = text.parse()?;
+    if bytes == 0 { Err("expected more than 0".into()) } else { Ok(bytes as f64) }
 }
 
 impl Replay {
@@ -52,6 +63,14 @@ impl Replay {
                 text += &format!("\n{:<18}", format!("{rule:?}"));
                 text.extend(shares.map(|share| {
                     format!("{:>8.1}", trace.bytes_per_token(rule, share) / MIB as f64)
+                }));
+            }
+            text += "\nmilliseconds a token for misses and uploads, with that share on a GPU";
+            let speeds = Speeds { link: self.link_speed, cpu: self.cpu_speed };
+            for rule in UploadRule::ALL {
+                text += &format!("\n{:<18}", format!("{rule:?}"));
+                text.extend(shares.map(|share| {
+                    format!("{:>8.2}", 1e3 * trace.seconds_per_token(rule, share, speeds))
                 }));
             }
             print(text + "\n\n")?;

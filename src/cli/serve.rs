@@ -90,9 +90,6 @@ pub struct Serve {
     next_help_heading = "For llama-server's command lines (also -m, -np, --ctx-size, --batch-size, --n-predict)"
 )]
 struct LlamaFlags {
-    /// Or -ngl. 0 is --device cpu, and any other number, all and auto do nothing
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = layers)]
-    n_gpu_layers: Option<i32>,
     /// The same as --think
     #[arg(long, value_parser = ["on", "off", "auto"], conflicts_with = "think")]
     reasoning: Option<String>,
@@ -105,9 +102,6 @@ struct LlamaFlags {
     /// Or -tb. Does nothing: --threads also run the prompt
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     threads_batch: Option<i32>,
-    /// Or -ncmoe. Does nothing: the plan places the experts
-    #[arg(long, value_name = "N")]
-    n_cpu_moe: Option<u32>,
     /// Does nothing: a prompt's beginning is always reused, and nothing else is
     #[arg(long, value_name = "N")]
     cache_reuse: Option<u32>,
@@ -143,11 +137,6 @@ struct LlamaFlags {
     no_mmap: bool,
 }
 
-fn layers(text: &str) -> Result<i32, &'static str> {
-    let named = matches!(text, "all" | "auto").then_some(-1);
-    named.or(text.parse().ok()).ok_or("expected a number, all or auto")
-}
-
 fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
@@ -166,10 +155,8 @@ pub fn respell(words: Vec<OsString>) -> Vec<OsString> {
     let ours = |word: OsString| {
         Some(match word.to_str() {
             Some("-m" | "--model") => return None,
-            Some("-ngl" | "--gpu-layers") => "--n-gpu-layers".into(),
             Some("-fa") => "--flash-attn".into(),
             Some("-tb") => "--threads-batch".into(),
-            Some("-ncmoe") => "--n-cpu-moe".into(),
             Some("-cb") => "--cont-batching".into(),
             Some("--n-predict" | "--predict") => "--max-tokens".into(),
             Some("-ub") => "--ubatch-size".into(),
@@ -186,9 +173,6 @@ pub fn respell(words: Vec<OsString>) -> Vec<OsString> {
 
 impl Serve {
     pub fn execute(mut self) -> Result<()> {
-        if self.llama.n_gpu_layers == Some(0) {
-            self.load.settings.device = "cpu".into();
-        }
         let is_unlimited = self.load.settings.ctx.take_if(|&mut context| context == 0).is_some();
         let mut options = self.load.options()?;
         options.draft = self.drafting.is_on();

@@ -70,6 +70,7 @@ impl TableLookup {
         Ok(())
     }
 
+    /// Gives a sequence the first `positions` of another's tokens.
     pub fn copy_history(&mut self, from: usize, to: usize, positions: usize) {
         if let Ok([from, to]) = self.histories.get_disjoint_mut([from, to]) {
             to[..positions].copy_from_slice(&from[..positions]);

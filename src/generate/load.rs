@@ -27,13 +27,13 @@ fn load_gpu(
     plan: &Plan,
     on_gpu: &super::plan::GpuPlan,
 ) -> Result<Box<dyn Device>> {
-    use crate::device::cuda::{Cuda, CudaProgram, unusable};
+    use crate::device::cuda::{CudaProgram, HostShare, unusable};
     use crate::error::{Error, fail};
     use crate::size::Size;
 
     let gpu = nibmul_cuda::Gpu::open(on_gpu.index).map_err(unusable)?;
     let (needed, free) = (on_gpu.account.allocated_by_loading(), gpu.free_bytes()?);
-    if needed > free {
+    if needed > free && !gpu.info().is_integrated {
         fail!(
             Gpu,
             "the model needs {needed} bytes ({}) on the GPU, but only {free} ({}) are free now",
@@ -41,11 +41,19 @@ fn load_gpu(
             Size(free)
         );
     }
-    let held = sys::peak_resident_bytes().unwrap_or(0) + plan.host.allocated_by_loading();
+    // The peak would include a model that a server has since unloaded.
+    let held =
+        sys::resident_bytes_of(std::process::id()).unwrap_or(0) + plan.host.allocated_by_loading();
     if let Some(budget) = plan.budget.filter(|&budget| held > budget) {
         let task = "hold this machine's NVIDIA driver, which is larger than was planned".into();
         return Err(Error::BudgetTooSmall { task, budget, minimum: held });
     }
-    let (program, params) = (CudaProgram::new(program, catalog)?, plan.workload.params());
-    Ok(Box::new(Cuda::load(gpu, program, &params, &on_gpu.classes, on_gpu.keeps_table)?))
+    let share = HostShare {
+        keeps_table: on_gpu.keeps_table,
+        placement: plan.budget.map(|_| &plan.placement),
+        kernels: plan.kernels,
+        threads: plan.threads,
+    };
+    let program = CudaProgram::new(program, catalog)?;
+    Ok(Box::new(program.load(gpu, &plan.workload.params(), &on_gpu.split, &share)?))
 }

@@ -23,7 +23,7 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The most tokens of prompt and answer. By default 4096, or the model's own if smaller.
     pub context: Option<usize>,
-    /// The most prompt tokens in one pass. By default 512. A budget may lower it.
+    /// The most prompt tokens in one pass. By default 512, or up to 4096 for a model that is paged. A budget may lower it.
     pub batch: Option<usize>,
     /// A kernel set by name, such as `scalar` or `avx2`. By default the fastest.
     pub kernels: Option<String>,
@@ -31,7 +31,7 @@ pub struct Options {
     pub draft: bool,
     /// `cpu`, which is the default; `cuda` or `cuda:N`; or `auto`, which takes a GPU if one suits.
     pub device: Option<String>,
-    /// The most bytes to take on a GPU. By default, what is free.
+    /// The most bytes to take on a GPU. By default what is free, less 1 GiB for a model that would fill it.
     pub gpu_memory: Option<u64>,
     pub(crate) sharing: Sharing,
 }

@@ -77,8 +77,16 @@ impl Recorder<'_> {
     /// `expert_weights_scale`, and a choice that `exp_probs_b` balances, perhaps in groups.
     pub fn balanced_router(&mut self) -> Result<Router> {
         let (count, used) = (self.size("expert_count")?, self.size("expert_used_count")?);
-        let groups = self.optional_size("expert_group_count")?.unwrap_or(1);
-        let groups_used = if groups > 1 { self.size("expert_group_used_count")? } else { 1 };
+        let (groups, groups_used) = match self.optional_size("expert_group_count")? {
+            Some(groups @ 2..) => (groups, self.size("expert_group_used_count")?),
+            // DeepSeek-V3 and R1 were converted before there were such keys. Their sizes tell them.
+            None if self.keys.architecture == "deepseek2"
+                && (count, self.layer_count) == (256, 61) =>
+            {
+                (8, 4)
+            }
+            _ => (1, 1),
+        };
         let (group_len, is_even) = (count / groups, count.is_multiple_of(groups));
         if groups > 1
             && (!is_even || group_len < 2 || groups_used > groups || groups_used * group_len < used)

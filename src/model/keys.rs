@@ -15,7 +15,7 @@ pub const MAX_LAYERS: usize = 1024;
 /// Keys are given without the architecture's prefix. One that is read here counts as understood.
 pub struct Keys<'a> {
     pub metadata: &'a Metadata,
-    architecture: &'a str,
+    pub architecture: &'a str,
     read: RefCell<BTreeSet<String>>,
 }
 

@@ -43,7 +43,7 @@ impl Model {
         known_keys::refuse_foreign(&keys)?;
         let context = keys.get::<u32>("context_length")?.filter(|&tokens| tokens > 0);
         let context = context.unwrap_or(u32::MAX) as usize;
-        let (blocks, skipped_blocks) = count_blocks(&keys, catalog, architecture)?;
+        let (blocks, skipped_blocks) = count_blocks(&keys, catalog)?;
 
         let mut rope_warnings = Vec::new();
         let rope = rope::read_rope(&keys, catalog, blocks, context, &mut rope_warnings)?;
@@ -69,18 +69,15 @@ impl Model {
 }
 
 /// The number of the model's own layers, and the blocks after them, which predict further tokens.
-fn count_blocks(
-    keys: &Keys<'_>,
-    catalog: &Catalog,
-    architecture: &str,
-) -> Result<(usize, Range<usize>)> {
+fn count_blocks(keys: &Keys<'_>, catalog: &Catalog) -> Result<(usize, Range<usize>)> {
     let (blocks, most) = (keys.size("block_count", 0)?, keys::MAX_LAYERS);
     if blocks > most {
         fail!(InvalidModel, "the model claims {blocks} layers; at most {most} are supported");
     }
     let main = blocks.saturating_sub(keys.optional_size("nextn_predict_layers", 0)?.unwrap_or(0));
     // Some DeepSeek-V4 files announce such blocks, but neither have nor count them.
-    if architecture == "deepseek4" && !catalog.contains(&format!("blk.{main}.nextn.eh_proj.weight"))
+    if keys.architecture == "deepseek4"
+        && !catalog.contains(&format!("blk.{main}.nextn.eh_proj.weight"))
     {
         return Ok((blocks, blocks..blocks));
     }

@@ -223,6 +223,12 @@ impl<'a> Recorder<'a> {
         self.logits(x)
     }
 
+    /// Applies any `final_logit_softcapping`.
+    pub fn soft_cap_logits(&mut self, logits: Value) -> Result<Value> {
+        let cap = self.keys.factor("final_logit_softcapping", 0.0)?;
+        Ok(if cap > 0.0 { self.ops.soft_cap(logits, cap) } else { logits })
+    }
+
     /// The logits, which the key `logit_scale` divides. A file without `output.weight` has tied
     /// embeddings, which serve as that matrix too.
     pub fn logits(&mut self, x: Value) -> Result<Value> {

@@ -103,7 +103,8 @@ pub enum ScanRule {
 }
 
 impl Scan {
-    pub const MAX_KEY_SIZE: usize = 512;
+    /// The largest key or value.
+    pub const MAX_SIZE: usize = 512;
 
     /// The widths of [`ScanOp::inputs`].
     pub fn input_widths(&self) -> [usize; 5] {
@@ -115,8 +116,13 @@ impl Scan {
         [keys, keys, heads * self.value_size, decays, heads]
     }
 
+    /// The kernels take whole runs of a state's columns. The spare ones stay zero.
+    pub fn padded_value_size(&self) -> usize {
+        self.value_size.next_multiple_of(Kernels::DELTA_SIZE_STEP)
+    }
+
     pub fn state_len(&self) -> usize {
-        self.heads * self.key_size * self.value_size
+        self.heads * self.key_size * self.padded_value_size()
     }
 }
 

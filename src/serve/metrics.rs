@@ -54,6 +54,7 @@ pub fn text(server: &Server) -> String {
     add("llamacpp:requests_deferred", "Requests in the queue.", status.waiting as f64);
     add("nibmul_prompt_tokens_reused_total", "Prompt tokens reused.", status.reused as f64);
     add("nibmul_expert_hits_total", "Experts that were in memory.", experts.hits as f64);
+    add("nibmul_expert_gpu_hits_total", "Those that were on the GPU.", experts.gpu_hits as f64);
     add("nibmul_expert_misses_total", "Experts that were read.", experts.misses as f64);
     add("nibmul_expert_evictions_total", "Experts that were dropped.", experts.evictions as f64);
     add("nibmul_expert_read_bytes_total", "Bytes of experts read.", experts.bytes_read as f64);

@@ -22,6 +22,68 @@ pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize>
     return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
 }
 
+/// A handle to read an open file through, from any thread.
+pub struct SharedFile {
+    file: File,
+    /// Windows runs a handle's reads one at a time, so each reader takes one of its own from here.
+    #[cfg(windows)]
+    idle: std::sync::Mutex<Vec<File>>,
+    #[cfg(windows)]
+    flags: u32,
+}
+
+#[cfg(windows)]
+const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
+
+impl SharedFile {
+    /// `is_direct` says whether it came from [`open_direct`].
+    #[cfg_attr(not(windows), allow(unused_variables))]
+    pub fn new(file: File, is_direct: bool) -> Self {
+        Self {
+            file,
+            #[cfg(windows)]
+            idle: Default::default(),
+            #[cfg(windows)]
+            flags: if is_direct { FILE_FLAG_NO_BUFFERING } else { 0 },
+        }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    #[cfg(not(windows))]
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        read_at(&self.file, buffer, offset)
+    }
+
+    #[cfg(windows)]
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let idle = || self.idle.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let taken = idle().pop();
+        let own = taken.map_or_else(|| self.reopen(), Ok)?;
+        let outcome = read_at(&own, buffer, offset);
+        idle().push(own);
+        outcome
+    }
+
+    /// A duplicate would share the first handle's queue, and the path may by now name another file.
+    #[cfg(windows)]
+    fn reopen(&self) -> io::Result<File> {
+        use std::os::windows::io::{AsRawHandle, HandleOrInvalid, OwnedHandle, RawHandle};
+        const GENERIC_READ: u32 = 0x8000_0000;
+        const SHARE_ALL: u32 = 7;
+        #[link(name = "kernel32")]
+        unsafe extern "system" {
+            fn ReOpenFile(file: RawHandle, access: u32, share: u32, flags: u32) -> HandleOrInvalid;
+        }
+        // SAFETY: the handle is open, and the one that comes back is new and ours.
+        let handle =
+            unsafe { ReOpenFile(self.file.as_raw_handle(), GENERIC_READ, SHARE_ALL, self.flags) };
+        OwnedHandle::try_from(handle).map(File::from).map_err(|_| io::Error::last_os_error())
+    }
+}
+
 /// Opens a file whose reads bypass the page cache. They must be aligned to the disk's blocks.
 pub fn open_direct(path: &Path) -> io::Result<File> {
     let mut options = File::options();
@@ -29,10 +91,7 @@ pub fn open_direct(path: &Path) -> io::Result<File> {
     #[cfg(target_os = "linux")]
     std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
     #[cfg(windows)]
-    {
-        const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
-        std::os::windows::fs::OpenOptionsExt::custom_flags(&mut options, FILE_FLAG_NO_BUFFERING);
-    }
+    std::os::windows::fs::OpenOptionsExt::custom_flags(&mut options, FILE_FLAG_NO_BUFFERING);
     let file = options.open(path)?;
     #[cfg(target_os = "macos")]
     // SAFETY: the descriptor is open, and this command takes an integer.

@@ -23,20 +23,18 @@ pub fn proc_field(root: &Path, file: &str, key: &str) -> Option<u64> {
 pub fn available_memory(root: &Path) -> Option<u64> {
     let mut available = proc_field(root, "meminfo", "MemAvailable:")? << 10;
     for line in read(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-        let (mount, group, limit, used) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", group, "memory.max", "anon"),
+        let (mount, group, limits, used) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            // Above `memory.high` the kernel does not end a process, but it slows it to a crawl.
+            [_, "", group] => ("sys/fs/cgroup", group, &["memory.max", "memory.high"][..], "anon"),
             [_, kinds, group] if kinds.split(',').any(|kind| kind == "memory") => {
-                ("sys/fs/cgroup/memory", group, "memory.limit_in_bytes", "total_rss")
+                ("sys/fs/cgroup/memory", group, &["memory.limit_in_bytes"][..], "total_rss")
             }
             _ => continue,
         };
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
             let folder = root.join(mount).join(group);
-            let Some(limit) =
-                read(folder.join(limit)).and_then(|text| text.trim().parse::<u64>().ok())
-            else {
-                continue;
-            };
+            let number = |name| read(folder.join(name))?.trim().parse::<u64>().ok();
+            let Some(limit) = limits.iter().filter_map(number).min() else { continue };
             // The group's page cache is given up on demand, so it does not count as used.
             let used = read(folder.join("memory.stat")).and_then(|stat| field(&stat, used));
             available = available.min(limit.saturating_sub(used.unwrap_or(0)));
@@ -87,6 +85,9 @@ mod tests {
             ("sys/fs/cgroup/pod/memory.stat", "anon_thp 7\nanon 1000\nfile 3000\n"),
         ]);
         assert_eq!(available_memory(second_version.path()), Some(4000));
+        std::fs::write(second_version.path().join("sys/fs/cgroup/pod/memory.high"), "3500\n")
+            .unwrap();
+        assert_eq!(available_memory(second_version.path()), Some(2500));
         let first_version = tree(&[
             MEMINFO,
             ("proc/self/cgroup", "5:cpu,cpuacct:/x\n4:memory:/docker/hidden\n"),

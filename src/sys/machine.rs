@@ -122,9 +122,12 @@ mod os {
         Some(sysctl(c"hw.perflevel0.physicalcpu").or_else(|| sysctl(c"hw.physicalcpu"))? as usize)
     }
 
+    /// The pages that are free, or that can be dropped without compressing or swapping any.
     pub fn available_memory() -> Option<u64> {
-        let free_percent = sysctl(c"kern.memorystatus_level")?;
-        Some(total_memory()? / 100 * free_percent)
+        let droppable = [c"vm.page_purgeable_count", c"vm.page_pageable_external_count"];
+        let pages =
+            sysctl(c"vm.page_free_count")? + droppable.into_iter().filter_map(sysctl).sum::<u64>();
+        Some(pages * sysctl(c"vm.pagesize")?)
     }
 
     pub fn peak_resident_bytes() -> Option<u64> {

@@ -69,6 +69,22 @@ impl Catalog {
         self.unused.insert(tensor.name.clone(), tensor);
     }
 
+    /// The same, but only the dense matrices that are `kept` have rows, and it may lack the experts.
+    #[cfg(feature = "cuda")]
+    pub fn subset(&self, kept: impl Fn(usize) -> bool, with_experts: bool) -> Self {
+        let rows = |(id, all): (usize, &Extent)| if kept(id) { *all } else { all.slice(0, 0) };
+        Self {
+            unused: BTreeMap::new(),
+            shards: self.shards.clone(),
+            ends: self.ends.clone(),
+            dense: self.dense.iter().enumerate().map(rows).collect(),
+            routers: vec![],
+            vectors: self.vectors.clone(),
+            experts: if with_experts { self.experts.clone() } else { vec![] },
+            table_row_bytes: self.table_row_bytes,
+        }
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.unused.contains_key(name)
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Extent;
 use crate::error::{Error, Result};
-use crate::sys;
+use crate::sys::{self, SharedFile};
 
 /// Direct reads must start, end and land on multiples of the disk's block, which is at most this.
 pub const BLOCK: usize = 4096;
@@ -41,13 +41,13 @@ pub trait Source: Send + Sync {
     fn drop_cached(&self, offset: u64, len: u64);
 }
 
-impl Source for File {
+impl Source for SharedFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        sys::read_at(self, buffer, offset)
+        Self::read_at(self, buffer, offset)
     }
 
     fn drop_cached(&self, offset: u64, len: u64) {
-        sys::drop_cached(self, offset, len);
+        sys::drop_cached(self.file(), offset, len);
     }
 }
 
@@ -64,8 +64,9 @@ impl Disk {
     pub fn open(path: &Path) -> Result<Self> {
         let buffered = File::open(path).map_err(Error::io("open", path))?;
         sys::disable_read_ahead(&buffered);
-        let direct = sys::open_direct(path).ok().map(|file| Box::new(file) as _);
-        Ok(Self::new(path, Box::new(buffered), direct))
+        let direct =
+            sys::open_direct(path).ok().map(|file| Box::new(SharedFile::new(file, true)) as _);
+        Ok(Self::new(path, Box::new(SharedFile::new(buffered, false)), direct))
     }
 
     pub fn new(path: &Path, buffered: Box<dyn Source>, direct: Option<Box<dyn Source>>) -> Self {

@@ -1,14 +1,12 @@
 //! Where the weights are, and getting them to the kernels in time.
 
-mod cache;
+pub mod cache;
 mod catalog;
 pub mod disk;
 mod placement;
-pub mod policy;
 pub mod readers;
 mod resident;
 mod rows;
-mod slots;
 mod stream;
 mod tensors;
 #[cfg(test)]
@@ -18,38 +16,19 @@ use std::sync::Arc;
 
 use nibmul_kernels::Matrix;
 
-use cache::Cache;
-pub use cache::CacheStats;
+use cache::{Buffers, Cache, Expert, Ram};
+pub use cache::{CacheStats, SizeClass, Wave};
 pub use catalog::{Catalog, Found};
 use disk::Disk;
 pub use placement::Placement;
 use resident::Kept;
 pub use resident::Resident;
 pub use rows::RowReader;
-pub use slots::SizeClass;
-use slots::Slot;
-use stream::Stream;
+pub use stream::Stream;
 pub use tensors::{Dense, ExpertMatrices, ExpertPart, ExpertWeights, Extent, Vector, VectorSource};
 
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
-
-/// The experts that can be worked on now. Each is in `starting` once, when its gate and up matrices
-/// are here, and in `finishing` of the same or a later wave, when its down matrix is too.
-pub struct Wave {
-    pub starting: Vec<usize>,
-    pub finishing: Vec<usize>,
-}
-
-impl Wave {
-    pub fn new(experts: usize) -> Self {
-        Self { starting: Vec::with_capacity(experts), finishing: Vec::with_capacity(experts) }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.starting.is_empty() && self.finishing.is_empty()
-    }
-}
 
 /// What has been asked of the disk since loading.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,10 +47,7 @@ pub struct Weights {
     /// For each dense matrix, its resident rows and the index of its first streamed chunk.
     dense: Vec<(Extent, usize)>,
     stream: Option<Stream>,
-    cache: Option<Cache>,
-    /// The experts asked for and not yet handed over, when all are resident.
-    requested: Vec<usize>,
-    resident_hits: u64,
+    pub cache: Cache,
     /// Takes the rows that are read singly.
     row_buffer: Buffer<u8>,
     /// Each layer that has a list here records its choices in it.
@@ -99,7 +75,6 @@ impl Weights {
         catalog: &Catalog,
         placement: Option<&Placement>,
     ) -> Result<Self> {
-        let most_experts = catalog.experts.iter().map(|layer| layer.count).max().unwrap_or(0);
         let mut weights = Self {
             resident: if placement.is_none() {
                 Resident::map(catalog)?
@@ -109,9 +84,7 @@ impl Weights {
             vectors: Vec::new(),
             dense: catalog.dense.iter().map(|extent| (*extent, 0)).collect(),
             stream: None,
-            cache: None,
-            requested: Vec::with_capacity(most_experts),
-            resident_hits: 0,
+            cache: Cache::new(&catalog.experts),
             row_buffer: Arena::allocate(Pages::Small, |arena| {
                 arena.take(row_buffer_bytes(catalog))
             })?,
@@ -145,8 +118,8 @@ impl Weights {
             self.stream = Some(Stream::new(&self.disks, placement.streamed.clone(), ring)?);
         }
         if !placement.classes.is_empty() {
-            self.cache =
-                Some(Cache::new(&self.disks, &catalog.experts, &placement.classes, slots)?);
+            self.cache.ram =
+                Some(Ram::new(&self.disks, &catalog.experts, &placement.classes, slots)?);
         }
         Ok(())
     }
@@ -205,6 +178,16 @@ impl Weights {
         Matrix::new(extent.format, extent.columns, bytes)
     }
 
+    /// The bytes of one `run` of a matrix's rows: first the resident ones, and then each chunk.
+    #[cfg(feature = "cuda")]
+    pub fn dense_bytes(&mut self, matrix: &Dense, run: usize) -> Result<&[u8]> {
+        let Some(chunk) = run.checked_sub(1) else {
+            return Ok(self.resident.bytes(matrix.id, &self.dense[matrix.id].0));
+        };
+        self.wait_for_chunk(matrix, chunk)?;
+        Ok(self.stream.as_ref().expect("a chunk was waited for").current().1)
+    }
+
     /// Announces a layer's `distinct` experts, and the `used` that each token has `chosen`.
     pub fn request(
         &mut self,
@@ -216,76 +199,41 @@ impl Weights {
         if let Some(trace) = self.trace.get_mut(layer.layer) {
             trace.extend_from_slice(chosen);
         }
-        if let Some(cache) = &mut self.cache {
-            chosen.chunks(used).for_each(|chosen| cache.observe(layer.layer, chosen));
-            cache.request(layer.layer, distinct);
-        } else {
-            self.resident_hits += distinct.len() as u64;
-            distinct.clone_into(&mut self.requested);
-        }
-    }
-
-    /// Starts the queued reads of experts. Waiting for a wave does so too.
-    pub fn start_reads(&self) {
-        self.cache.iter().for_each(|cache| cache.readers.start());
-    }
-
-    /// Lets the expert cache use `bytes` that the plan set aside for something else.
-    pub fn lend(&mut self, bytes: u64) -> Result<()> {
-        self.cache.as_mut().map_or(Ok(()), |cache| cache.borrow(bytes))
-    }
-
-    /// Takes back all of that but `bytes`.
-    pub fn reclaim(&mut self, bytes: u64) {
-        self.cache.iter_mut().for_each(|cache| cache.repay(bytes));
+        self.cache.request(layer.layer, distinct, chosen, used);
     }
 
     /// Whether it is worth running `router` early. One that streams cannot be run out of its turn.
     pub fn wants_prefetch(&self, router: &Dense) -> bool {
-        self.cache.is_some() && self.is_resident(router)
-    }
-
-    /// Names the experts that will probably be requested next, the most probable first.
-    pub fn prefetch(&mut self, layer: &ExpertWeights, experts: &[usize]) {
-        if let Some(cache) = &mut self.cache {
-            cache.prefetch(layer.layer, experts);
-        }
-    }
-
-    /// Waits for more of the requested experts, and returns whether there were any.
-    pub fn next_wave(&mut self, wave: &mut Wave) -> Result<bool> {
-        wave.starting.clone_from(&self.requested);
-        wave.finishing.clone_from(&self.requested);
-        self.requested.clear();
-        if let Some(cache) = &mut self.cache {
-            cache.next_wave(wave)?;
-        }
-        Ok(!wave.is_empty())
+        self.cache.ram.is_some() && self.is_resident(router)
     }
 
     /// One matrix of an expert in the current wave.
-    pub fn expert(&self, layer: &ExpertWeights, expert: usize, part: ExpertPart) -> Matrix<'_> {
-        let extent = &layer.expert(expert)[part as usize];
+    pub fn expert(&self, layer: &ExpertWeights, index: usize, part: ExpertPart) -> Matrix<'_> {
+        let extent = layer.part(part).first;
+        Matrix::new(extent.format, extent.columns, self.expert_bytes(layer, index, part))
+    }
+
+    pub fn expert_bytes(&self, layer: &ExpertWeights, index: usize, part: ExpertPart) -> &[u8] {
+        let extent = &layer.expert(index)[part as usize];
         let kept = self.dense.len() + 3 * layer.layer + layer.tensor_of(part);
-        let bytes = match &self.cache {
-            Some(cache) => disk::contents(cache.buffer(expert, part), extent),
+        match &self.cache.ram {
+            Some(ram) => {
+                disk::contents(ram.buffer(Expert { layer: layer.layer, index }, part), extent)
+            }
             None => self.resident.bytes(kept, extent),
-        };
-        Matrix::new(extent.format, extent.columns, bytes)
+        }
     }
 
     /// Drops what a pass left unfinished, so that a failed read cannot also fail a later pass.
     pub fn cancel(&mut self) {
-        self.requested.clear();
         self.stream.iter_mut().for_each(Stream::restart);
-        self.cache.iter_mut().for_each(Cache::cancel);
+        self.cache.cancel();
     }
 
     pub fn traffic(&self) -> Traffic {
-        let all_hits = CacheStats { hits: self.resident_hits, ..CacheStats::default() };
         Traffic {
-            experts: self.cache.as_ref().map_or(all_hits, Cache::stats),
-            missed_bytes: self.cache.as_ref().map_or(0, |cache| cache.missed_bytes),
+            experts: self.cache.stats(),
+            missed_bytes: self.cache.ram.as_ref().map_or(0, |ram| ram.missed_bytes),
             streamed_bytes: self.stream.as_ref().map_or(0, |stream| stream.readers.bytes_read),
         }
     }
@@ -296,12 +244,12 @@ fn row_buffer_bytes(catalog: &Catalog) -> usize {
 }
 
 /// The buffers for what is kept, for the stream's ring and for the cache.
-fn buffers(arena: &mut Arena, placement: &Placement) -> (Vec<Kept>, Vec<Buffer<u8>>, Vec<Slot>) {
+fn buffers(arena: &mut Arena, placement: &Placement) -> (Vec<Kept>, Vec<Buffer<u8>>, Vec<Buffers>) {
     let kept = placement
         .kept()
         .map(|extent| (extent, arena.take(placement::kept_buffer_bytes(&extent))))
         .collect();
     let ring =
         (0..placement.ring_chunks).map(|_| arena.take(placement.ring_buffer_bytes())).collect();
-    (kept, ring, Slot::allocate(arena, &placement.classes))
+    (kept, ring, Buffers::allocate(arena, &placement.classes))
 }

@@ -4,8 +4,7 @@
 //! some, so the dense matrices come first.
 
 use super::disk::buffer_bytes;
-use super::slots::SizeClass;
-use super::{Catalog, ExpertWeights, Extent, cache, readers, stream};
+use super::{Catalog, ExpertWeights, Extent, SizeClass, cache, readers, stream};
 
 /// Streamed rows are read in chunks of about this size.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -134,6 +133,11 @@ impl Placement {
 
     pub fn bytes(&self) -> u64 {
         self.resident_bytes() + self.ring_bytes() + self.cache_bytes()
+    }
+
+    /// The experts that the cache holds, or `None` if none is paged.
+    pub fn slots(&self) -> Option<usize> {
+        SizeClass::total_slots(&self.classes)
     }
 
     /// The dense bytes that every token reads from the disk.

@@ -82,6 +82,11 @@ pub enum ExpertPart {
     Down,
 }
 
+impl ExpertPart {
+    #[cfg(any(test, feature = "cuda"))]
+    pub const ALL: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
+}
+
 /// The gate, the up or the down matrices of all of a layer's experts.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertMatrices {

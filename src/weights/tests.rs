@@ -16,7 +16,6 @@ use crate::gguf::TensorInfo;
 const LAYERS: usize = 4;
 const EXPERTS: usize = 20;
 const WIDTH: usize = 64;
-const PARTS: [ExpertPart; 3] = [ExpertPart::Gate, ExpertPart::Up, ExpertPart::Down];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -28,6 +27,8 @@ enum Fault {
     Short,
     Interrupted,
     Slow,
+    /// A read does not end while the test has set `held`.
+    Held,
     /// These hit buffered reads too, and start after a few reads.
     Broken,
     Shrunk,
@@ -41,6 +42,7 @@ enum Fault {
 struct Counters {
     reads: AtomicUsize,
     mended: AtomicUsize,
+    held: AtomicUsize,
     in_flight: AtomicUsize,
     most_in_flight: AtomicUsize,
     /// Bytes that buffered reads have left in the page cache.
@@ -79,6 +81,13 @@ impl Source for FakeFile {
                 return Err(io::Error::other("bad sector"));
             }
             Fault::Shrunk if number > 9 => rest = &[],
+            Fault::Held => {
+                counters.in_flight.fetch_add(1, SeqCst);
+                while counters.held.load(SeqCst) > 0 {
+                    std::thread::yield_now();
+                }
+                counters.in_flight.fetch_sub(1, SeqCst);
+            }
             Fault::Slow => {
                 counters
                     .most_in_flight
@@ -190,16 +199,16 @@ impl Model {
 
         let chosen: Vec<_> = experts.iter().map(|&expert| expert as u32).collect();
         weights.request(moe, experts, &chosen, chosen.len());
-        weights.prefetch(&self.catalog.experts[(layer + 1) % LAYERS], to_prefetch);
+        weights.cache.prefetch((layer + 1) % LAYERS, to_prefetch);
         let (mut wave, mut handed) = (Wave::new(EXPERTS), [Vec::new(), Vec::new()]);
-        while weights.next_wave(&mut wave)? {
+        while weights.cache.next_wave(&mut wave)? {
             for (stage, experts, parts) in [(0, &wave.starting, 0..2), (1, &wave.finishing, 2..3)] {
                 for &expert in experts {
                     assert_eq!(handed[0].contains(&expert), stage == 1);
                     handed[stage].push(expert);
                     parts.clone().for_each(|part| {
                         self.assert_holds(
-                            weights.expert(moe, expert, PARTS[part]),
+                            weights.expert(moe, expert, ExpertPart::ALL[part]),
                             moe.expert(expert)[part],
                         )
                     });
@@ -236,9 +245,9 @@ proptest! {
         prop_assert!(placement.bytes() <= capacity);
         prop_assert!(Arena::measure(|arena| buffers(arena, &placement)) <= placement.bytes());
         let (mut weights, counters) = model.load(&placement, fault);
-        weights.lend(lent).unwrap();
+        weights.cache.lend(lent).unwrap();
         for (index, (layer, experts, to_prefetch)) in requests.iter().enumerate() {
-            weights.reclaim(if index < repaid_at { lent } else { 0 });
+            weights.cache.reclaim(if index < repaid_at { lent } else { 0 });
             model.visit(&mut weights, *layer, experts, to_prefetch).unwrap();
         }
         let stats = weights.traffic().experts;
@@ -340,6 +349,43 @@ fn a_layer_s_misses_overlap() {
     assert!(counters.most_in_flight.load(SeqCst) > 3, "no two experts were read at once");
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn the_gpu_and_the_cpu_get_their_experts_while_the_disk_still_reads() {
+    let model = Model::new();
+    let placement = with_slots(&model, 4);
+    let (mut weights, counters) = model.load(&placement, Fault::Held);
+    let expert = |index| Expert { layer: 0, index };
+    model.visit(&mut weights, 0, &[1, 2, 3], &[]).unwrap();
+    model.visit(&mut weights, 0, &[1, 4], &[]).unwrap();
+    let tier = SizeClass::tier(SizeClass::buffers_for, &model.catalog.experts, &placement.classes);
+    weights.cache.set_gpu_tier(tier);
+    weights.cache.admit(expert(1)).unwrap();
+
+    counters.held.store(1, SeqCst);
+    let (before, mut wave) = (weights.traffic().experts, Wave::new(EXPERTS));
+    weights.request(&model.catalog.experts[0], &[1, 2, 5], &[1, 2, 5], 3);
+    weights.cache.start_reads();
+    while counters.in_flight.load(SeqCst) == 0 {
+        std::thread::yield_now();
+    }
+    weights.cache.next_wave(&mut wave).unwrap();
+    let first = wave.finishing.clone();
+    counters.held.store(0, SeqCst);
+    assert_eq!(first, [2]);
+    while weights.cache.next_wave(&mut wave).unwrap() {
+        assert!(wave.finishing.iter().all(|&index| index == 5));
+    }
+
+    let after = weights.traffic().experts;
+    assert_eq!((after.gpu_hits, after.hits - before.hits, after.misses - before.misses), (1, 2, 1));
+    // The RAM gave up the most used expert, because the GPU has it.
+    assert_eq!(
+        [1, 2, 3, 4, 5].map(|it| weights.cache.is_on_host(expert(it))),
+        [false, true, true, true, true]
+    );
+}
+
 #[test]
 fn a_cache_of_half_a_token_still_hits() {
     let model = Model::new();
@@ -367,11 +413,11 @@ fn lent_memory_gives_hits_until_it_is_reclaimed() {
         (0..LAYERS).for_each(|layer| model.visit(weights, layer, &[0, 1, 2, 3], &[]).unwrap());
         weights.traffic().experts.misses - before
     };
-    weights.lend(1 << 20).unwrap();
+    weights.cache.lend(1 << 20).unwrap();
     assert_eq!([(); 2].map(|()| misses_of_a_token(&mut weights)), [16, 0]);
-    weights.reclaim(1 << 20);
+    weights.cache.reclaim(1 << 20);
     assert_eq!(misses_of_a_token(&mut weights), 0);
-    weights.reclaim(1000);
+    weights.cache.reclaim(1000);
     assert!(misses_of_a_token(&mut weights) >= 12);
 }
 

@@ -178,7 +178,7 @@ fn gemma4(m: &mut Builder) {
 
 fn gpt_oss(m: &mut Builder) {
     yarn(m, 128);
-    m.keys([("attention.sliding_window", int(8)), ("rope.scaling.yarn_truncate", flag(false))]);
+    m.keys([("attention.sliding_window", int(8))]);
     m.head();
     m.layers(3, |m, _| {
         let (width, hidden, experts) = (m.width, m.hidden, m.experts);
@@ -416,7 +416,7 @@ fn nemotron_h(m: &mut Builder) {
         ("ssm.state_size", int(32)),
         ("ssm.group_count", int(2)),
         ("ssm.time_step_rank", int(4)),
-        ("ssm.inner_size", int(128)),
+        ("ssm.inner_size", int(160)),
     ]);
     m.head();
     m.layers(4, |m, layer| {
@@ -428,14 +428,14 @@ fn nemotron_h(m: &mut Builder) {
             };
         match layer {
             0 => {
-                m.matrix("ssm_in", &[width, 128 + 256 + 4], 1.0);
-                m.vector("ssm_conv1d.weight", &[4, 256], -1.0, 1.0);
-                m.bias("ssm_conv1d", &[256]);
+                m.matrix("ssm_in", &[width, 160 + 288 + 4], 1.0);
+                m.vector("ssm_conv1d.weight", &[4, 288], -1.0, 1.0);
+                m.bias("ssm_conv1d", &[288]);
                 m.vector("ssm_a", &[1, 4], -1.0, -0.03);
                 m.vector("ssm_d", &[1, 4], 0.5, 1.5);
                 m.vector("ssm_dt.bias", &[4], -2.0, 0.0);
-                m.vector("ssm_norm.weight", &[64, 2], 0.6, 1.5);
-                m.matrix("ssm_out", &[128, width], 0.3);
+                m.vector("ssm_norm.weight", &[80, 2], 0.6, 1.5);
+                m.matrix("ssm_out", &[160, width], 0.3);
             }
             2 => m.attention(),
             _ if m.architecture == "nemotron_h" => feed_forward(m, "", [width, hidden], &[]),

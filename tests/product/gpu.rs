@@ -9,13 +9,13 @@ use crate::logits::{NPY_HEADER, assert_matches_float64, merged, tokens, with_sca
 use crate::models::{PRESETS, Random, model, with_hidden};
 use crate::program::{Fixture, floats};
 
-const CUDA: &str = "--device cuda";
+pub const CUDA: &str = "--device cuda";
 
-fn total(plan: &Value) -> u64 {
+pub fn total(plan: &Value) -> u64 {
     plan.as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap()).sum()
 }
 
-fn least_gpu_memory(fixture: &Fixture, flags: &str) -> u64 {
+pub fn least_gpu_memory(fixture: &Fixture, flags: &str) -> u64 {
     let plan = fixture.json(&format!("inspect {CUDA} --gpu-memory 1G {flags}"));
     plan["gpu"]["minimum_memory_bytes"].as_u64().unwrap()
 }
@@ -24,8 +24,9 @@ fn least_gpu_memory(fixture: &Fixture, flags: &str) -> u64 {
 fn a_plan_needs_no_gpu_and_stays_within_both_budgets() {
     let fixture = Fixture::new(&model("granitemoe"));
     let least = least_gpu_memory(&fixture, "");
-    let host = fixture.minimum(&format!("{CUDA} --gpu-memory 1G"));
+    let host_minimum = |gpu: u64| fixture.minimum(&format!("{CUDA} --gpu-memory {gpu}"));
     for (extra, paged) in [(0, true), (500_000, true), (50_000_000, false)] {
+        let host = host_minimum(least + extra);
         let plan =
             fixture.json(&format!("inspect {CUDA} --gpu-memory {} --memory {host}", least + extra));
         assert!(total(&plan["gpu"]["plan"]) <= least + extra && total(&plan["plan"]) <= host);
@@ -38,7 +39,7 @@ fn a_plan_needs_no_gpu_and_stays_within_both_budgets() {
         &format!("run hi {CUDA} --gpu-memory {}", least - 1),
         &format!("needs {least} bytes"),
     );
-    fixture.refuses(&format!("run hi {CUDA} --memory {}", host - 1), "on the GPU");
+    fixture.refuses(&format!("run hi {CUDA} --memory {}", host_minimum(1 << 30) - 1), "on the GPU");
 }
 
 #[test]
@@ -282,8 +283,11 @@ mod emulated {
                 fixture.command(&format!("run --raw 0123456789 -n 5 --temp 0 {CUDA}"));
             assert!(command.env("NIBMUL_EMULATOR_LOG", "log").output().unwrap().status.success());
             let log = std::fs::read_to_string(fixture.path("log")).unwrap();
-            let decode: Vec<_> =
-                log.lines().skip_while(|line| !line.starts_with("capture")).collect();
+            let decode: Vec<_> = log
+                .lines()
+                .skip_while(|line| !line.starts_with("capture"))
+                .filter(|line| !line.starts_with("wait") && !line.starts_with("copy"))
+                .collect();
             let kernels = layers * each + 2;
             assert_eq!(
                 decode[kernels..],

@@ -27,4 +27,5 @@ mod reuse;
 mod scene;
 #[cfg(feature = "serve")]
 mod serve;
+mod tiers;
 mod warnings;

@@ -3,7 +3,7 @@
 use nibmul::{Options, Session};
 
 use crate::gguf::{File, Tensor, flag, float, int, ints, text};
-use crate::models::{PRESETS, model};
+use crate::models::{PRESETS, model, with_experts};
 use crate::program::Fixture;
 
 #[test]
@@ -75,4 +75,30 @@ fn an_odd_or_missing_key_is_refused_or_runs() {
         }
         assert!(outcomes.iter().all(|&count| count > 0), "{preset}: {outcomes:?}");
     }
+}
+
+#[test]
+fn deepseek_v3_chooses_in_groups_although_its_file_does_not_say_so() {
+    let mut file = with_experts("deepseek2", 256);
+    file.set("deepseek2.block_count", int(61));
+    file.set("deepseek2.leading_dense_block_count", int(60));
+    let layer = |file: &File, from: usize, to: usize| -> Vec<_> {
+        let renamed = |(name, tensor): (&String, &Tensor)| {
+            Some((
+                format!("blk.{to}.{}", name.strip_prefix(&format!("blk.{from}."))?),
+                tensor.clone(),
+            ))
+        };
+        file.tensors.iter().filter_map(renamed).collect()
+    };
+    let layers: Vec<_> = (0..61).flat_map(|to| layer(&file, to / 60, to)).collect();
+    file.tensors.retain(|name, _| !name.starts_with("blk."));
+    file.tensors.extend(layers);
+    file.set("deepseek2.expert_used_count", int(16));
+    file.set("deepseek2.expert_group_used_count", int(4));
+    let [grouped, ungrouped, silent] = [8, 1, 0].map(|groups| {
+        file.set("deepseek2.expert_group_count", int(groups));
+        Fixture::new(&file).logits(&[1, 2, 3], "")
+    });
+    assert!(silent == grouped && silent != ungrouped);
 }

@@ -15,21 +15,39 @@ pub struct Config {
     pub multiprocessors: usize,
     /// Runs blocks and warps last to first, to expose results that depend on their order.
     pub reverse: bool,
-    /// A file that gains a line for each launch.
+    /// A file that gains a line for each launch, copy and wait.
     pub log: Option<PathBuf>,
+    /// Whether it says that its memory is the host's.
+    pub integrated: bool,
+    /// The piece of work, counted from 1, that a stream refuses.
+    pub failing_work: Option<usize>,
+    /// Whether PTX may be compiled. A real driver takes that from the same variable.
+    pub compiles: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { capability: 89, memory: 8 << 30, multiprocessors: 4, reverse: false, log: None }
+        Self {
+            capability: 89,
+            memory: 8 << 30,
+            multiprocessors: 4,
+            reverse: false,
+            log: None,
+            integrated: false,
+            failing_work: None,
+            compiles: true,
+        }
     }
 }
 
 impl Config {
     /// Reads the `NIBMUL_EMULATOR_` variables through `variable`.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let mut config = Self::default();
-        for setting in ["CAPABILITY", "MEMORY", "MULTIPROCESSORS", "ORDER", "LOG"] {
+        let compiles = variable("CUDA_DISABLE_PTX_JIT").is_none_or(|value| value != "1");
+        let mut config = Self { compiles, ..Self::default() };
+        for setting in
+            ["CAPABILITY", "MEMORY", "MULTIPROCESSORS", "ORDER", "INTEGRATED", "FAIL", "LOG"]
+        {
             let name = format!("NIBMUL_EMULATOR_{setting}");
             let Some(value) = variable(&name).filter(|value| !value.is_empty()) else { continue };
             let expected = |what| error!(InvalidValue, "{name} is `{value}`, but must be {what}");
@@ -48,6 +66,10 @@ impl Config {
                 }
                 ("ORDER", "forward" | "reverse") => config.reverse = value == "reverse",
                 ("ORDER", _) => return Err(expected("forward or reverse")),
+                ("INTEGRATED", flag) => config.integrated = flag == "1",
+                ("FAIL", number) => {
+                    config.failing_work = Some(number.parse().map_err(|_| expected("a number"))?)
+                }
                 (_, path) => config.log = Some(path.into()),
             }
         }

@@ -14,7 +14,7 @@ impl Gpu {
     pub(super) fn matmul(&mut self, work: &Work<'_>) {
         let inputs = self.encode(work);
         for product in work.products {
-            let out = work.out(product);
+            let out = (work.out(product), product.out_width);
             if let Effect::Gate(gate, _) = &product.effect {
                 self.multiply_batch(work, &inputs, gate, Effect::Store(1.0), out);
             }
@@ -22,18 +22,26 @@ impl Gpu {
         }
     }
 
+    /// The same for one product whose gates are in its output already.
+    pub(super) fn matmul_gated(&mut self, work: &Work<'_>) {
+        let (inputs, product) = (self.encode(work), &work.products[0]);
+        let out = (work.out(product), product.out_width);
+        self.multiply_batch(work, &inputs, &product.matrix, product.effect, out);
+    }
+
     /// Returns where the source is in each form that is needed.
     fn encode(&mut self, work: &Work<'_>) -> raw::Encode {
+        let owner = self.owner;
         let (scratch, rows, columns) = (work.scratch, work.source.rows, work.source.columns);
-        let mut job = raw::Encode { source: work.source.raw(), small: 0, large: 0, floats: 0 };
+        let mut job = raw::Encode { source: work.source.raw(owner), small: 0, large: 0, floats: 0 };
         if work.needs(Encoding::Q8x32) {
-            job.small = scratch.small.holding(encoded_bytes(rows, columns));
+            job.small = owner.bytes(scratch.small, encoded_bytes(rows, columns));
         }
         if work.needs(Encoding::Q8x256) {
-            job.large = scratch.large.holding(encoded_bytes(rows, columns));
+            job.large = owner.bytes(scratch.large, encoded_bytes(rows, columns));
         }
         if work.needs(Encoding::F32) && work.source.norm.is_some() {
-            job.floats = scratch.normed.holding_words(rows * columns);
+            job.floats = owner.words(scratch.normed, rows * columns);
         }
         if [job.small, job.large, job.floats] != [0; 3] {
             self.pending.push(Shape::new(c"encode", [rows, 1, 1], SOURCE_THREADS), &job);
@@ -47,8 +55,9 @@ impl Gpu {
         inputs: &raw::Encode,
         matrix: &Matrix,
         effect: Effect<Matrix>,
-        out: u64,
+        (out, out_width): (u64, usize),
     ) {
+        let owner = self.owner;
         let (block_tokens, warp_rows) = if matrix.is_float() { (8, 4) } else { (64, 16) };
         let experts = work.expert_count();
         // Enough for an expert's usual share. The blocks of a busier one go round again.
@@ -64,8 +73,8 @@ impl Gpu {
         let (effect, scale) = effect.raw();
         let grid = self.grid(matrix.format).unwrap_or_default();
         let job = raw::Matmul {
-            weights: matrix.address,
-            affine: matrix.affine(experts),
+            weights: matrix.address(owner),
+            affine: matrix.affine(owner, experts),
             input: match matrix.format.encoding() {
                 Encoding::Q8x32 => inputs.small,
                 Encoding::Q8x256 => inputs.large,
@@ -83,7 +92,7 @@ impl Gpu {
             columns: matrix.columns as i32,
             tokens: work.tokens() as i32,
             chunk_bytes: Matrix::bytes(matrix.format, Matrix::TILE_ROWS, CHUNK) as i32,
-            unused: 0,
+            out_width: out_width as i32,
         };
         let blocks = [token_blocks, row_blocks(warps), experts];
         let shape = Shape::new(matrix.batch_kernel(), blocks, 32 * warps);

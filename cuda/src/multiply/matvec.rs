@@ -53,8 +53,8 @@ fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Share
     let mut operands = [raw::Operand::zeroed(); 2];
     for (operand, matrix) in operands.iter_mut().zip(product.matrices()) {
         *operand = raw::Operand {
-            weights: matrix.address,
-            affine: matrix.affine(work.expert_count()),
+            weights: matrix.address(work.owner),
+            affine: matrix.affine(work.owner, work.expert_count()),
             format: matrix.format_code(),
             unit_bytes: matrix.bytes_of(unit_rows) as i32,
             grid_at: gpu.grid(matrix.format).map_or(0, |grid| shared.place(grid)),
@@ -70,7 +70,7 @@ fn raw_product(gpu: &Gpu, work: &Work<'_>, product: &Product, shared: &mut Share
         rows: rows as i32,
         unit_rows: unit_rows as i32,
         units: rows.div_ceil(unit_rows) as i32,
-        unused: 0,
+        out_width: product.out_width as i32,
     }
 }
 
@@ -82,6 +82,7 @@ impl Gpu {
 
     /// Does the work in one launch, unless its tokens are too many or too long.
     pub(super) fn try_matvec(&mut self, work: &Work<'_>, route: Option<&Route>) -> bool {
+        let owner = self.owner;
         // Each choice has blocks of its own, with one token.
         let (tokens, choices) = match work.experts {
             Some((_, routing)) => (1, routing.choices()),
@@ -109,12 +110,12 @@ impl Gpu {
         let ahead_bytes = (self.info.l2_bytes / 4).min(MOST_AHEAD_BYTES) / (warps * choices);
         let small_chunks = if small { tokens * work.source.columns.div_ceil(CHUNK) } else { 0 };
         let job = raw::Matvec {
-            source: work.source.raw(),
+            source: work.source.raw(owner),
             products,
-            chosen: work.experts.map_or(0, |(_, routing)| routing.chosen_address()),
+            chosen: work.experts.map_or(0, |(_, routing)| routing.chosen_address(owner)),
             experts: work.raw_slots(),
-            route: route.map_or(raw::Route::zeroed(), Route::raw),
-            arrivals: work.scratch.arrivals.holding_words(1),
+            route: route.map_or(raw::Route::zeroed(), |route| route.raw(owner)),
+            arrivals: owner.words(work.scratch.arrivals, 1),
             tokens: tokens as i32,
             units: units as i32,
             warps: warps as i32,

@@ -11,6 +11,7 @@ pub(crate) use matvec::MATVEC;
 pub use matvec::MOST_PRODUCTS;
 
 use crate::raw;
+use crate::region::Owner;
 use crate::{Effect, ExpertSlots, Gpu, Matrix, Region, Route, Routing, Scratch, Source};
 
 #[derive(Clone, Copy, Debug)]
@@ -19,9 +20,15 @@ pub struct Product {
     pub effect: Effect<Matrix>,
     /// A row for each token or, for experts, for each choice.
     pub out: Region,
+    /// The floats from one row of `out` to the next.
+    out_width: usize,
 }
 
 impl Product {
+    pub fn new(matrix: Matrix, effect: Effect<Matrix>, out: Region) -> Self {
+        Self { matrix, effect, out, out_width: matrix.rows }
+    }
+
     /// The gate, if there is one, and then the matrix.
     fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
         let gate = if let Effect::Gate(gate, _) = self.effect { Some(gate) } else { None };
@@ -31,6 +38,7 @@ impl Product {
 
 /// Products that share a source.
 struct Work<'a> {
+    owner: Owner,
     scratch: &'a Scratch,
     source: &'a Source,
     products: &'a [Product],
@@ -60,12 +68,16 @@ impl Work<'_> {
     fn out(&self, product: &Product) -> u64 {
         let shape = (product.matrix.rows, self.source.columns);
         assert!(product.matrices().all(|matrix| (matrix.rows, matrix.columns) == shape));
-        product.out.holding_words(self.output_rows() * product.matrix.rows)
+        assert!(product.out_width >= product.matrix.rows);
+        self.owner
+            .words(product.out, (self.output_rows() - 1) * product.out_width + product.matrix.rows)
     }
 
     fn raw_slots(&self) -> raw::ExpertSlots {
         self.experts.map_or(raw::ExpertSlots::zeroed(), |(slots, routing)| raw::ExpertSlots {
-            slots: slots.slot_of.map_or(0, |table| table.holding_words(routing.experts)),
+            slots: self.owner.words(slots.slot_of, routing.experts),
+            experts: routing.experts as i32,
+            capacity: (slots.all.bytes / slots.slot_bytes) as i32,
             slot_bytes: slots.slot_bytes as u64,
             sharing: (routing.choices() / self.source.rows) as i32,
             unused: 0,
@@ -82,10 +94,36 @@ impl Gpu {
         products: &[Product],
         route: Option<&Route>,
     ) {
-        let work = Work { scratch, source, products, experts: None };
+        let work = Work { owner: self.owner, scratch, source, products, experts: None };
         if source.rows > 0 && !self.try_matvec(&work, route) {
             self.matmul(&work);
             route.inspect(|route| self.route(route));
+        }
+    }
+
+    /// Multiplies by some rows of a matrix, and so fills only the start of each row of `out`, which
+    /// has the given width. Any gates are the numbers that `out` already holds.
+    pub fn multiply_part(
+        &mut self,
+        scratch: &Scratch,
+        source: &Source,
+        &matrix: &Matrix,
+        effect: Effect<()>,
+        (out, out_width): (Region, usize),
+    ) {
+        let products = &[Product { matrix, effect: effect.map_gate(|()| matrix), out, out_width }];
+        match effect {
+            // Only the GEMM reads its gates from there.
+            Effect::Gate(..) if source.rows > 0 => {
+                self.matmul_gated(&Work {
+                    owner: self.owner,
+                    scratch,
+                    source,
+                    products,
+                    experts: None,
+                });
+            }
+            _ => self.multiply(scratch, source, products, None),
         }
     }
 
@@ -98,7 +136,15 @@ impl Gpu {
         experts: (&ExpertSlots, &Routing),
     ) {
         assert!([experts.1.tokens, experts.1.choices()].contains(&source.rows));
-        let work = Work { scratch, source, products: &[product], experts: Some(experts) };
+        let first_slot = experts.0.all.slice(0..experts.0.slot_bytes);
+        assert!(product.matrices().all(|matrix| first_slot.contains(matrix.region)));
+        let work = Work {
+            owner: self.owner,
+            scratch,
+            source,
+            products: &[product],
+            experts: Some(experts),
+        };
         if source.rows > 0 && !self.try_matvec(&work, None) {
             self.group(scratch, experts.1);
             self.matmul(&work);

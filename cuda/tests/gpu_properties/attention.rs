@@ -176,8 +176,9 @@ impl Problem {
                 rotations: put(&self.rotations),
                 compressed: None,
             };
-            let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(rows.len() * width));
-            rig.0.attend(&scratch, &attention, (&spans, spans_on_gpu), &inputs, out);
+            let out = rig.poison(rows.len() * width);
+            rig.0.set_spans([&spans, &[]]).unwrap();
+            rig.0.attend(&scratch, &attention, &inputs, out);
             scatter(&mut all, &rows, &rig.get(out));
         }
         all

@@ -88,8 +88,9 @@ impl Problem {
             let rows = rows(&spans, LEN);
             let inputs =
                 self.projected.each_ref().map(|values| rig.put(&gather(values, LEN, &rows)));
-            let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(inputs[1].bytes() / 4));
-            rig.0.delta_net(&net, (&spans, spans_on_gpu), inputs, out);
+            let out = rig.poison(inputs[1].bytes() / 4);
+            rig.0.set_spans([&spans, &[]]).unwrap();
+            rig.0.delta_net(&net, inputs, out);
             scatter(&mut all, &rows, &rig.get(out));
         }
         all

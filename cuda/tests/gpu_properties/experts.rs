@@ -40,7 +40,7 @@ proptest! {
             let route = Route { logits: rig.poison(tokens * experts), gating: if gating { Gating::Sigmoid } else { Gating::Softmax }, counts: None, logit_scale: 1.0, balance: None, weight_sum: 1.0, out: routing };
             let scratch = rig.scratch(ScratchSizes { tokens, columns: 8, ..Default::default() });
             let source = Source { values: rig.put(&x), rows: tokens, columns: 8, norm: None };
-            let product = Product { matrix: rig.matrix(&router), effect: Effect::Store(1.0), out: route.logits };
+            let product = Product::new(rig.matrix(&router), Effect::Store(1.0), route.logits);
             rig.0.multiply(&scratch, &source, &[product], Some(&route));
 
             let (chosen, weights) = (rig.get::<u32>(routing.chosen), rig.get::<f32>(routing.weights));
@@ -69,7 +69,7 @@ proptest! {
         let routing = Routing { weights: rig.put(&weights), ..random_routing(rig, rng, tokens).0 };
         let [outputs_on_gpu, shared_on_gpu, gates_on_gpu, total] = [&outputs, &shared, &gates, &expected].map(|all| rig.put(all));
         let shared_expert = SharedExpert { outputs: shared_on_gpu, gates: Some(gates_on_gpu) };
-        rig.0.combine(&routing, (outputs_on_gpu, width), has_shared.then_some(shared_expert), (Effect::Add(0.3), total));
+        rig.0.combine(&routing, (outputs_on_gpu, width), None, has_shared.then_some(shared_expert), (Effect::Add(0.3), total));
 
         for (token, total) in expected.chunks_mut(width).enumerate() {
             let factor = if has_shared { sigmoid(gates[token]) } else { 0.0 };
@@ -115,8 +115,9 @@ fn each_choice_meets_its_expert_in_whichever_slot() {
             };
             let (scratch, out) = (rig.scratch(sizes), rig.put(&vec![5f32; chosen.len() * rows]));
             let source = Source { values: rig.put(&x), rows: inputs, columns, norm: None };
-            let in_slots = ExpertSlots { slot_bytes, slot_of: paged.then(|| rig.put(&slots)) };
-            let product = Product { matrix: in_slot_0.unwrap(), effect: Effect::Store(1.0), out };
+            let in_slots =
+                ExpertSlots { all: region, slot_bytes, slot_of: paged.then(|| rig.put(&slots)) };
+            let product = Product::new(in_slot_0.unwrap(), Effect::Store(1.0), out);
             rig.0.multiply_experts(&scratch, &source, product, (&in_slots, &routing));
 
             for (choice, actual) in rig.get::<f32>(out).chunks(rows).enumerate() {

@@ -50,8 +50,9 @@ fn the_best_blocks_win_and_ties_go_to_the_earlier() {
         let rows = rows(&spans, LEN);
         let inputs =
             [&queries, &keys].map(|all| (rig.put(&gather(all, LEN, &rows)), Region::default()));
-        let (spans_on_gpu, out) = (rig.put(&spans), rig.poison(rows.len() * (top_blocks + 1)));
-        rig.0.choose_blocks(&scratch, &indexer, (&spans, spans_on_gpu), inputs, None, out);
+        let out = rig.poison(rows.len() * (top_blocks + 1));
+        rig.0.set_spans([&spans, &[]]).unwrap();
+        rig.0.choose_blocks(&scratch, &indexer, inputs, None, out);
         for (&row, actual) in rows.iter().zip(rig.get::<u32>(out).chunks(top_blocks + 1)) {
             assert_eq!(actual, expected(&queries, &keys, row), "row {row}");
         }

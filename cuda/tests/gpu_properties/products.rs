@@ -37,7 +37,7 @@ fn multiply(
     let source = Source { values: rig.put(x), rows: tokens, columns, norm };
     let product = |&(weights, effect): &(&Weights, Effect<Matrix>)| {
         let out = rig.put(&vec![before; tokens * weights.rows]);
-        Product { matrix: rig.matrix(weights), effect, out }
+        Product::new(rig.matrix(weights), effect, out)
     };
     let products: Vec<_> = matrices.iter().map(product).collect();
     rig.0.multiply(&scratch, &source, &products, None);
@@ -111,7 +111,7 @@ proptest! {
             });
             let scratch = rig.scratch(ScratchSizes { tokens, columns: 256, ..Default::default() });
             let source = Source { values: rig.put(&x), rows: tokens, columns: 256, norm: None };
-            let product = Product { matrix: up, effect: Effect::Gate(gate, Activation::Gelu), out: rig.poison(ups.len()) };
+            let product = Product::new(up, Effect::Gate(gate, Activation::Gelu), rig.poison(ups.len()));
             rig.0.multiply(&scratch, &source, &[product], None);
             assert_same_bits(&rig.get(product.out), &updated(&ups, |ups| SCALAR.gate(Activation::Gelu, &gates, ups)));
         }

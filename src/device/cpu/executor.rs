@@ -121,7 +121,7 @@ impl Executor {
                 let ids = bytemuck::cast_slice(buffers.read(*ids).values);
                 groups.request(&mut cores.weights, moe, ids, outputs_only.then_some(batch));
                 if *starts_reads {
-                    cores.weights.start_reads();
+                    cores.weights.cache.start_reads();
                 }
             }
             Step::Prefetch(prefetch) => self.prefetch(prefetch, batch)?,

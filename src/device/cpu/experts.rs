@@ -25,7 +25,7 @@ pub(super) struct ExpertScratch {
     hidden: Buffer<u32>,
     first_hidden: Vec<usize>,
     /// The same for the outputs.
-    outputs: Buffer<f32>,
+    pub outputs: Buffer<f32>,
     first_output: Vec<usize>,
 }
 
@@ -50,6 +50,12 @@ impl ExpertScratch {
             first_output: vec![0; experts],
         }
     }
+
+    /// The row of the outputs that one choice has.
+    pub fn row_of(&self, groups: &Groups, choice: usize) -> usize {
+        let (expert, place) = groups.choice(choice);
+        self.first_output[expert] + place
+    }
 }
 
 /// Computes products with one barrier. One thread first starts the queued reads.
@@ -63,7 +69,7 @@ fn read_and_multiply<R: Rows>(
     let claims = claims(pool.threads(), outputs, products).map(Some);
     pool.for_each(std::iter::once(None).chain(claims), |claim| match claim {
         Some(claim) => claim.compute(kernels),
-        None => weights.start_reads(),
+        None => weights.cache.start_reads(),
     });
 }
 
@@ -80,7 +86,7 @@ impl Cores {
         let needed = [moe.weights.gate, moe.weights.up].map(|part| part.first.format.encoding());
         encoded.fill(&mut self.pool, self.kernels, x, |encoding| needed.contains(&encoding));
         let (mut hidden_rows, mut output_rows) = (0, 0);
-        while self.weights.next_wave(&mut scratch.wave)? {
+        while self.weights.cache.next_wave(&mut scratch.wave)? {
             let mut started = 0;
             while started < scratch.wave.starting.len() {
                 started += self.start_experts(
@@ -114,8 +120,7 @@ impl Cores {
             }
             for (token, out) in (index * run..).zip(out.chunks_mut(width)) {
                 for choice in token * used..(token + 1) * used {
-                    let (expert, place) = groups.choice(choice);
-                    let output = &scratch.outputs[(scratch.first_output[expert] + place) * width..];
+                    let output = &scratch.outputs[scratch.row_of(groups, choice) * width..];
                     kernels.add_scaled(out, weights.values[choice], &output[..width]);
                 }
             }

@@ -9,6 +9,8 @@ mod executor;
 mod experts;
 mod groups;
 mod heads;
+#[cfg(feature = "cuda")]
+mod helper;
 mod indexer;
 mod matmul;
 mod routing;
@@ -25,6 +27,8 @@ use nibmul_kernels::Kernels;
 use self::buffers::keep_outputs;
 use self::cores::Cores;
 use self::executor::{Executor, Scratch};
+#[cfg(feature = "cuda")]
+pub use self::helper::{Helper, HelperSizes};
 use self::state::State;
 use self::steps::{Lowering, Step};
 use super::lookup::TableLookup;
@@ -76,7 +80,7 @@ impl<'a> CpuProgram<'a> {
     ) -> Result<Cpu> {
         let Self { program, schedule } = self;
         let state = Arena::allocate(Pages::Small, |arena| State::new(arena, program, params))?;
-        weights.lend(state.untouched_bytes())?;
+        weights.cache.lend(state.untouched_bytes())?;
         let scratch = Arena::allocate(Pages::Huge, |arena| {
             Scratch::new(arena, program, &schedule.layout, params, pool.threads())
         })?;
@@ -105,7 +109,7 @@ impl Device for Cpu {
     fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
         let Self { schedule, executor, output_spans, outputs_need_positions } = self;
         if executor.state.reach(batch.spans) {
-            executor.cores.weights.reclaim(executor.state.untouched_bytes());
+            executor.cores.weights.cache.reclaim(executor.state.untouched_bytes());
         }
         executor.rope_tables.fill(batch.positions(), &mut executor.scratch.rotations);
         executor.run(&schedule.all_tokens, 0..batch.tokens.len(), batch)?;
@@ -138,7 +142,7 @@ impl Device for Cpu {
         let Executor { state, cores, lookup, .. } = &mut self.executor;
         lookup.iter_mut().for_each(|lookup| lookup.copy_history(from, to, positions));
         if state.reach(&[Span { sequence: to, position: 0, tokens: positions, outputs: 0 }]) {
-            cores.weights.reclaim(state.untouched_bytes());
+            cores.weights.cache.reclaim(state.untouched_bytes());
         }
         state.copy_kv(from, to, positions);
         Ok(())

@@ -220,7 +220,7 @@ impl Groups {
                 }
             }
         }
-        weights.prefetch(&moe.weights, &self.distinct);
+        weights.cache.prefetch(moe.weights.layer, &self.distinct);
     }
 }
 

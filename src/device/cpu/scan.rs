@@ -14,22 +14,29 @@ impl Cores {
         let [queries, keys, values, decay_logits, rate_logits] = inputs;
         let [decay_rates, biases] =
             [scan.decay_rates, scan.decay_biases].map(|it| weights.vector(it));
-        let strips = out.strips(value_size).zip(state.chunks_mut(size * value_size)).enumerate();
+        let strips =
+            out.strips(value_size).zip(state.chunks_mut(scan.state_len() / heads)).enumerate();
         pool.for_each(strips, |(head, (mut strip, matrix))| {
-            let mut room = [[0.0; Scan::MAX_KEY_SIZE]; 4];
+            let mut room = [[0.0; Scan::MAX_SIZE]; 4];
             let [query, key, decays, logits] = room.each_mut().map(|it| &mut it[..size]);
+            let result = &mut [0.0; Scan::MAX_SIZE][..scan.padded_value_size()];
             for token in 0..strip.tokens() {
                 query.copy_from_slice(queries.part(token, head / (heads / key_heads), size));
                 key.copy_from_slice(keys.part(token, head / (heads / key_heads), size));
-                let (value, result) = (values.part(token, head, value_size), strip.token(token));
-                result.copy_from_slice(value);
+                let value = values.part(token, head, value_size);
+                result[..value_size].copy_from_slice(value);
+                result[value_size..].fill(0.0);
                 let rate = rate_logits.part(token, head, 1)[0];
                 match scan.rule {
                     ScanRule::Mamba { skips } => {
                         let rate = softplus(rate + biases[head]);
                         decays.fill(exp(decay_rates[head] * rate));
                         kernels.scan_step(matrix, [query, key, decays], result, rate, false);
-                        kernels.add_scaled(result, weights.vector(skips)[head], value);
+                        kernels.add_scaled(
+                            &mut result[..value_size],
+                            weights.vector(skips)[head],
+                            value,
+                        );
                     }
                     ScanRule::Kda { lower_bound, epsilon } => {
                         set_length(*kernels, query, 1.0 / (size as f32).sqrt(), epsilon);
@@ -49,6 +56,7 @@ impl Cores {
                         );
                     }
                 }
+                strip.token(token).copy_from_slice(&result[..value_size]);
             }
         });
     }

@@ -2,32 +2,33 @@
 
 use std::ops::Range;
 
-use nibmul_cuda::{self as cuda, Effect, Gpu, MOST_PRODUCTS, Matrix};
+use nibmul_cuda::{self as cuda, Gpu, HostOutputs, MOST_PRODUCTS};
 
 use super::feed::Feed;
-use super::layout::{self, LayerSlots, Resident, State, Workspace};
-use super::pager::Pager;
+use super::host::Host;
+use super::layout::{State, Workspace};
+use super::resident::{LayerSlots, Resident};
 use super::steps::{Product, Source, Step};
-use super::upload::Uploader;
 use crate::device::ContextParams;
 use crate::error::Result;
-use crate::program::{Gating, Moe, Route, Routing, Scheduled, Value};
-use crate::weights::{Dense, Vector};
+use crate::program::{Gating, Route, Routing, Scheduled};
 
 /// A GPU with a model loaded, and all that the steps work with.
 pub struct Executor {
-    /// This is first, so that it lets go of the pinned buffers before they are freed.
     pub gpu: Gpu,
     pub feed: Feed,
-    pub pager: Option<Pager>,
-    /// Without a pager, this is kept only because it owns pinned buffers.
-    pub _idle_uploader: Option<Uploader>,
+    /// `None` if the GPU has all the weights.
+    pub host: Option<Host>,
     pub state: State,
     pub work: Workspace,
     pub resident: Resident,
     /// One for each layer of experts.
     pub slots: Vec<LayerSlots>,
     pub params: ContextParams,
+    /// Whether passes like this one come again and again, so that its launches are worth graphs.
+    pub repeats: bool,
+    /// What the CPU computed of the last layer of experts.
+    pub host_outputs: Option<HostOutputs>,
     pub resident_hits: u64,
 }
 
@@ -47,6 +48,13 @@ impl Executor {
         let region = |value| self.work.region(value);
         match *step {
             Step::Plain(ref op) => self.run_op(op),
+            Step::Multiply { source, ref products, route }
+                if products.iter().flat_map(Product::matrices).any(|it| !self.resident.has(it)) =>
+            {
+                let source = self.source(source);
+                products.iter().try_for_each(|product| self.multiply_anywhere(&source, product))?;
+                route.inspect(|&route| self.gpu.route(&self.route(route)));
+            }
             Step::Multiply { source, ref products, route } => {
                 let mut all = [self.product(&products[0]); MOST_PRODUCTS];
                 for (slot, product) in all.iter_mut().zip(products).skip(1) {
@@ -65,7 +73,10 @@ impl Executor {
                 self.gpu.elementwise(&source, row_gates.map(region), target.effect, out);
             }
             Step::Experts { source, routing, ref moe, hidden, outputs } => {
-                self.run_experts(source, routing, moe, [hidden, outputs])?;
+                let (source, routing) =
+                    (self.source(source), self.routing(routing, moe.weights.count));
+                self.host_outputs =
+                    self.run_experts(source, routing, moe, [hidden, outputs].map(region))?;
             }
             Step::Combine { routing, ref moe, outputs, shared, target } => {
                 let routing = self.routing(routing, moe.weights.count);
@@ -73,8 +84,14 @@ impl Executor {
                     outputs: region(outputs),
                     gates: gates.map(region),
                 });
-                let outputs = (region(outputs), target.out.width);
-                self.gpu.combine(&routing, outputs, shared, (target.effect, region(target.out)));
+                let (outputs, out) = ((region(outputs), target.out.width), region(target.out));
+                self.gpu.combine(
+                    &routing,
+                    outputs,
+                    self.host_outputs,
+                    shared,
+                    (target.effect, out),
+                );
             }
         }
         Ok(())
@@ -90,24 +107,9 @@ impl Executor {
         }
     }
 
-    pub(super) fn matrix(&self, dense: &Dense) -> Matrix {
-        let matrix = layout::matrix_in(self.resident.dense[dense.id], &dense.extent);
-        self.with_affine(matrix, [dense.scale, dense.bias]).clamped(dense.limits)
-    }
-
-    fn with_affine(&self, matrix: Matrix, scales_and_biases: [Option<Vector>; 2]) -> Matrix {
-        let [scales, biases] = scales_and_biases.map(|it| Some(self.resident.vector(it?)));
-        matrix.with(scales, biases)
-    }
-
     fn product(&self, Product { matrix, target }: &Product) -> cuda::Product {
-        let effect = match &target.effect {
-            Effect::Store(scale) => Effect::Store(*scale),
-            Effect::Add(scale) => Effect::Add(*scale),
-            Effect::SquaredRelu => Effect::SquaredRelu,
-            Effect::Gate(gate, activation) => Effect::Gate(self.matrix(gate), *activation),
-        };
-        cuda::Product { matrix: self.matrix(matrix), effect, out: self.work.region(target.out) }
+        let effect = target.effect.map_gate(|gate| self.resident.matrix(&gate));
+        cuda::Product::new(self.resident.matrix(matrix), effect, self.work.region(target.out))
     }
 
     fn routing(&self, Routing { ids, weights }: Routing, experts: usize) -> cuda::Routing {
@@ -133,47 +135,5 @@ impl Executor {
             weight_sum: router.weight_sum,
             out: self.routing(out, logits.width),
         }
-    }
-
-    fn run_experts(
-        &mut self,
-        source: Source,
-        routing: Routing,
-        moe: &Moe,
-        temporaries: [Value; 2],
-    ) -> Result<()> {
-        let (source, routing) = (self.source(source), self.routing(routing, moe.weights.count));
-        let (work, layer) = (&self.work, &self.slots[moe.weights.layer]);
-        let slot_of = self.pager.as_ref().map(|_| work.slot_table);
-        let slots = cuda::ExpertSlots { slot_bytes: layer.slot_bytes(), slot_of };
-        let (matrices, parts) =
-            (layer.matrices(0), [moe.weights.gate, moe.weights.up, moe.weights.down]);
-        let [gate, up, down] = [0, 1, 2].map(|at| {
-            self.with_affine(matrices[at], [parts[at].scales, parts[at].biases])
-                .clamped(parts[at].limits)
-        });
-        let [hidden, out] = temporaries.map(|value| work.region(value));
-        let launch = |gpu: &mut Gpu| {
-            let effect = if moe.weights.has_gate() {
-                Effect::Gate(gate, moe.activation)
-            } else {
-                Effect::SquaredRelu
-            };
-            let first = cuda::Product { matrix: up, effect, out: hidden };
-            gpu.multiply_experts(&work.scratch, &source, first, (&slots, &routing));
-            let (rows, columns) = (routing.choices(), moe.weights.down.first.columns);
-            let hidden = cuda::Source { values: hidden, rows, columns, norm: None };
-            let second = cuda::Product { matrix: down, effect: Effect::Store(1.0), out };
-            gpu.multiply_experts(&work.scratch, &hidden, second, (&slots, &routing));
-        };
-        match &mut self.pager {
-            Some(pager) => pager.run(&mut self.gpu, (layer, &routing), work.slot_table, launch)?,
-            None => {
-                launch(&mut self.gpu);
-                // The choices never leave the GPU, so a batch counts the most that they could name.
-                self.resident_hits += routing.choices().min(routing.experts) as u64;
-            }
-        }
-        Ok(())
     }
 }

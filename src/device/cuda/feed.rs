@@ -1,14 +1,13 @@
-//! What crosses the bus for each batch: a header of spans and RoPE tables, the embeddings, any rows
+//! What crosses the bus for each batch: its spans, a header of RoPE tables, the embeddings, any rows
 //! that were looked up, and then the logits.
 //!
 //! A token reads one row of the embeddings, so they are not worth room on the GPU.
 
 use std::sync::Arc;
 
-use nibmul_cuda::{Gpu, Region, Span};
+use nibmul_cuda::{Gpu, Pinned, Region, Span};
 
 use super::layout::Workspace;
-use super::upload::whole_pages;
 use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
@@ -17,15 +16,16 @@ use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::disk::{self, Disk};
 use crate::weights::{Catalog, Resident, VectorSource};
 
-const SPAN_WORDS: usize = size_of::<Span>() / 4;
-
 pub struct Feed {
     disks: Arc<[Disk]>,
     embed: Embed,
     /// Without this copy of the embeddings, their rows are read singly.
     kept_table: Option<Resident>,
     rope_tables: RopeTables,
-    buffers: HostBuffers,
+    outgoing: Pinned,
+    incoming: Pinned,
+    /// This takes one embedding or one vector from the disk.
+    row: Buffer<u8>,
     lookup: Option<(TableLookup, Vec<Lookup>)>,
     /// The last batch's header. If the outputs need their positions, they have a second one.
     headers: Vec<Header>,
@@ -33,12 +33,11 @@ pub struct Feed {
     current: usize,
 }
 
-/// Some spans and their number of tokens, and where they and their RoPE tables went.
+/// Some spans and their number of tokens, and where their RoPE tables went.
 #[derive(Default)]
 struct Header {
     spans: Vec<Span>,
     tokens: usize,
-    spans_on_gpu: Region,
     rotations_on_gpu: Region,
 }
 
@@ -56,19 +55,16 @@ impl Header {
     }
 
     fn words(&self, rope_tables: &RopeTables) -> usize {
-        self.spans.len() * SPAN_WORDS + rope_tables.batch_len(self.tokens)
+        rope_tables.batch_len(self.tokens)
     }
 
     /// Writes itself to the start of `outgoing`, which is going to `to`.
     fn write(&mut self, rope_tables: &RopeTables, outgoing: &mut [f32], to: Region) {
-        let (spans_end, end) = (self.spans.len() * SPAN_WORDS, self.words(rope_tables));
-        outgoing[..spans_end].copy_from_slice(bytemuck::cast_slice(&self.spans));
+        let end = self.words(rope_tables);
         let positions =
             self.spans.iter().flat_map(|span| span.position..span.position + span.tokens);
-        rope_tables
-            .fill(positions.map(|position| position as usize), &mut outgoing[spans_end..end]);
-        (self.spans_on_gpu, self.rotations_on_gpu) =
-            (to.rows(0..spans_end, 1), to.rows(spans_end..end, 1));
+        rope_tables.fill(positions.map(|position| position as usize), &mut outgoing[..end]);
+        self.rotations_on_gpu = to.rows(0..end, 1);
     }
 }
 
@@ -76,42 +72,28 @@ fn header_count(program: &Program) -> usize {
     if program.outputs_need_positions() { 2 } else { 1 }
 }
 
-struct HostBuffers {
-    outgoing: Buffer<f32>,
-    incoming: Buffer<u32>,
-    /// This takes one embedding or one vector from the disk.
-    row: Buffer<u8>,
+/// The most bytes that go to the GPU at once, and the most that come back.
+fn pinned_bytes(program: &Program, params: &ContextParams) -> [usize; 2] {
+    let looked_up = program.lookups().map(|op| params.batch * op.out.width).max().unwrap_or(0);
+    let input = Feed::header_words(program, params) + params.batch * program.embed().table.columns;
+    let incoming = program.hidden.width.max(params.logit_rows * program.logits.width);
+    [4 * looked_up.max(input), 4 * incoming]
 }
 
-impl HostBuffers {
-    fn new(
-        arena: &mut Arena,
-        program: &Program,
-        catalog: &Catalog,
-        params: &ContextParams,
-    ) -> Self {
-        let (table, pinnable) = (program.embed().table, |words: usize| whole_pages(4 * words) / 4);
-        let looked_up = program.lookups().map(|op| params.batch * op.out.width).max().unwrap_or(0);
-        let outgoing =
-            looked_up.max(Feed::header_words(program, params) + params.batch * table.columns);
-        let incoming = program.hidden.width.max(params.logit_rows * program.logits.width);
-        Self {
-            outgoing: arena.take(pinnable(outgoing)),
-            incoming: arena.take(pinnable(incoming)),
-            row: arena.take(disk::buffer_bytes(catalog.largest_single_read())),
-        }
-    }
+fn row_bytes(catalog: &Catalog) -> usize {
+    disk::buffer_bytes(catalog.largest_single_read())
 }
 
 impl Feed {
     /// The most that a batch sends before its embeddings.
     pub fn header_words(program: &Program, params: &ContextParams) -> usize {
         let tables = params.batch * RopeTables::token_len(&program.ropes());
-        header_count(program) * (params.sequences * SPAN_WORDS + tables)
+        header_count(program) * tables
     }
 
     pub fn host_bytes(program: &Program, catalog: &Catalog, params: &ContextParams) -> u64 {
-        Arena::measure(|arena| HostBuffers::new(arena, program, catalog, params))
+        let pinned: usize = pinned_bytes(program, params).map(Pinned::footprint).iter().sum();
+        (pinned + row_bytes(catalog)) as u64
     }
 
     pub fn new(
@@ -122,11 +104,7 @@ impl Feed {
         params: &ContextParams,
         keep_table: bool,
     ) -> Result<Self> {
-        let mut buffers = Arena::allocate(Pages::Small, |arena| {
-            HostBuffers::new(arena, program, catalog, params)
-        })?;
-        gpu.pin(bytemuck::cast_slice_mut(&mut buffers.outgoing))?;
-        gpu.pin(bytemuck::cast_slice_mut(&mut buffers.incoming))?;
+        let [outgoing, incoming] = pinned_bytes(program, params);
         let embed = *program.embed();
         let read_table = || {
             let bytes = disk::buffer_bytes(embed.table.bytes());
@@ -140,7 +118,9 @@ impl Feed {
             embed,
             kept_table: keep_table.then(read_table).transpose()?,
             rope_tables: RopeTables::default(),
-            buffers,
+            outgoing: gpu.pinned(outgoing)?,
+            incoming: gpu.pinned(incoming)?,
+            row: Arena::allocate(Pages::Small, |arena| arena.take(row_bytes(catalog)))?,
             lookup: TableLookup::new(disks, program, params)?
                 .map(|reader| (reader, program.lookups().copied().collect())),
             headers: (0..header_count(program)).map(header).collect(),
@@ -157,26 +137,27 @@ impl Feed {
     }
 
     pub fn read_vector(&mut self, vector: &VectorSource) -> Result<Vec<f32>> {
-        let buffer = &mut self.buffers.row;
+        let buffer = &mut self.row;
         vector.load(|extent, values| self.disks[extent.shard].read_values(buffer, extent, values))
     }
 
     /// Sends a batch's headers and embeddings in one copy. Where the headers land depends only on
-    /// how many spans and tokens there are, so a graph can be replayed.
+    /// how many tokens there are, so a graph can be replayed.
     pub fn send(&mut self, gpu: &mut Gpu, work: &Workspace, batch: Batch<'_>) -> Result<()> {
-        let (HostBuffers { outgoing, row: buffer, .. }, Embed { table, scale, .. }) =
-            (&mut self.buffers, self.embed);
+        let Embed { table, scale, .. } = self.embed;
         if let Some((reader, lookups)) = &mut self.lookup {
             for op in lookups {
-                let rows = &mut outgoing[..batch.tokens.len() * op.out.width];
+                let rows = &mut self.outgoing.floats()?[..batch.tokens.len() * op.out.width];
                 reader.run(op, batch, rows)?;
-                gpu.upload(work.region(op.out), bytemuck::cast_slice(rows))?;
+                gpu.send(work.region(op.out), &mut self.outgoing)?;
             }
         }
 
         self.current = 0;
         self.headers[0].set_spans(batch.spans.iter().copied());
         self.headers[1..].iter_mut().for_each(|header| header.set_spans(batch.output_spans()));
+        gpu.set_spans([0, self.headers.len() - 1].map(|at| &self.headers[at].spans[..]))?;
+        let outgoing = self.outgoing.floats()?;
         let headers_end: usize =
             self.headers.iter().map(|header| header.words(&self.rope_tables)).sum();
         let (input, embeddings_start) = work.input;
@@ -195,23 +176,18 @@ impl Feed {
             let row = table.slice(token as usize, 1);
             match &self.kept_table {
                 Some(table) => row.format.dequantize(table.bytes(0, &row), values),
-                None => self.disks[row.shard].read_values(buffer, &row, values)?,
+                None => self.disks[row.shard].read_values(&mut self.row, &row, values)?,
             }
             values.iter_mut().for_each(|value| *value *= scale);
         }
         let end = start + batch.tokens.len() * table.columns;
-        Ok(gpu.upload(to, bytemuck::cast_slice(&outgoing[..end]))?)
+        Ok(gpu.send(to.rows(0..end, 1), &mut self.outgoing)?)
     }
 
     /// From now on, the spans and tables are those of the last batch's outputs.
-    pub fn turn_to_outputs(&mut self) {
+    pub fn turn_to_outputs(&mut self, gpu: &mut Gpu) {
+        gpu.use_second_spans();
         self.current = self.headers.len() - 1;
-    }
-
-    /// The last batch's spans, here and on the GPU.
-    pub fn spans(&self) -> (&[Span], Region) {
-        let header = &self.headers[self.current];
-        (&header.spans, header.spans_on_gpu)
     }
 
     /// Where the last batch's tables for one kind of RoPE are.
@@ -223,8 +199,7 @@ impl Feed {
 
     /// Waits for the GPU, and fetches a result.
     pub fn receive(&mut self, gpu: &mut Gpu, from: Region) -> Result<&mut [u32]> {
-        let incoming = &mut self.buffers.incoming[..from.bytes() / 4];
-        gpu.download(bytemuck::cast_slice_mut(incoming), from)?;
-        Ok(incoming)
+        gpu.fetch(&mut self.incoming, from)?;
+        Ok(bytemuck::cast_slice_mut(&mut self.incoming.bytes()?[..from.bytes()]))
     }
 }

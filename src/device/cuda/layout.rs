@@ -1,4 +1,4 @@
-//! Where everything lies in the GPU's memory.
+//! Where the states and the activations lie in the GPU's memory.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use crate::device::ContextParams;
 use crate::program::{
     Attention, AttentionOp, DeltaNet, Indexer, Layout, Linear, Op, Program, Value,
 };
-use crate::weights::{Catalog, ExpertWeights, Extent, SizeClass, Vector, VectorSource};
+use crate::weights::{Catalog, Extent};
 
 pub fn kv_shape(op: &AttentionOp, params: &ContextParams) -> KvShape {
     let positions = op.attention.cached_positions(params.context, params.batch);
@@ -29,79 +29,12 @@ pub fn delta_shape(net: &DeltaNet) -> DeltaShape {
     DeltaShape { key_heads: net.key_heads, value_heads: net.value_heads, size: net.head_size }
 }
 
-fn matrix_bytes(extent: &Extent) -> usize {
+pub fn matrix_bytes(extent: &Extent) -> usize {
     Matrix::bytes(extent.format, extent.rows, extent.columns)
 }
 
 pub fn matrix_in(region: Region, extent: &Extent) -> Matrix {
     Matrix::new(extent.format, extent.rows, extent.columns, region)
-}
-
-/// The dense matrices and the vectors, in the catalog's order.
-pub struct Resident {
-    pub dense: Vec<Region>,
-    pub vectors: Vec<Region>,
-}
-
-impl Resident {
-    pub fn new(arena: &mut GpuArena, catalog: &Catalog) -> Self {
-        let lens = catalog.vectors.iter().map(VectorSource::floats);
-        Self {
-            dense: catalog.dense.iter().map(|extent| arena.take(matrix_bytes(extent))).collect(),
-            vectors: lens.map(|len| arena.take_words(len)).collect(),
-        }
-    }
-
-    pub fn vector(&self, vector: Vector) -> Region {
-        self.vectors[vector.0]
-    }
-}
-
-/// The bytes of the gate, up and down matrices that share one slot.
-pub fn slot_bytes(weights: &ExpertWeights) -> [usize; 3] {
-    weights.expert(0).map(|extent| matrix_bytes(&extent).next_multiple_of(GpuArena::ALIGNMENT))
-}
-
-/// The slots that one layer's experts lie in. Under paging, layers of a size share theirs.
-#[derive(Clone, Copy)]
-pub struct LayerSlots {
-    region: Region,
-    pub weights: ExpertWeights,
-    /// This is the same for layers that share their slots.
-    pub pool: usize,
-}
-
-impl LayerSlots {
-    pub fn slot_bytes(&self) -> usize {
-        slot_bytes(&self.weights).iter().sum()
-    }
-
-    /// The gate, up and down matrices in one slot.
-    pub fn matrices(&self, slot: usize) -> [Matrix; 3] {
-        let (sizes, mut end) = (slot_bytes(&self.weights), slot * self.slot_bytes());
-        std::array::from_fn(|part| {
-            end += sizes[part];
-            matrix_in(self.region.slice(end - sizes[part]..end), &self.weights.expert(0)[part])
-        })
-    }
-}
-
-/// Makes the slots of each of the `layers`. With no `classes`, every expert has its own.
-pub fn layer_slots(
-    arena: &mut GpuArena,
-    layers: &[ExpertWeights],
-    classes: &[SizeClass],
-) -> Vec<LayerSlots> {
-    let mut take = |sizes: [usize; 3], slots| arena.take(sizes.iter().sum::<usize>() * slots);
-    let pools: Vec<_> = classes.iter().map(|class| take(class.buffer_bytes, class.slots)).collect();
-    let slots = |&weights: &ExpertWeights| {
-        let sizes = slot_bytes(&weights);
-        match classes.iter().position(|class| class.buffer_bytes == sizes) {
-            Some(pool) => LayerSlots { region: pools[pool], weights, pool },
-            None => LayerSlots { region: take(sizes, weights.count), weights, pool: weights.layer },
-        }
-    };
-    layers.iter().map(slots).collect()
 }
 
 /// The sequences' KV caches and recurrent states. They must be zeroed before use.
@@ -187,13 +120,9 @@ pub struct Workspace {
     pub input: (Region, usize),
     /// One token for each row of logits.
     pub argmax: Region,
-    /// Under paging, the slot of each expert of a layer.
-    pub slot_table: Region,
     /// A stack of matrices runs as experts that every token chooses in order. For each number of
     /// groups, this has room for those choices.
     pub group_tables: Vec<(usize, Region)>,
-    /// Weights pass through here on their way to their tiles.
-    pub staging: Region,
     pub scratch: Scratch,
 }
 
@@ -204,7 +133,7 @@ impl Workspace {
         catalog: &Catalog,
         layout: &Layout,
         params: &ContextParams,
-        (header_words, staging_bytes): (usize, usize),
+        header_words: usize,
     ) -> Self {
         let header_words = header_words.next_multiple_of(GpuArena::ALIGNMENT / 4);
         let (mut buffers, mut input) = (Vec::new(), Region::default());
@@ -242,12 +171,10 @@ impl Workspace {
             rows: 0..0,
             input: (input, header_words),
             argmax: arena.take_words(params.logit_rows),
-            slot_table: arena.take_words(sizes.experts),
             group_tables: group_counts
                 .iter()
                 .map(|&groups| (groups, arena.take_words(params.batch * groups)))
                 .collect(),
-            staging: arena.take(staging_bytes),
             scratch: Scratch::new(arena, &sizes),
         }
     }

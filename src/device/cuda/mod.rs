@@ -1,28 +1,40 @@
 //! An NVIDIA GPU as a device. Its steps only record launches, so that a whole pass of decode can
 //! start as one CUDA graph when its logits are asked for.
+//!
+//! `split.rs` chooses the weights that stay on the host. For those, `experts.rs` and `dense.rs` have
+//! the CPU help, and a pass is then a graph for each stretch between two hand-overs.
 
+mod dense;
 mod executor;
+mod experts;
 mod feed;
+mod handover;
+mod host;
 mod layout;
-mod pager;
+mod load;
 mod plain;
 mod program;
+mod resident;
+mod split;
 mod steps;
+mod support;
 mod upload;
 
 use std::ops::Range;
 
-use nibmul_cuda::{Gpu, Region};
+use nibmul_cuda::Region;
 
 use self::executor::Executor;
-use self::pager::Pager;
+use self::host::Host;
+pub use self::load::HostShare;
 pub use self::program::CudaProgram;
+pub use self::split::{Home, Split};
 use self::steps::Step;
-use super::{Batch, ContextParams, Device};
+use super::{Batch, Device};
 use crate::error::{Error, Result};
 use crate::program::Schedule;
 use crate::setting::Setting;
-use crate::weights::{CacheStats, SizeClass, Traffic};
+use crate::weights::Traffic;
 
 /// Passes of up to this many tokens come again and again, as when drafts are checked.
 const REPLAYED_TOKENS: usize = 8;
@@ -30,8 +42,6 @@ const REPLAYED_TOKENS: usize = 8;
 pub struct Cuda {
     schedule: Schedule<Step>,
     executor: Executor,
-    /// Whether the recorded launches are worth a graph.
-    replays: bool,
 }
 
 impl From<nibmul_cuda::Error> for Error {
@@ -46,18 +56,6 @@ pub fn unusable(error: nibmul_cuda::Error) -> Error {
 }
 
 impl Cuda {
-    /// With no `classes`, every expert is resident.
-    pub fn load(
-        gpu: Gpu,
-        program: CudaProgram<'_>,
-        params: &ContextParams,
-        classes: &[SizeClass],
-        keep_table: bool,
-    ) -> Result<Self> {
-        let (schedule, executor) = program.upload(gpu, params, classes, keep_table)?;
-        Ok(Self { schedule, executor, replays: false })
-    }
-
     /// Records the head, and returns where its logits will be.
     fn run_head(&mut self, outputs: Range<usize>) -> Result<Region> {
         self.executor.run(&self.schedule.head, outputs)?;
@@ -66,8 +64,8 @@ impl Cuda {
 
     /// Starts the pass, and fetches its result.
     fn receive(&mut self, result: Region) -> Result<&mut [u32]> {
-        let Executor { gpu, feed, .. } = &mut self.executor;
-        if std::mem::take(&mut self.replays) {
+        let Executor { gpu, feed, repeats, .. } = &mut self.executor;
+        if std::mem::take(repeats) {
             gpu.start_as_graph()?;
         }
         feed.receive(gpu, result)
@@ -76,11 +74,12 @@ impl Cuda {
 
 impl Device for Cuda {
     fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
-        let Self { schedule, executor, replays } = self;
+        let Self { schedule, executor } = self;
         let (tokens, outputs) = (batch.tokens.len(), batch.outputs());
-        *replays = executor.pager.is_none()
-            && outputs == tokens
-            && tokens <= REPLAYED_TOKENS.max(batch.spans.len());
+        executor.repeats = outputs == tokens && tokens <= REPLAYED_TOKENS.max(batch.spans.len());
+        if let Some(host) = &mut executor.host {
+            host.prepare(&mut executor.gpu, &executor.slots)?;
+        }
 
         executor.work.rows = 0..tokens;
         executor.feed.send(&mut executor.gpu, &executor.work, batch)?;
@@ -95,7 +94,7 @@ impl Device for Cuda {
                 executor.gpu.copy_rows(all.rows(to, width), all.rows(from, width), width);
             }
         }
-        executor.feed.turn_to_outputs();
+        executor.feed.turn_to_outputs(&mut executor.gpu);
         executor.run(&schedule.outputs_only, 0..outputs)
     }
 
@@ -137,7 +136,7 @@ impl Device for Cuda {
 
     fn cancel(&mut self) {
         self.executor.gpu.discard();
-        self.executor.pager.iter_mut().for_each(Pager::cancel);
+        self.executor.host.iter_mut().for_each(Host::cancel);
     }
 
     fn gpu_bytes_in_use(&self) -> Option<u64> {
@@ -145,8 +144,11 @@ impl Device for Cuda {
     }
 
     fn traffic(&self) -> Traffic {
-        let Executor { pager, resident_hits, .. } = &self.executor;
-        let experts = CacheStats { hits: *resident_hits, ..CacheStats::default() };
-        pager.as_ref().map_or(Traffic { experts, ..Traffic::default() }, Pager::traffic)
+        let Executor { host, resident_hits, .. } = &self.executor;
+        let mut traffic =
+            host.as_ref().map(|host| host.helper.weights().traffic()).unwrap_or_default();
+        traffic.experts.hits += resident_hits;
+        traffic.experts.gpu_hits += resident_hits;
+        traffic
     }
 }

@@ -76,12 +76,7 @@ impl Executor {
                     states: self.state.starting_at_layer(state),
                     stride: self.state.words,
                 };
-                self.gpu.compress(
-                    &layer,
-                    self.feed.spans(),
-                    [values, gates].map(region),
-                    region(out),
-                );
+                self.gpu.compress(&layer, [values, gates].map(region), region(out));
             }
             Op::Attention(ref op) => self.attend(op),
             Op::Indexer(ref op) => self.index(op),
@@ -95,7 +90,7 @@ impl Executor {
                     states: self.state.starting_at_layer(state),
                     stride: self.state.words,
                 };
-                self.gpu.convolve(&layer, self.feed.spans(), region(x), region(out));
+                self.gpu.convolve(&layer, region(x), region(out));
             }
             Op::Route(route) => self.gpu.route(&self.route(route)),
             Op::Scale { .. }
@@ -122,6 +117,7 @@ impl Executor {
             weights: Region::default(),
         };
         let slots = cuda::ExpertSlots {
+            all: self.resident.dense[stack.matrix.id],
             slot_bytes: Matrix::bytes(extent.format, rows, columns),
             slot_of: None,
         };
@@ -131,9 +127,8 @@ impl Executor {
             columns,
             norm: None,
         };
-        let matrix = self.matrix(&stack.matrix).slice(0..rows);
-        let product =
-            cuda::Product { matrix, effect: Effect::Store(1.0), out: work.region(stack.out) };
+        let matrix = self.resident.matrix(&stack.matrix).slice(0..rows);
+        let product = cuda::Product::new(matrix, Effect::Store(1.0), work.region(stack.out));
         self.gpu.multiply_experts(&work.scratch, &source, product, (&slots, &routing));
     }
 
@@ -171,7 +166,7 @@ impl Executor {
                 cache: self.state.pooled_keys[it.cache],
             }),
         };
-        self.gpu.attend(&self.work.scratch, &layer, self.feed.spans(), &inputs, region(op.out));
+        self.gpu.attend(&self.work.scratch, &layer, &inputs, region(op.out));
     }
 
     fn index(&mut self, op: &IndexerOp) {
@@ -187,7 +182,7 @@ impl Executor {
             .map(|(value, rope)| (self.work.region(value), self.feed.rotations(rope)));
         let (scratch, out) = (&self.work.scratch, self.work.region(out));
         let weights = weights.map(|weights| self.work.region(weights));
-        self.gpu.choose_blocks(scratch, &layer, self.feed.spans(), inputs, weights, out);
+        self.gpu.choose_blocks(scratch, &layer, inputs, weights, out);
     }
 
     fn scan(&mut self, &ScanOp { inputs, ref scan, state, out }: &ScanOp) {
@@ -210,7 +205,7 @@ impl Executor {
             stride: self.state.words,
         };
         let inputs = inputs.map(|value| self.work.region(value));
-        self.gpu.scan(&layer, self.feed.spans(), inputs, self.work.region(out));
+        self.gpu.scan(&layer, inputs, self.work.region(out));
     }
 
     fn delta_net(&mut self, &DeltaNetOp { inputs, ref net, state, out }: &DeltaNetOp) {
@@ -227,6 +222,6 @@ impl Executor {
             gate: net.gate,
         };
         let inputs = inputs.map(|value| self.work.region(value));
-        self.gpu.delta_net(&layer, self.feed.spans(), inputs, self.work.region(out));
+        self.gpu.delta_net(&layer, inputs, self.work.region(out));
     }
 }

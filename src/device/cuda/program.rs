@@ -1,26 +1,35 @@
-//! A program for a GPU: what it needs there and on the host, worked out without either, and loading it.
+//! A program for a GPU, and what it needs there and on the host, worked out without either.
 
-use std::sync::Arc;
+use nibmul_cuda::{GpuArena, Link, Region};
 
-use nibmul_cuda::{Gpu, GpuArena, KvShape, Matrix, Routing};
-
-use super::executor::Executor;
 use super::feed::Feed;
-use super::layout::{self, Resident, State, Workspace};
-use super::pager::Pager;
+use super::handover;
+use super::host::SlotTables;
+use super::layout::{State, Workspace};
+use super::resident::{LayerSlots, Passage, Resident, slot_bytes};
+use super::split::{Home, Movable, Split};
 use super::steps::{Lowering, Step};
-use super::upload::Uploader;
+use super::support::check_support;
+use super::upload;
 use crate::device::ContextParams;
+use crate::device::cpu::{Helper, HelperSizes};
 use crate::device::lookup::TableLookup;
-use crate::error::{Result, fail};
-use crate::program::{Op, Program, Schedule};
-use crate::weights::disk::{self, Disk};
-use crate::weights::{Catalog, SizeClass};
+use crate::error::Result;
+use crate::program::{Program, Schedule};
+use crate::weights::{Catalog, Extent, SizeClass, Weights, disk};
+
+/// Up to about this many tokens, the CPU multiplies by a weight in less time than its upload takes.
+const HOST_TOKENS: usize = 32;
+/// The most pieces that an upload runs ahead, and the share of the spare memory that they may take.
+const MOST_DEPTH: usize = 32;
+const DEPTH_SHARE: u64 = 16;
 
 pub struct CudaProgram<'a> {
-    program: &'a Program,
-    catalog: &'a Catalog,
-    schedule: Schedule<Step>,
+    pub(super) program: &'a Program,
+    pub(super) catalog: &'a Catalog,
+    pub(super) schedule: Schedule<Step>,
+    movables: Vec<Movable>,
+    pub(in crate::device) host_tokens: usize,
 }
 
 impl<'a> CudaProgram<'a> {
@@ -29,7 +38,8 @@ impl<'a> CudaProgram<'a> {
         check_support(program, catalog)?;
         let mut lowering = Lowering::new(program, true);
         let schedule = Schedule::new(program, |ops, steps| lowering.lower(ops, steps));
-        Ok(Self { program, catalog, schedule })
+        let movables = Movable::list(program, &schedule);
+        Ok(Self { program, catalog, schedule, movables, host_tokens: HOST_TOKENS })
     }
 
     /// The same with nothing fused, and a buffer for each value.
@@ -37,7 +47,7 @@ impl<'a> CudaProgram<'a> {
     pub fn plain(program: &'a Program, catalog: &'a Catalog) -> Self {
         let mut lowering = Lowering::new(program, false);
         let schedule = Schedule::without_sharing(program, |ops, steps| lowering.lower(ops, steps));
-        Self { program, catalog, schedule }
+        Self { program, catalog, schedule, movables: vec![], host_tokens: 0 }
     }
 
     /// The GPU's memory for the KV caches and the recurrent states.
@@ -45,33 +55,84 @@ impl<'a> CudaProgram<'a> {
         GpuArena::measure(|arena| State::new(arena, self.program, params))
     }
 
-    pub fn scratch_bytes(&self, params: &ContextParams) -> u64 {
-        GpuArena::measure(|arena| self.workspace(arena, params))
+    /// That for activations, which is more if the host `helps`.
+    pub fn scratch_bytes(&self, params: &ContextParams, helps: bool) -> u64 {
+        GpuArena::measure(|arena| {
+            (self.workspace(arena, params), helps.then(|| self.host_regions(arena, params)))
+        })
     }
 
-    pub fn dense_bytes(&self) -> u64 {
-        GpuArena::measure(|arena| Resident::new(arena, self.catalog))
+    /// That for the dense weights, for the experts, and for uploads to pass through.
+    pub fn weight_bytes(&self, split: &Split) -> [u64; 3] {
+        [
+            GpuArena::measure(|arena| Resident::new(arena, self.catalog, split)),
+            GpuArena::measure(|arena| LayerSlots::all(arena, self.catalog, split)),
+            GpuArena::measure(|arena| Passage::new(arena, self.catalog, split)),
+        ]
     }
 
-    /// With no `classes`, every expert is resident.
-    pub fn expert_bytes(&self, classes: &[SizeClass]) -> u64 {
-        GpuArena::measure(|arena| layout::layer_slots(arena, &self.catalog.experts, classes))
+    pub fn bytes_of(&self, split: &Split) -> u64 {
+        self.weight_bytes(split).iter().sum()
     }
 
-    /// The fewest slots for paging, and as many more as `extra` bytes hold.
-    pub fn slots_within(&self, extra: u64) -> Vec<SizeClass> {
-        SizeClass::sized_by(layout::slot_bytes, &self.catalog.experts, extra)
+    /// The split that takes the least of the GPU.
+    pub fn smallest_split(&self) -> Split {
+        self.split(self.movables.len(), 1, 0)
     }
 
-    /// The host's buffers, without the embeddings.
-    pub fn host_bytes(&self, params: &ContextParams) -> u64 {
-        // The policy's and the pager's tables, and each matrix's place in the queue.
+    /// The split that leaves the most on the GPU within `bytes`, or else the smallest.
+    pub fn split_within(&self, bytes: u64) -> Split {
+        let all = Split::all_resident(self.catalog);
+        if self.bytes_of(&all) <= bytes {
+            return all;
+        }
+        let spare = bytes.saturating_sub(self.bytes_of(&self.smallest_split()));
+        // A piece takes room on its arrival, and again in transit.
+        let ahead = spare / DEPTH_SHARE / (2 * upload::piece_bytes(self.catalog)) as u64;
+        let depth = (1 + ahead as usize).min(MOST_DEPTH);
+        let is_too_large = |&moved: &usize| self.bytes_of(&self.split(moved, depth, 0)) > bytes;
+        let moved = match is_too_large(&0) {
+            true => Vec::from_iter(0..self.movables.len()).partition_point(is_too_large),
+            false => 0,
+        };
+        match bytes.checked_sub(self.bytes_of(&self.split(moved, depth, 0))) {
+            Some(left) => self.split(moved, depth, left),
+            None => self.smallest_split(),
+        }
+    }
+
+    /// So many movables are on the host, and the experts have `extra` bytes beyond the fewest slots.
+    fn split(&self, moved: usize, depth: usize, extra: u64) -> Split {
+        let mut homes = vec![Home::Gpu; self.catalog.dense.len()];
+        for Movable { ids, home } in &self.movables[..moved] {
+            ids.iter().for_each(|&id| homes[id] = *home);
+        }
+        Split {
+            homes,
+            classes: SizeClass::sized_by(slot_bytes, &self.catalog.experts, extra),
+            depth,
+        }
+    }
+
+    /// The host's buffers, without any weights. If it helps, it does so on so many `threads`.
+    pub fn host_bytes(&self, params: &ContextParams, threads: Option<usize>) -> u64 {
+        // Each matrix's place in the queue for loading, or the tables of the GPU's tier.
         const PER_EXPERT: usize = 256;
         let experts: usize = self.catalog.experts.iter().map(|layer| layer.count).sum();
-        Uploader::host_bytes(self.catalog)
+        let helping = threads.map_or(0, |threads| {
+            Helper::bytes(self.program, self.helper_sizes(params), threads)
+                + self.handover_sizes(params).host_bytes()
+                + Weights::fixed_bytes(self.catalog)
+        });
+        (Link::host_bytes(upload::piece_bytes(self.catalog)) + PER_EXPERT * experts) as u64
             + Feed::host_bytes(self.program, self.catalog, params)
             + TableLookup::bytes(self.program, params)
-            + (PER_EXPERT * experts) as u64
+            + helping
+    }
+
+    /// What the host needs while the GPU is filled. Its own weights are loaded only afterwards.
+    pub fn loading_bytes(&self) -> u64 {
+        upload::loading_bytes(self.catalog)
     }
 
     /// What it takes to keep the embeddings on the host, rather than read a row for each token.
@@ -79,157 +140,52 @@ impl<'a> CudaProgram<'a> {
         disk::buffer_bytes(self.program.embed().table.bytes()) as u64
     }
 
-    fn workspace(&self, arena: &mut GpuArena, params: &ContextParams) -> Workspace {
+    pub(super) fn workspace(&self, arena: &mut GpuArena, params: &ContextParams) -> Workspace {
         let header_words = Feed::header_words(self.program, params);
-        let room = (header_words, Uploader::piece_bytes(self.catalog));
-        Workspace::new(arena, self.program, self.catalog, &self.schedule.layout, params, room)
+        Workspace::new(
+            arena,
+            self.program,
+            self.catalog,
+            &self.schedule.layout,
+            params,
+            header_words,
+        )
     }
 
-    /// Sets the GPU's memory aside and fills it. With no `classes`, every expert is resident.
-    pub(super) fn upload(
-        self,
-        mut gpu: Gpu,
+    pub(super) fn host_regions(
+        &self,
+        arena: &mut GpuArena,
         params: &ContextParams,
-        classes: &[SizeClass],
-        keep_table: bool,
-    ) -> Result<(Schedule<Step>, Executor)> {
-        let Self { program, catalog, .. } = self;
-        let (state, work, resident, slots) = gpu.allocate(|arena| {
-            let (state, work) = (State::new(arena, program, params), self.workspace(arena, params));
-            let resident = Resident::new(arena, catalog);
-            (state, work, resident, layout::layer_slots(arena, &catalog.experts, classes))
-        })?;
-        gpu.prepare(&work.scratch)?;
-        for &(groups, table) in &work.group_tables {
-            let choices = Vec::from_iter((0..groups as u32).cycle().take(params.batch * groups));
-            gpu.upload(table, bytemuck::cast_slice(&choices))?;
-        }
-        state.kv_caches.iter().chain([&state.recurrent]).try_for_each(|&all| gpu.zero(all))?;
-
-        let disks: Arc<[Disk]> =
-            catalog.shards.iter().map(|path| Disk::open(path)).collect::<Result<_>>()?;
-        catalog.forget_header(&disks[0]);
-        let mut feed = Feed::new(&mut gpu, &disks, program, catalog, params, keep_table)?;
-        for (vector, &region) in catalog.vectors.iter().zip(&resident.vectors) {
-            gpu.upload(region, bytemuck::cast_slice(&feed.read_vector(vector)?))?;
-        }
-        let mut uploader = Uploader::new(&mut gpu, &disks, catalog, work.staging)?;
-        for (extent, &region) in catalog.dense.iter().zip(&resident.dense) {
-            uploader.request(*extent, layout::matrix_in(region, extent));
-        }
-        for layer in slots.iter().filter(|_| classes.is_empty()) {
-            for expert in 0..layer.weights.count {
-                let parts = layer.weights.expert(expert).into_iter().zip(layer.matrices(expert));
-                parts.for_each(|(extent, target)| uploader.request(extent, target));
-            }
-        }
-        uploader.finish(&mut gpu)?;
-        gpu.finish()?;
-
-        let choices = params.batch * program.largest_moe(|moe| moe.used);
-        let (pager, _idle_uploader) = match classes.is_empty() {
-            true => (None, Some(uploader)),
-            false => (Some(Pager::new(uploader, &slots, classes, choices)), None),
-        };
-        let executor = Executor {
-            gpu,
-            feed,
-            pager,
-            _idle_uploader,
-            state,
-            work,
-            resident,
-            slots,
-            params: *params,
-            resident_hits: 0,
-        };
-        Ok((self.schedule, executor))
+    ) -> ([Region; 2], SlotTables) {
+        (self.handover_sizes(params).regions(arena), SlotTables::new(arena, self.catalog))
     }
-}
 
-fn check_support(program: &Program, catalog: &Catalog) -> Result<()> {
-    for extent in catalog.matrices() {
-        let (format, rows, columns) = (extent.format, extent.rows, extent.columns);
-        if !Matrix::is_supported(format, rows, columns) {
-            fail!(Unsupported, "the GPU's kernels cannot take {rows} rows of {columns} {format}");
-        }
+    /// The matrices of each feed-forward block, or else of the head, that the CPU could compute.
+    fn for_cpu(&self) -> impl Iterator<Item = Vec<&Extent>> {
+        let movables = self.movables.iter().filter(|movable| movable.home == Home::Cpu);
+        movables.map(|movable| movable.ids.iter().map(|&id| &self.catalog.dense[id]).collect())
     }
-    let (most_used, most_experts) = (Routing::MOST_USED, Routing::MOST_EXPERTS);
-    for op in program.ops() {
-        match op {
-            Op::Route(route)
-                if route.logits.width > most_experts || route.out.ids.width > most_used =>
-            {
-                fail!(
-                    Unsupported,
-                    "the GPU's kernels choose at most {most_used} of {most_experts} experts"
-                )
-            }
-            Op::Route(route)
-                if route.router.balance.is_some_and(|it| it.groups > Routing::MOST_GROUPS) =>
-            {
-                fail!(
-                    Unsupported,
-                    "the GPU's kernels take at most {} groups of experts",
-                    Routing::MOST_GROUPS
-                )
-            }
-            Op::Linear(linear) if linear.groups() > 1 => {
-                let (groups, rows) = (linear.groups(), linear.out.width / linear.groups());
-                if groups > most_experts || !rows.is_multiple_of(Matrix::TILE_ROWS) {
-                    fail!(
-                        Unsupported,
-                        "the GPU's kernels cannot take {groups} heads of {rows} rows"
-                    );
-                }
-                if linear.matrix.scale.is_some() {
-                    fail!(
-                        Unsupported,
-                        "the GPU's kernels cannot apply a `.scale` to a matrix for each head"
-                    );
-                }
-            }
-            Op::Attention(op)
-                if op.blocks.is_some()
-                    && op.attention.latent.is_none()
-                    && op.attention.head_size > KvShape::MOST_SPARSE_SIZE =>
-            {
-                let size = op.attention.head_size;
-                fail!(Unsupported, "the GPU's kernels have no sparse attention for heads of {size}")
-            }
-            Op::Attention(op)
-                if op.compressed.is_some() && !op.attention.head_size.is_multiple_of(32) =>
-            {
-                let size = op.attention.head_size;
-                fail!(
-                    Unsupported,
-                    "the GPU's kernels have no compressed attention for heads of {size}"
-                )
-            }
-            Op::Scan(op) if !nibmul_cuda::Scan::KEY_SIZES.contains(&op.scan.key_size) => {
-                fail!(
-                    Unsupported,
-                    "the GPU's kernels have no recurrent state of size {}",
-                    op.scan.key_size
-                )
-            }
-            Op::Indexer(op) if !layout::index_shape(&op.indexer, 0).is_supported() => {
-                fail!(Unsupported, "the GPU's kernels have no indexer {} wide", op.queries.width)
-            }
-            Op::DeltaNet(op) if !layout::delta_shape(&op.net).is_supported() => {
-                fail!(
-                    Unsupported,
-                    "the GPU's kernels have no delta net of size {}",
-                    op.net.head_size
-                )
-            }
-            Op::RmsNorm { x, groups, .. }
-                if !(x.width / groups).is_multiple_of(Matrix::COLUMN_STEP) =>
-            {
-                fail!(Unsupported, "the GPU's kernels have no norm of width {}", x.width / groups)
-            }
-            _ => {}
-        }
+
+    pub(super) fn helper_sizes(&self, params: &ContextParams) -> HelperSizes {
+        let gate_rows =
+            |matrices: Vec<&Extent>| if let [gate, _, _] = matrices[..] { gate.rows } else { 0 };
+        let hidden = self.for_cpu().map(gate_rows).max().unwrap_or(0);
+        HelperSizes { batch: params.batch, tokens: params.batch.min(self.host_tokens), hidden }
     }
-    Ok(())
+
+    fn handover_sizes(&self, params: &ContextParams) -> handover::Sizes {
+        let tokens = self.helper_sizes(params).tokens;
+        let dense = self.for_cpu().map(|matrices| match matrices[..] {
+            [gate, _, down] => [gate.columns, down.rows].map(|width| tokens * width),
+            _ => [matrices[0].columns, matrices[0].rows]
+                .map(|width| tokens.min(params.logit_rows) * width),
+        });
+        let experts = self.program.moes().map(|moe| {
+            let (choices, weights) = (tokens * moe.used, &moe.weights);
+            let to_host =
+                (tokens * weights.up.first.columns + choices).max(params.batch * moe.used);
+            [to_host, handover::first_output(choices) + choices * weights.down.first.rows]
+        });
+        handover::Sizes::largest(dense.chain(experts))
+    }
 }

@@ -49,6 +49,14 @@ pub struct Product {
     pub target: Target<Dense>,
 }
 
+impl Product {
+    /// The gate, if there is one, and then the matrix.
+    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
+        let gate = if let Effect::Gate(gate, _) = &self.target.effect { Some(gate) } else { None };
+        gate.into_iter().chain([&self.matrix])
+    }
+}
+
 impl<G> Target<G> {
     fn store(factor: f32, out: Value) -> Self {
         Self { effect: Effect::Store(factor), before: None, out }

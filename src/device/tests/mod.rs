@@ -10,6 +10,8 @@ use proptest::test_runner::{Config, RngSeed};
 
 use self::random_program::{RandomModel, VOCABULARY};
 use super::cpu::CpuProgram;
+#[cfg(feature = "cuda")]
+use super::cuda::{CudaProgram, HostShare, Split};
 use super::{Batch, ContextParams, Device, Pool, Span};
 use crate::weights::{Placement, Weights};
 
@@ -80,20 +82,29 @@ proptest! {
 
 #[cfg(feature = "cuda")]
 proptest! {
-    #![proptest_config(seeded(40))]
+    #![proptest_config(seeded(80))]
 
     #[test]
     #[ignore = "needs a CUDA driver"]
-    fn fusing_changes_no_bit_on_the_gpu(seed: u64, paged: bool) {
-        use super::cuda::{Cuda, CudaProgram};
-
+    fn neither_fusing_nor_placement_changes_a_bit_on_the_gpu(
+        seed in any::<u64>(),
+        share in prop_oneof![Just(0.0), 0.0..1.0, Just(1.0)],
+        host_tokens in prop_oneof![1..LEN, Just(2 * LEN)],
+        streams in any::<bool>(),
+    ) {
         let RandomModel { program, catalog, .. } = &RandomModel::new(seed);
-        let load = |steps: CudaProgram<'_>, paged: bool| {
-            let classes = if paged { steps.slots_within(0) } else { vec![] };
-            Cuda::load(nibmul_cuda::Gpu::open(0).unwrap(), steps, &PARAMS, &classes, true).unwrap()
+        let load = |steps: CudaProgram<'_>, split: &Split| {
+            let placement = streams.then(|| Placement::smallest(&split.host_catalog(catalog)));
+            let host = HostShare { keeps_table: true, placement: placement.as_ref(), kernels: Kernels::best(), threads: 2 };
+            steps.load(nibmul_cuda::Gpu::open(0).unwrap(), &PARAMS, split, &host).unwrap()
         };
-        let mut plain = load(CudaProgram::plain(program, catalog), false);
-        let mut fused = load(CudaProgram::new(program, catalog).unwrap(), paged);
-        assert_same_bits(&mut plain, &mut fused, seed);
+        let (mut steps, all) = (CudaProgram::new(program, catalog).unwrap(), Split::all_resident(catalog));
+        steps.host_tokens = host_tokens;
+        let [least, most] = [&steps.smallest_split(), &all].map(|split| steps.bytes_of(split) as f64);
+        let bytes = (least + share * (most - least)) as u64;
+        let split = steps.split_within(bytes);
+        prop_assert!(steps.bytes_of(&split) <= bytes.max(least as u64));
+        let mut plain = load(CudaProgram::plain(program, catalog), &all);
+        assert_same_bits(&mut plain, &mut load(steps, &split), seed);
     }
 }

@@ -9,6 +9,8 @@ pub enum Part {
     Text,
     /// NVIDIA's driver, on the host.
     GpuDriver,
+    /// All that an integrated GPU holds, since its memory is the host's.
+    IntegratedGpu,
     /// The KV caches and the recurrent states.
     KvCache,
     Scratch,
@@ -28,6 +30,7 @@ impl Part {
             Self::Program => "program",
             Self::Text => "text",
             Self::GpuDriver => "gpu_driver",
+            Self::IntegratedGpu => "integrated_gpu",
             Self::KvCache => "kv_cache",
             Self::Scratch => "scratch",
             Self::ResidentWeights => "resident_weights",

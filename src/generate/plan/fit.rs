@@ -9,6 +9,14 @@ const BATCH_SHARE: u64 = 6;
 /// The same goes for snapshots beyond the fewest.
 const SNAPSHOT_SHARE: u64 = 8;
 
+/// A paged prompt reads or uploads the weights once for each batch, so it wants longer batches.
+#[derive(Clone, Copy)]
+pub(super) struct PagedBatch {
+    pub most: usize,
+    /// It takes at most one part in this many of what could hold weights.
+    pub share: u64,
+}
+
 /// What one memory, the host's or a GPU's, is asked to hold.
 pub(super) struct Footprint<'a> {
     /// All but the weights that can be paged.
@@ -16,6 +24,7 @@ pub(super) struct Footprint<'a> {
     /// The least that those weights can take, and what they take when all are resident.
     pub least_weights: u64,
     pub all_weights: u64,
+    pub paged_batch: Option<PagedBatch>,
 }
 
 impl Footprint<'_> {
@@ -28,7 +37,7 @@ impl Footprint<'_> {
         self.fixed_bytes(&least(wanted, options)) + self.least_weights
     }
 
-    /// Lowers the snapshots and the batch to suit a `budget` of at least the minimum.
+    /// Sets the snapshots and the batch to suit a `budget` of at least the minimum.
     pub fn shrink(&self, wanted: &Workload, options: &Options, budget: u64) -> Workload {
         let least = least(wanted, options);
         let least_fixed = self.fixed_bytes(&least);
@@ -45,8 +54,19 @@ impl Footprint<'_> {
         let spare = spare - (with_snapshots - least_fixed);
         let for_batch = if options.batch.is_some() { spare } else { spare / BATCH_SHARE };
         let allowed = (with_snapshots + for_batch).max(beside_weights);
-        let mut too_many = wanted.batch + 1;
-        while too_many - fits.batch > 1 {
+        let usual = self.grow_batch(fits, wanted.batch, allowed);
+        match self.paged_batch {
+            Some(PagedBatch { most, share }) if self.fixed_bytes(&usual) > beside_weights => {
+                self.grow_batch(usual, most, with_snapshots + spare / share)
+            }
+            _ => usual,
+        }
+    }
+
+    /// Raises the batch towards `most`, while the fixed bytes stay within what is `allowed`.
+    fn grow_batch(&self, mut fits: Workload, most: usize, allowed: u64) -> Workload {
+        let mut too_many = most + 1;
+        while too_many > fits.batch + 1 {
             let middle = Workload { batch: fits.batch.midpoint(too_many), ..fits };
             if self.fixed_bytes(&middle) <= allowed {
                 fits = middle

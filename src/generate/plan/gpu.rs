@@ -1,73 +1,168 @@
-//! Placement on a GPU: whether a model runs there, and where every byte of that GPU will go.
-
-use std::path::Path;
+//! Placement with a GPU: where every byte of it will go, and what the host holds beside it.
 
 use nibmul_cuda::Info;
 
 use super::account::{Account, Part};
-use super::fit::Footprint;
+use super::fit::{Footprint, PagedBatch};
 use super::host::Planner;
 use super::workload::Workload;
 use super::{Card, GpuPlan, Plan};
-use crate::device::cuda::{CudaProgram, unusable};
+use crate::device::cuda::{CudaProgram, Home, Split, unusable};
 use crate::error::{Result, fail};
 use crate::setting::Setting;
 use crate::size::{MIB, Size};
+use crate::weights::{Placement, SizeClass};
 
 /// On the GPU, NVIDIA's driver is allowed this much for its context, and for the kernels and graphs.
 const CONTEXT_BYTES: u64 = 448 * MIB;
 const CODE_BYTES: u64 = 64 * MIB;
 /// On the host, it is allowed this much for its libraries and for compiling the PTX.
-const HOST_DRIVER_BYTES: u64 = 512 * MIB;
+pub(super) const HOST_DRIVER_BYTES: u64 = 512 * MIB;
+/// A model that would fill the GPU leaves this much to the desktop, unless it has a budget.
+const DESKTOP_BYTES: u64 = 1024 * MIB;
+/// Holding every weight is worth a shorter batch, down to this many tokens.
+const SHORT_BATCH: usize = 128;
+/// The link is slow beside the GPU's arithmetic, so long batches get this share of the spare memory.
+const PAGED_BATCH_SHARE: u64 = 6;
+/// An integrated GPU leaves the host this share of the spare memory, to read into.
+const HOST_SHARE: u64 = 16;
 
 impl Planner<'_> {
     /// Plans for the GPU in `info`. Without that, only `Options::gpu_memory` limits it.
-    fn within_gpu(&self, index: usize, info: Option<Info>) -> Result<Plan> {
-        let program = CudaProgram::new(&self.spec.model.program, &self.spec.catalog)?;
-        let all_experts = program.expert_bytes(&[]);
-        let fewest_slots = program.expert_bytes(&program.slots_within(0));
-        let on_gpu = Footprint {
-            fixed: &|workload: &Workload| {
-                Account::default()
-                    .with(Part::Driver, CONTEXT_BYTES + CODE_BYTES)
-                    .with(Part::KvCache, program.state_bytes(&workload.params()))
-                    .with(Part::Scratch, program.scratch_bytes(&workload.params()))
-                    .with(Part::DenseWeights, program.dense_bytes())
-            },
-            least_weights: fewest_slots.min(all_experts),
-            all_weights: all_experts,
+    pub fn within_gpu(&self, index: usize, info: Option<Info>) -> Result<Plan> {
+        let (catalog, wanted, options) = (&self.spec.catalog, &self.wanted, self.options);
+        let program = CudaProgram::new(&self.spec.model.program, catalog)?;
+        let fixed = |workload: &Workload, helps| {
+            Account::default()
+                .with(Part::Driver, CONTEXT_BYTES + CODE_BYTES)
+                .with(Part::KvCache, program.state_bytes(&workload.params()))
+                .with(Part::Scratch, program.scratch_bytes(&workload.params(), helps))
         };
-        let minimum = on_gpu.minimum(&self.wanted, self.options);
-        let budget = self.gpu_budget(info.as_ref(), minimum)?;
-        let workload = on_gpu.shrink(&self.wanted, self.options, budget);
-
-        let on_host = Footprint {
-            fixed: &|workload: &Workload| {
-                self.common_parts(HOST_DRIVER_BYTES)
-                    .with(Part::Scratch, program.host_bytes(&workload.params()))
-            },
-            least_weights: 0,
-            all_weights: program.table_bytes(),
+        let all_weights = program.bytes_of(&Split::all_resident(catalog));
+        let alone = Footprint {
+            fixed: &|it| fixed(it, false),
+            least_weights: all_weights,
+            all_weights,
+            paged_batch: None,
         };
-        let plan = self.fit_host(&workload, &on_host, "on the GPU ")?;
-        let keeps_table = plan.unassigned_bytes().is_none_or(|bytes| bytes >= on_host.all_weights);
-        let table_bytes = if keeps_table { on_host.all_weights } else { 0 };
+        let helped = Footprint {
+            fixed: &|it| fixed(it, true),
+            least_weights: program.bytes_of(&program.smallest_split()),
+            all_weights,
+            paged_batch: Some(PagedBatch { most: self.paged_batch, share: PAGED_BATCH_SHARE }),
+        };
+        let [least_alone, least_helped] = [&alone, &helped].map(|it| it.minimum(wanted, options));
+        let minimum = least_alone.min(least_helped);
+        let mut budget = self.gpu_budget(&program, info.as_ref(), minimum)?;
 
-        let fixed = (on_gpu.fixed)(&plan.workload);
-        let left = budget - fixed.total();
-        let classes =
-            if left < all_experts { program.slots_within(left - fewest_slots) } else { vec![] };
-        let account = fixed.with(Part::Experts, program.expert_bytes(&classes));
-        let card = info.map(card);
-        let gpu = GpuPlan { index, card, budget, minimum, classes, keeps_table, account };
-        let host = plan.host.clone().with(Part::ResidentWeights, table_bytes);
-        Ok(Plan { gpu: Some(gpu), host, ..plan })
+        let resident = (budget >= least_alone).then(|| alone.shrink(wanted, options, budget));
+        let is_enough =
+            |it: &Workload| it.batch >= wanted.batch.min(SHORT_BATCH) || budget < least_helped;
+        let (mut workload, mut split) = (resident.unwrap_or(*wanted), Split::all_resident(catalog));
+        if !resident.as_ref().is_some_and(is_enough) {
+            if options.gpu_memory.is_none() && info.as_ref().is_some_and(|it| !it.is_integrated) {
+                budget = budget.saturating_sub(DESKTOP_BYTES).max(least_helped);
+            }
+            let shared = helped.shrink(wanted, options, budget);
+            split = program.split_within(budget - helped.fixed_bytes(&shared));
+            workload = if split.is_all_resident() { workload } else { shared };
+        }
+
+        let account = |workload: &Workload| {
+            let [dense, experts, passage] = program.weight_bytes(&split);
+            fixed(workload, !split.is_all_resident())
+                .with(Part::DenseWeights, dense)
+                .with(Part::Experts, experts)
+                .with(Part::StreamBuffers, passage)
+        };
+        let is_integrated = info.as_ref().is_some_and(|info| info.is_integrated);
+        let integrated = |workload: &Workload| is_integrated.then(|| account(workload).total());
+        let (plan, keeps_table) = self.beside_gpu(&program, &split, &workload, &integrated)?;
+        let on_gpu = catalog.dense.iter().zip(&split.homes).filter(|it| *it.1 == Home::Gpu);
+        let gpu = GpuPlan {
+            index,
+            card: info.map(card),
+            budget,
+            minimum,
+            slots: SizeClass::total_slots(&split.cached_classes()),
+            dense_bytes: on_gpu.map(|(matrix, _)| matrix.bytes() as u64).sum(),
+            keeps_table,
+            account: account(&plan.workload),
+            split,
+        };
+        Ok(Plan { gpu: Some(gpu), ..plan })
+    }
+
+    /// The host's memory but for its weights.
+    fn host_parts(&self, program: &CudaProgram<'_>, split: &Split, workload: &Workload) -> Account {
+        let threads = (!split.is_all_resident()).then_some(self.threads);
+        self.common_parts(HOST_DRIVER_BYTES)
+            .with(Part::Scratch, program.host_bytes(&workload.params(), threads))
+    }
+
+    /// The least that those weights take, and what they take when all are resident.
+    fn host_weights(&self, program: &CudaProgram<'_>, split: &Split) -> [u64; 2] {
+        let catalog = split.host_catalog(&self.spec.catalog);
+        let all = Placement::all_resident(&catalog).bytes();
+        [Placement::smallest(&catalog).bytes().min(all), all]
+            .map(|it| it.max(program.loading_bytes()))
+    }
+
+    /// The host's part of the plan, and whether it holds the embeddings.
+    fn beside_gpu(
+        &self,
+        program: &CudaProgram<'_>,
+        split: &Split,
+        workload: &Workload,
+        integrated: &dyn Fn(&Workload) -> Option<u64>,
+    ) -> Result<(Plan, bool)> {
+        let [least_weights, all] = self.host_weights(program, split);
+        let fixed = |workload: &Workload| {
+            let parts = self.host_parts(program, split, workload);
+            integrated(workload)
+                .into_iter()
+                .fold(parts, |parts, gpu| parts.with(Part::IntegratedGpu, gpu))
+        };
+        let all_weights = all + program.table_bytes();
+        let footprint = Footprint { fixed: &fixed, least_weights, all_weights, paged_batch: None };
+        let plan = self.fit_host(workload, &footprint, "on the GPU ")?;
+
+        let catalog = split.host_catalog(&self.spec.catalog);
+        let room = plan.unassigned_bytes().unwrap_or(u64::MAX);
+        let (placement, keeps_table) = (Placement::within(&catalog, room), room >= all_weights);
+        let table_bytes = if keeps_table { program.table_bytes() } else { 0 };
+        let loading = program.loading_bytes().saturating_sub(placement.bytes());
+        let host = plan
+            .host
+            .with(Part::ResidentWeights, placement.resident_bytes() + table_bytes)
+            .with(Part::StreamBuffers, placement.ring_bytes() + loading)
+            .with(Part::ExpertCache, placement.cache_bytes());
+        Ok((Plan { host, placement, ..plan }, keeps_table))
+    }
+
+    /// What the model could take of a GPU.
+    fn free_on_gpu(&self, program: &CudaProgram<'_>, info: &Info, minimum: u64) -> Option<u64> {
+        if !info.is_integrated {
+            // What is free was measured with a context already in place.
+            return Some(info.free_bytes + CONTEXT_BYTES);
+        }
+        // Such a driver counts the page cache as used. If the host's budget is too small, the
+        // host's plan refuses it.
+        let split = program.smallest_split();
+        let host = self.host_parts(program, &split, &self.wanted).total()
+            + self.host_weights(program, &split)[0];
+        let spare = self.options.memory.or(self.usable())?.saturating_sub(host + minimum);
+        Some(minimum + spare - spare / HOST_SHARE)
     }
 
     /// What was asked for or what is free, whichever is less. It must reach the `minimum`.
-    fn gpu_budget(&self, info: Option<&Info>, minimum: u64) -> Result<u64> {
-        // What is free was measured with a context already in place.
-        let free = info.map(|info| info.free_bytes + CONTEXT_BYTES);
+    fn gpu_budget(
+        &self,
+        program: &CudaProgram<'_>,
+        info: Option<&Info>,
+        minimum: u64,
+    ) -> Result<u64> {
+        let free = info.and_then(|info| self.free_on_gpu(program, info, minimum));
         let budget = self.options.gpu_memory.into_iter().chain(free).min().unwrap_or(u64::MAX);
         if budget < minimum {
             let limit = match free == Some(budget) {
@@ -95,52 +190,6 @@ impl Planner<'_> {
             Err(_) if self.options.gpu_memory.is_some() => Ok(unprobed),
             Err(error) => Err(unusable(error)),
         }
-    }
-
-    /// The first GPU if it works and is likely to be the faster, and otherwise the CPU.
-    pub fn on_best_device(&self) -> Result<Plan> {
-        let because = |why: &dyn ToString| Some(format!("using the CPU: {}", why.to_string()));
-        let hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
-        let names_kernels = self.options.kernels.as_deref().is_some_and(|name| name != "auto");
-        let (plain, has_gpu_budget) = (self.on_cpu(0), self.options.gpu_memory.is_some());
-        if hidden || names_kernels {
-            return plain;
-        }
-
-        // Loading the driver takes memory for good, so the budget must allow for it either way.
-        let beside_driver = self.on_cpu(HOST_DRIVER_BYTES);
-        let refusal = match (self.within_gpu(0, None), &plain, &beside_driver) {
-            (Err(error), ..) => Some(error.to_string()),
-            (_, Ok(_), Err(_)) => {
-                Some(format!("{} leaves no room for NVIDIA's driver", Setting::Memory))
-            }
-            _ => None,
-        };
-        if let Some(why) = refusal {
-            let has_gpu =
-                ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists());
-            let note = because(&why).filter(|_| has_gpu || has_gpu_budget);
-            return plain.map(|plan| Plan { note, ..plan });
-        }
-
-        let cpu_pages = plain.as_ref().map_or(true, |plan| plan.cache_slots().is_some());
-        let note = match nibmul_cuda::probe(0).map(|info| self.within_gpu(0, Some(info))) {
-            Err(error) if error.is_absent() => {
-                let note = because(&error).filter(|_| has_gpu_budget);
-                return plain.map(|plan| Plan { note, ..plan });
-            }
-            Err(error) => because(&error),
-            Ok(Err(error)) => because(&error),
-            Ok(Ok(plan)) if plan.cache_slots().is_none() || cpu_pages || has_gpu_budget => {
-                return Ok(plan);
-            }
-            Ok(Ok(_)) => because(&format!(
-                "the experts fit in memory but not on the GPU, where {} would page them from the disk",
-                Setting::Cuda
-            )),
-        };
-        let minimum = plain?.minimum;
-        beside_driver.map(|plan| Plan { note, minimum, ..plan })
     }
 }
 

@@ -3,7 +3,7 @@
 use nibmul_kernels::Kernels;
 
 use super::account::{Account, Part};
-use super::fit::Footprint;
+use super::fit::{Footprint, PagedBatch};
 use super::workload::Workload;
 use super::{PROGRAM_BYTES, Plan, TEXT_ROOM_PER_POSITION};
 use crate::device::cpu::CpuProgram;
@@ -15,6 +15,9 @@ use crate::weights::{Placement, Weights};
 /// A sequence's history and answer, as tokens and as text.
 const BYTES_PER_POSITION: u64 = 64;
 
+/// The share of the spare memory for a batch beyond the usual, since decode wants it for experts.
+const PAGED_BATCH_SHARE: u64 = 12;
+
 /// What every way of placing a model starts from.
 pub(super) struct Planner<'a> {
     pub spec: &'a ModelSpec,
@@ -24,9 +27,16 @@ pub(super) struct Planner<'a> {
     pub kernels: Kernels,
     pub threads: usize,
     pub wanted: Workload,
+    /// The longest batch for a model that is paged.
+    pub paged_batch: usize,
 }
 
 impl Planner<'_> {
+    /// A machine that is filled to the last byte swaps, or ends the process.
+    pub fn usable(&self) -> Option<u64> {
+        self.available.map(|bytes| bytes - bytes / 10)
+    }
+
     /// What the host holds whichever device computes. `driver_bytes` are for NVIDIA's driver.
     pub fn common_parts(&self, driver_bytes: u64) -> Account {
         let (Workload { context, sequences, .. }, options) = (self.wanted, self.options);
@@ -49,10 +59,8 @@ impl Planner<'_> {
         place: &str,
     ) -> Result<Plan> {
         let minimum = footprint.minimum(wanted, self.options);
-        // A machine that is filled to the last byte swaps, or ends the process.
-        let usable = self.available.map(|bytes| bytes - bytes / 10);
         let unlimited = footprint.fixed_bytes(wanted) + footprint.all_weights;
-        let budget = self.options.memory.or(usable.filter(|&usable| unlimited > usable));
+        let budget = self.options.memory.or(self.usable().filter(|&usable| unlimited > usable));
         if let Some(budget) = budget.filter(|&budget| budget < minimum) {
             let whence = match self.options.memory {
                 None => " (the budget is what this machine has free)",
@@ -90,7 +98,10 @@ impl Planner<'_> {
                 .with(Part::Scratch, scratch)
         };
         let least_weights = Placement::smallest(catalog).bytes().min(all_weights);
-        let footprint = Footprint { fixed: &fixed, least_weights, all_weights };
+        // A dense model has so much arithmetic for each byte that the usual batch hides its reads.
+        let paged_batch = Some(PagedBatch { most: self.paged_batch, share: PAGED_BATCH_SHARE })
+            .filter(|_| !catalog.experts.is_empty());
+        let footprint = Footprint { fixed: &fixed, least_weights, all_weights, paged_batch };
 
         let mut plan = self.fit_host(&self.wanted, &footprint, "")?;
         if let Some(bytes) = plan.unassigned_bytes() {

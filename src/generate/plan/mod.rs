@@ -1,13 +1,17 @@
 //! The memory plan: where every byte will go, worked out from the header before anything is loaded.
 //!
 //! `account.rs` names the parts of a memory, and `fit.rs` shrinks a workload to a budget. With those,
-//! `host.rs` and `gpu.rs` place the weights. Sizes come from a dry run of the code that allocates.
+//! `host.rs` and `gpu.rs` place the weights, and `auto.rs` chooses between them. Sizes come from a dry
+//! run of the code that allocates.
 
 mod account;
+#[cfg(feature = "cuda")]
+mod auto;
 mod fit;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod host;
+mod tiers;
 mod workload;
 
 use nibmul_kernels::Kernels;
@@ -23,9 +27,10 @@ use crate::error::{Error, Result, fail};
 use crate::setting::Setting;
 use crate::size::MIB;
 use crate::sys;
-use crate::weights::{Placement, SizeClass};
+use crate::weights::Placement;
 
 const DEFAULT_BATCH: usize = 512;
+const PAGED_BATCH: usize = 4096;
 /// Code, libraries, the main stack, the chat template, a prompt of ordinary size, and what a
 /// download leaves in the allocator. Linux maps code in runs so large that nearly all of it becomes
 /// resident, used or not, and unoptimised code is over twice the size.
@@ -46,7 +51,7 @@ pub struct Plan {
     pub minimum: u64,
     /// The host's memory. Under a budget, its total is within that.
     pub host: Account,
-    /// Where the weights are on the host. With a GPU it is not used.
+    /// Where the weights are on the host. With a GPU, these are only the ones that it lacks.
     pub placement: Placement,
     pub gpu: Option<GpuPlan>,
     /// Why a GPU that the user may have expected is not used.
@@ -62,8 +67,12 @@ pub struct GpuPlan {
     /// What was asked for or what is free, whichever is less.
     pub budget: u64,
     pub minimum: u64,
-    /// Empty if every expert is resident.
-    pub classes: Vec<SizeClass>,
+    #[cfg(feature = "cuda")]
+    pub split: crate::device::cuda::Split,
+    /// The experts that its cache holds, or `None` if it has them all.
+    pub slots: Option<usize>,
+    /// The bytes that the file has for the dense matrices that are on it.
+    pub dense_bytes: u64,
     /// Whether the host holds the embeddings.
     pub keeps_table: bool,
     pub account: Account,
@@ -116,7 +125,8 @@ impl Plan {
         };
         let (kernels, threads) =
             (options.kernel_set()?, options.threads.unwrap_or_else(sys::cores));
-        let planner = Planner { spec, options, available, kernels, threads, wanted };
+        let paged_batch = options.batch.unwrap_or(PAGED_BATCH).min(useful);
+        let planner = Planner { spec, options, available, kernels, threads, wanted, paged_batch };
         match options.device_choice()? {
             #[cfg(feature = "cuda")]
             Choice::Cuda(index) => planner.on_gpu(index),
@@ -138,8 +148,7 @@ impl Plan {
 
     /// The experts that the device's cache holds, or `None` if none is paged.
     pub fn cache_slots(&self) -> Option<usize> {
-        let classes = self.gpu.as_ref().map_or(&self.placement.classes, |gpu| &gpu.classes);
-        (!classes.is_empty()).then(|| classes.iter().map(|class| class.slots).sum())
+        self.gpu.as_ref().map_or(self.placement.slots(), |gpu| gpu.slots)
     }
 
     /// The part of the host's budget that the plan has no use for.
@@ -149,21 +158,25 @@ impl Plan {
 
     /// Whether more of the host's memory would hold more of the weights.
     pub fn is_short_of_memory(&self) -> bool {
-        self.gpu.is_none() && (self.cache_slots().is_some() || self.placement.streamed_bytes() > 0)
+        self.placement.slots().is_some() || self.placement.streamed_bytes() > 0
     }
 
     /// Whether this runs about as fast as `modest`, a plan that asks less of the same memory. It may
     /// have a quarter less of an expert cache, but pages nothing that `modest` holds for good.
     pub fn keeps_pace_with(&self, modest: &Self) -> bool {
         let is_near = |mine: usize, theirs: usize| 4 * mine >= 3 * theirs;
-        let keeps_experts = self
-            .cache_slots()
-            .is_none_or(|mine| modest.cache_slots().is_some_and(|theirs| is_near(mine, theirs)));
+        let keeps_experts =
+            [Self::cache_slots, |plan: &Self| plan.placement.slots()].iter().all(|slots| {
+                slots(self)
+                    .is_none_or(|mine| slots(modest).is_some_and(|theirs| is_near(mine, theirs)))
+            });
+        let on_gpu = |plan: &Self| plan.gpu.as_ref().map(|gpu| gpu.dense_bytes);
         self.device_name() == modest.device_name()
             && self.budget.is_some() == modest.budget.is_some()
             && self.placement.streamed_bytes() <= modest.placement.streamed_bytes()
             && self.workload.snapshots >= modest.workload.snapshots
             && is_near(self.workload.batch, modest.workload.batch)
+            && on_gpu(self) >= on_gpu(modest)
             && keeps_experts
     }
 

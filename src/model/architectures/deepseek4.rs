@@ -64,6 +64,8 @@ fn attention_params(p: &mut Recorder<'_>, compresses: bool) -> Result<(Attention
     let rope = if compresses {
         let freq_base =
             p.keys.required_factor("attention.compress_rope_freq_base", p.rope.freq_base)?;
+        // Some early files repeat it under this name.
+        p.keys.expect("rope.freq_base_swa", &[freq_base, p.rope.freq_base])?;
         Rope { pairing: Pairing::Adjacent, freq_base, attention_factor: 1.0, ..p.rope }
     } else {
         Rope::unscaled(Pairing::Adjacent, p.rope.dimensions, p.rope.freq_base)

@@ -11,7 +11,8 @@ use crate::program::{Attention, Rope, Value};
 pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     let embeddings = p.embed((p.width as f32).sqrt())?;
     let residual = p.layers(embeddings, layer)?;
-    p.lm_head(residual)
+    let logits = p.lm_head(residual)?;
+    p.soft_cap_logits(logits)
 }
 
 fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {

@@ -19,8 +19,7 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     let per_layer = PerLayerInputs::find(p, embeddings)?;
     let residual = p.layers(embeddings, |p, residual| layer(p, residual, per_layer))?;
     let logits = p.lm_head(residual)?;
-    let cap = p.keys.factor("final_logit_softcapping", 0.0)?;
-    Ok(if cap > 0.0 { p.ops.soft_cap(logits, cap) } else { logits })
+    p.soft_cap_logits(logits)
 }
 
 fn layer(

@@ -53,7 +53,7 @@ fn delta_attention(p: &mut Recorder<'_>, x: Value) -> Result<Value> {
 fn delta_params(p: &mut Recorder<'_>) -> Result<Scan> {
     let (heads, size) = (p.size("attention.head_count")?, p.size("kda.head_dim")?);
     p.keys.expect("ssm.conv_kernel", &[Kernels::CONVOLUTION_TAPS as f32])?;
-    if size > Scan::MAX_KEY_SIZE || !size.is_multiple_of(Kernels::DELTA_SIZE_STEP) {
+    if size > Scan::MAX_SIZE || !size.is_multiple_of(Kernels::DELTA_SIZE_STEP) {
         return p.keys.unsupported("kda.head_dim", size);
     }
     Ok(Scan {

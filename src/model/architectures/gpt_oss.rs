@@ -9,6 +9,10 @@ use crate::model::recorder::Recorder;
 use crate::program::{Gating, Value};
 
 pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
+    // The published files predate this key.
+    if let Some(yarn) = &mut p.rope.yarn {
+        yarn.truncate = p.keys.get("rope.scaling.yarn_truncate")?.unwrap_or(false);
+    }
     let embeddings = p.embed(1.0)?;
     let residual = p.layers(embeddings, layer)?;
     p.lm_head(residual)

@@ -55,10 +55,10 @@ fn mamba_params(p: &mut Recorder<'_>) -> Result<Scan> {
     if !heads.is_multiple_of(key_heads) {
         fail!(InvalidModel, "the model's {heads} Mamba heads cannot share {key_heads} groups");
     }
-    if !inner.is_multiple_of(heads * Kernels::DELTA_SIZE_STEP) {
+    if !inner.is_multiple_of(heads) || inner / heads > Scan::MAX_SIZE {
         return p.keys.unsupported("ssm.inner_size", inner);
     }
-    if key_size > Scan::MAX_KEY_SIZE {
+    if key_size > Scan::MAX_SIZE {
         return p.keys.unsupported("ssm.state_size", key_size);
     }
     Ok(Scan {

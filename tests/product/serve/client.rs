@@ -31,7 +31,9 @@ impl Server {
         let stderr = BufReader::new(child.stderr.take().unwrap());
         let (mut server, mut line) =
             (Self { child, stderr, address: String::new() }, String::new());
-        while server.stderr.read_line(&mut line).unwrap() > 0 && line.starts_with("warning: ") {
+        while server.stderr.read_line(&mut line).unwrap() > 0
+            && ["warning: ", "weights: "].iter().any(|it| line.starts_with(it))
+        {
             line.clear();
         }
         let rest = line.strip_prefix("listening on http://").unwrap_or_else(|| panic!("{line}"));

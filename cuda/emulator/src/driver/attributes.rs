@@ -34,7 +34,8 @@ pub fn device_attribute(config: &Config, attribute: u32) -> Result<i32> {
         12 | 82 => 65536,     // registers for a block and for a multiprocessor
         13 | 36 => 1_000_000, // core and memory clocks, in kHz
         16 => config.multiprocessors,
-        17 | 18 | 20 => 0, // a watchdog, integrated, compute mode
+        17 | 20 => 0, // a watchdog, compute mode
+        18 => config.integrated.into(),
         // Mapped host memory, concurrent kernels, unified addresses, memory pools.
         19 | 31 | 41 | 115 => 1,
         32..=34 | 50 => 0,                             // ECC and the PCI address

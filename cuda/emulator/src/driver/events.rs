@@ -55,7 +55,11 @@ impl Context {
     }
 
     pub fn synchronize_event(&mut self, event: Handle) -> Result {
-        self.mark_of(event)?.map_or(Ok(()), |mark| self.run_until(mark))
+        let Some(mark) = self.mark_of(event)? else { return Ok(()) };
+        let behind = self.launches_left();
+        self.run_until(mark)?;
+        let left = self.launches_left();
+        self.log(|| format!("wait event ran={} left={left}", behind - left))
     }
 
     pub fn query_event(&mut self, event: Handle) -> Result {

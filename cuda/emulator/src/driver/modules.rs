@@ -26,6 +26,7 @@ pub struct Function {
 
 impl Context {
     pub fn load_module(&mut self, text: &str) -> Result<Handle> {
+        ensure!(self.config.compiles, NotSupported, "compiling PTX is disabled");
         let syntax = ptx::parse(text)?;
         self.check_header(&syntax)?;
         let mut module = Module::default();

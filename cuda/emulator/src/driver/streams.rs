@@ -75,6 +75,7 @@ impl Context {
         self.forbid_on(stream, "waiting for the stream")?;
         self.forbid_in_capture("waiting for a stream")?;
         self.order_with_default(stream)?;
+        self.log(|| "wait stream".into())?;
         let end = self.end_of(stream)?;
         self.run_until(end)
     }
@@ -114,6 +115,8 @@ impl Context {
 
     pub(super) fn submit(&mut self, stream: Handle, work: Work) -> Result {
         self.check_fault()?;
+        self.config.failing_work = self.config.failing_work.and_then(|left| left.checked_sub(1));
+        ensure!(self.config.failing_work != Some(0), LaunchFailed, "a failure was asked for");
         if let Some(capture) = &mut self.stream(stream)?.capture {
             return capture.record(work);
         }
@@ -144,6 +147,12 @@ impl Context {
     pub(super) fn end_of(&mut self, stream: Handle) -> Result<Mark> {
         let Stream { finished, queue, .. } = self.streams.get(stream)?;
         Ok(Mark { stream, position: *finished + queue.len() as u64 })
+    }
+
+    /// The launches that are queued and have not run.
+    pub(super) fn launches_left(&self) -> usize {
+        let queued = self.streams.entries.values().flat_map(|stream| &stream.queue);
+        queued.filter(|work| matches!(work, Work::Launch { .. })).count()
     }
 
     pub(super) fn has_passed(&self, mark: Mark) -> bool {

@@ -15,6 +15,7 @@ impl Context {
     pub fn allocate(&mut self, size: usize) -> Result<u64> {
         ensure!(size > 0, InvalidValue, "an allocation of no bytes");
         self.forbid_in_capture("allocating")?;
+        self.log(|| format!("allocate bytes={size}"))?;
         self.allocate_after_releases(size)
     }
 
@@ -88,6 +89,10 @@ impl Context {
         self.check_device_range(to, length)?;
         self.check_device_range(from, length)?;
         ensure!(to.abs_diff(from) >= length as u64, InvalidValue, "a copy overlaps its source");
+        let place = |address| if Memory::is_device(address) { "device" } else { "host" };
+        self.log(|| {
+            format!("copy {} to {} stream={stream} bytes={length}", place(from), place(to))
+        })?;
         self.submit(stream, Work::Copy { to, from, length })
     }
 

@@ -102,7 +102,11 @@ fn a_graph_replays_what_was_captured_and_is_logged() {
     let lines = std::fs::read_to_string(&log).unwrap();
     std::fs::remove_file(log).unwrap();
     assert_eq!(
-        lines,
+        String::from_iter(
+            lines
+                .split_inclusive('\n')
+                .filter(|line| line.contains("test") || line.contains("graph"))
+        ),
         "launch test grid=2,1,1 block=1,1,1 shared=0\n\
          capture test grid=1,1,1 block=2,1,1 shared=0\n\
          graph kernels=1 transfers=2\n\

@@ -4,6 +4,8 @@
 //! cycle, so the forecast counts both the layers until an expert's turn and the whole tokens that
 //! will probably pass it over.
 
+use super::Expert;
+
 /// Each expert's share of recent tokens is averaged at these rates, and the averages are mixed
 /// with these weights. The first is simply the last token. Tuned on Granite's routing; see
 /// `notes/memory.md`.
@@ -40,21 +42,17 @@ impl Policy {
     }
 
     /// The expected time until this expert is next used, in tokens.
-    pub fn expected_wait(&self, layer: usize, expert: usize) -> f32 {
-        let shares = self.shares[layer * self.experts + expert];
+    pub fn expected_wait(&self, Expert { layer, index }: Expert) -> f32 {
+        let shares = self.shares[layer * self.experts + index];
         let chance: f32 = shares.iter().zip(WEIGHTS).map(|(share, weight)| share * weight).sum();
         let turn = if layer > self.current_layer { layer } else { layer + self.layers };
         (turn - self.current_layer) as f32 / self.layers as f32 + 1.0 / chance - 1.0
     }
 
-    /// Of some slots, each with its layer and expert, an empty one or the one that is missed least.
-    pub fn victim(
-        &self,
-        slots: impl Iterator<Item = (usize, Option<(usize, usize)>)>,
-    ) -> Option<usize> {
-        let wait = |(layer, expert)| self.expected_wait(layer, expert);
-        let waits = slots.map(|(slot, owner)| (slot, owner.map_or(f32::INFINITY, wait)));
-        waits.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(slot, _)| slot)
+    /// The chance that a token chooses this expert, over the many tokens that repay an upload.
+    pub fn lasting_chance(&self, Expert { layer, index }: Expert) -> f32 {
+        let [_, recent, old] = self.shares[layer * self.experts + index];
+        (recent + old) / 2.0
     }
 }
 
@@ -68,11 +66,11 @@ mod tests {
         for token in 0..2000 {
             (0..3).for_each(|layer| policy.observe(layer, &[0, 1 + u32::from(token % 4 == 0)]));
         }
-        let waits = [0, 1, 2, 3].map(|expert| policy.expected_wait(0, expert));
+        let waits = [0, 1, 2, 3].map(|index| policy.expected_wait(Expert { layer: 0, index }));
         assert!(waits.is_sorted_by(|a, b| a < b), "{waits:?}");
         // The last layer has just run, and expert 0 is always chosen.
         for (layer, turn) in [(0, 1.0 / 3.0), (1, 2.0 / 3.0), (2, 1.0)] {
-            assert!((policy.expected_wait(layer, 0) - turn).abs() < 0.01);
+            assert!((policy.expected_wait(Expert { layer, index: 0 }) - turn).abs() < 0.01);
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::{ExpertWeights, disk};
+use super::tier::{Slot, Tier};
 use crate::error::Result;
 use crate::size::MIB;
 use crate::sys::{Arena, Buffer, Pages};
+use crate::weights::{ExpertWeights, disk};
 
 /// With two slots of a size, one expert loads while another computes.
 const FEWEST_SLOTS: usize = 2;
@@ -63,46 +64,57 @@ impl SizeClass {
         taken
     }
 
+    /// `None` if there are no `classes`.
+    pub fn total_slots(classes: &[Self]) -> Option<usize> {
+        classes.iter().map(|class| class.slots).reduce(|a, b| a + b)
+    }
+
     pub fn slot_bytes(&self) -> u64 {
-        // The list of slots may have room for as many again.
-        (self.buffer_bytes.iter().sum::<usize>() + 2 * size_of::<Slot>()) as u64
+        // The lists of slots may have room for as many again.
+        (self.buffer_bytes.iter().sum::<usize>() + 2 * size_of::<(Slot, Buffers)>()) as u64
+    }
+
+    /// An empty tier with the slots of each of the `classes` in turn, which are `sized_by` these `sizes`.
+    pub fn tier(
+        sizes: fn(&ExpertWeights) -> [usize; 3],
+        layers: &[ExpertWeights],
+        classes: &[Self],
+    ) -> Tier {
+        let mut tier = Tier::new(layers.iter().map(|weights| {
+            let class = classes.iter().position(|class| class.buffer_bytes == sizes(weights));
+            (class.expect("every layer has a size class"), weights.count)
+        }));
+        classes.iter().enumerate().for_each(|(at, class)| tier.add_slots(at, class.slots));
+        tier
     }
 }
 
-pub struct Slot {
-    /// The index of its size.
-    pub class: usize,
-    /// `None` while its read is in flight.
-    pub buffers: [Option<Buffer<u8>>; 3],
-    /// The layer and the expert.
-    pub owner: Option<(usize, usize)>,
-    /// Whether the current layer still needs it, or the next is expected to.
-    pub pinned: bool,
-    /// Whether it was prefetched and not yet requested. Its first use counts as a miss.
+/// The memory of one slot in RAM.
+pub struct Buffers {
+    /// The gate, up and down matrices. Each is `None` while its read is in flight.
+    pub parts: [Option<Buffer<u8>>; 3],
+    /// Whether its expert was prefetched and not yet requested. Its first use counts as a miss.
     pub prefetched: bool,
 }
 
-impl Slot {
+impl Buffers {
     pub fn allocate(arena: &mut Arena, classes: &[SizeClass]) -> Vec<Self> {
-        let indices = (0..classes.len()).flat_map(|at| std::iter::repeat_n(at, classes[at].slots));
-        let slot = |class: usize| Self {
-            class,
-            buffers: classes[class].buffer_bytes.map(|bytes| Some(arena.take(bytes))),
-            owner: None,
-            pinned: false,
+        let slots = classes.iter().flat_map(|class| std::iter::repeat_n(class, class.slots));
+        let buffers = |class: &SizeClass| Self {
+            parts: class.buffer_bytes.map(|bytes| Some(arena.take(bytes))),
             prefetched: false,
         };
-        indices.map(slot).collect()
+        slots.map(buffers).collect()
     }
 
     pub fn has(&self, parts: Range<usize>) -> bool {
-        self.buffers[parts].iter().all(Option::is_some)
+        self.parts[parts].iter().all(Option::is_some)
     }
 }
 
 /// The slots that the plan paid for, and after them those on loan.
 pub struct Slots {
-    pub list: Vec<Slot>,
+    pub list: Vec<Buffers>,
     pub classes: Vec<SizeClass>,
     /// Each loan's first slot, and the bytes of all loans up to its end. A loan is a mapping of
     /// its own, so dropping its slots gives the memory back.
@@ -110,7 +122,7 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn new(list: Vec<Slot>, classes: &[SizeClass]) -> Self {
+    pub fn new(list: Vec<Buffers>, classes: &[SizeClass]) -> Self {
         Self { list, classes: classes.to_vec(), loans: Vec::new() }
     }
 
@@ -119,7 +131,7 @@ impl Slots {
     }
 
     /// Adds slots in up to `bytes` of memory that will be asked back, piece by piece.
-    pub fn borrow(&mut self, bytes: u64) -> Result<()> {
+    pub fn borrow(&mut self, bytes: u64, tier: &mut Tier) -> Result<()> {
         let (piece, mut allowed) = ((bytes / 64).max(8 * MIB), 0);
         while allowed < bytes {
             allowed = bytes.min(allowed + piece);
@@ -130,22 +142,25 @@ impl Slots {
                     added.slots = grown.slots - added.slots;
                 }
                 self.loans.push((self.list.len(), borrowed + taken));
-                self.list
-                    .extend(Arena::allocate(Pages::Huge, |arena| Slot::allocate(arena, &added))?);
+                self.list.extend(Arena::allocate(Pages::Huge, |arena| {
+                    Buffers::allocate(arena, &added)
+                })?);
+                added.iter().enumerate().for_each(|(at, class)| tier.add_slots(at, class.slots));
             }
         }
         Ok(())
     }
 
-    /// The slots that must go if only `bytes` may stay on loan.
-    pub fn overdue(&self, bytes: u64) -> Range<usize> {
-        let first = self.loans.iter().find(|loan| loan.1 > bytes);
-        first.map_or(self.list.len(), |loan| loan.0)..self.list.len()
+    /// The first of the slots that must go if only `bytes` may stay on loan.
+    pub fn first_overdue(&self, bytes: u64) -> Option<usize> {
+        self.loans.iter().find(|loan| loan.1 > bytes).map(|loan| loan.0)
     }
 
-    /// Frees the slots from number `first` on, which `overdue` named.
-    pub fn repay(&mut self, first: usize) {
+    /// Frees the slots from that one on.
+    pub fn repay(&mut self, first: usize, tier: &mut Tier) {
         self.loans.retain(|loan| loan.0 < first);
-        self.list.drain(first..).for_each(|slot| self.classes[slot.class].slots -= 1);
+        tier.slots()[first..].iter().for_each(|slot| self.classes[slot.class].slots -= 1);
+        tier.truncate(first);
+        self.list.truncate(first);
     }
 }

@@ -1,0 +1,79 @@
+//! Choosing the device: the first GPU if it works and is likely to be the faster, and otherwise the CPU.
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use nibmul_cuda::{Gpu, Info};
+
+use super::Plan;
+use super::gpu::HOST_DRIVER_BYTES;
+use super::host::Planner;
+use crate::error::Result;
+use crate::setting::Setting;
+use crate::size::Size;
+
+/// A CPU reads its memory about this many times as fast as a link to a GPU carries it.
+const LINK_SLOWNESS: u64 = 3;
+
+/// Describes the first GPU, if the driver can also compile the kernels for it.
+fn probe_and_try() -> nibmul_cuda::Result<Info> {
+    // That is slow, and a server makes many plans.
+    static TRIAL: OnceLock<nibmul_cuda::Result<()>> = OnceLock::new();
+    let info = nibmul_cuda::probe(0)?;
+    TRIAL.get_or_init(|| Gpu::open(0).map(drop)).clone().map(|()| info)
+}
+
+impl Planner<'_> {
+    pub fn on_best_device(&self) -> Result<Plan> {
+        let because = |why: &dyn ToString| Some(format!("using the CPU: {}", why.to_string()));
+        let hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
+        let names_kernels = self.options.kernels.as_deref().is_some_and(|name| name != "auto");
+        let (plain, has_gpu_budget) = (self.on_cpu(0), self.options.gpu_memory.is_some());
+        if hidden || names_kernels {
+            return plain;
+        }
+
+        // Loading the driver takes memory for good, so the budget must allow for it either way.
+        let beside_driver = self.on_cpu(HOST_DRIVER_BYTES);
+        let refusal = match (self.within_gpu(0, None), &plain, &beside_driver) {
+            (Err(error), ..) => Some(error.to_string()),
+            (_, Ok(_), Err(_)) => {
+                Some(format!("{} leaves no room for NVIDIA's driver", Setting::Memory))
+            }
+            _ => None,
+        };
+        if let Some(why) = refusal {
+            let has_gpu =
+                ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists());
+            let note = because(&why).filter(|_| has_gpu || has_gpu_budget);
+            return plain.map(|plan| Plan { note, ..plan });
+        }
+
+        let cpu_pages = plain.as_ref().map_or(true, Plan::is_short_of_memory);
+        let note = match probe_and_try().map(|info| self.within_gpu(0, Some(info))) {
+            Err(error) if error.is_absent() => {
+                let note = because(&error).filter(|_| has_gpu_budget);
+                return plain.map(|plan| Plan { note, ..plan });
+            }
+            Err(error) => because(&error),
+            Ok(Err(error)) => because(&error),
+            Ok(Ok(plan)) => {
+                let (program, catalog) = (&self.spec.model.program, &self.spec.catalog);
+                let uploaded =
+                    plan.gpu.as_ref().map_or(0, |it| it.split.uploaded_bytes(program, catalog));
+                if cpu_pages
+                    || has_gpu_budget
+                    || LINK_SLOWNESS * uploaded <= self.spec.token_bytes()
+                {
+                    return Ok(plan);
+                }
+                let (uploaded, forced) = (Size(uploaded), Setting::Cuda);
+                because(&format!(
+                    "{forced} would upload {uploaded} for each token, as the GPU is too small"
+                ))
+            }
+        };
+        let minimum = plain?.minimum;
+        beside_driver.map(|plan| Plan { note, minimum, ..plan })
+    }
+}
