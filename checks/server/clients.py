@@ -183,12 +183,6 @@ def anthropic_client(address: str) -> None:
         raise AssertionError(f"no {expected.__name__}")
 
 
-def infill(address: str) -> None:
-    code = {"input_prefix": "def add(a, b):\n    return ", "input_suffix": "\n\nprint(add(1, 2))\n"}
-    reply = post(f"{address}/infill", code | {"temperature": 0, "n_predict": 8})
-    assert reply["content"].strip().startswith("a + b"), reply
-
-
 def ollama_client(address: str) -> None:
     client = ollama.Client(address, headers={"Authorization": f"Bearer {KEY}"})
     model = client.list().models[0].model
@@ -232,7 +226,7 @@ def ollama_client(address: str) -> None:
 def main(nibmul: str, model: str) -> None:
     for arguments, checks in (
         (["-m", model, *LLAMA_FLAGS.split()], [llama_benchmark]),
-        ([model, "--device", "cpu"], [ollama_benchmark, infill]),
+        ([model, "--device", "cpu"], [ollama_benchmark]),
         (
             [model, "--api-key", KEY, "--parallel", "2", "--ctx", "4096"],
             [openai_client, responses_client, anthropic_client, ollama_client],

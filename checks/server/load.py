@@ -27,7 +27,7 @@ TEXT_KEYS = {"content", "text", "response", "reasoning_content", "thinking", "de
 
 def requests(tokens: int) -> list[tuple[str, Json]]:
     """Each route, with prompts that share their beginnings."""
-    cases = []
+    cases: list[tuple[str, Json]] = []
     for number in range(12):
         prompt = f"Rule {number % 2} is to be brief. " * 4 + f"Say {number} words."
         messages = [{"role": "user", "content": prompt}]
@@ -76,7 +76,8 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=96)
     parser.add_argument("--tokens", type=int, default=12, help="about how long each answer is")
     args = parser.parse_args()
-    flags = [args.model, "--device", "cpu", "--parallel", "4", "--queue", str(args.clients)]
+    # A client that leaves keeps its place until the pass ends, and by then it has asked again.
+    flags = [args.model, "--device", "cpu", "--parallel", "4", "--queue", str(2 * args.clients)]
     refusal = subprocess.run(
         [args.nibmul, "serve", *flags, "--port", "0", "--memory", "1M"],
         capture_output=True,
@@ -95,7 +96,8 @@ def main() -> None:
         try:
             answer = ask(address, *cases[case], manner)
         except urllib.error.HTTPError as error:
-            assert error.code == 503, error.read()
+            said = error.read()
+            assert error.code == 503 and b"memory" in said, said
             return "refused"
         expected = alone[case]["whole" if manner == "whole" else "streamed"]
         assert expected.startswith(answer) if manner == "cancelled" else answer == expected, case

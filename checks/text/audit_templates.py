@@ -16,10 +16,25 @@ import urllib.error
 from collections import Counter
 from pathlib import Path
 
-from compare_templates import CALLS, TOOLS, USER, exchange, jinja, parts
+from compare_templates import CALLS, USER, exchange, jinja, parts
 from harness import Json, post, serving
 from reciter import write_reciter
 
+KEY = {"type": "string", "description": "A ZIP code."}
+PARAMETERS = {"type": "object", "properties": {"code": KEY}, "required": ["code"]}
+TOOLS: list[Json] = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "It looks.", "parameters": PARAMETERS},
+    }
+    for name in ["get_weather", "zip"]
+]
+THINKING = {
+    "enable_thinking": True,
+    "thinking": True,
+    "thinking_mode": "enabled",
+    "reasoning_effort": "high",
+}
 THOUGHT, ANSWER = "A thought.", "An answer."
 # These templates never write reasoning back, so their publishers' formats are spelled out here.
 THOUGHTS = {
@@ -28,6 +43,11 @@ THOUGHTS = {
     "granite-3.3": "<think>{}</think><response>{}</response>",
     "r7b": "<|START_THINKING|>{}<|END_THINKING|><|START_RESPONSE|>{}<|END_RESPONSE|>",
 }
+# Jinja2 gives no call for Granite 3's template, nor for llama.cpp's own one for R1.
+DEEPSEEK_CALL = (
+    "</think><｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>zip\n"
+    '```json\n{"code": "10115"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+)
 GRANITE_CALL = '<|tool_call|>[{"name": "zip", "arguments": {"code": "10115"}}]'
 END_OF_TURN = re.compile(
     r"<\|(call|im_end|eot_id|tool_response|role_end|end_of_text)\|?>|<｜end▁of▁sentence｜>|\[e~\[|</s>"
@@ -41,9 +61,7 @@ def say(role: str, text: str) -> Json:
 
 def own_turn(name: str, source: str, turn: Json, tools: list[Json] | None) -> str | None:
     """What the template writes for `turn`, beyond the prompt that asks for it."""
-    variables: Json = {"tools": tools, "enable_thinking": True, "thinking": True}
-    if "Hy3" in name:
-        variables["reasoning_effort"] = "high"
+    variables: Json = {"tools": tools, **THINKING}
     prompt = jinja(name, source, variables | {"messages": [USER]})
     whole = jinja(
         name, source, variables | {"messages": [USER, turn], "add_generation_prompt": False}
@@ -66,11 +84,11 @@ def thought_script(name: str, source: str) -> str | None:
         turn |= {"thinking": THOUGHT, "reasoning": THOUGHT}
     text = own_turn(name, source, turn, None) or ""
     if THOUGHT in text and ANSWER in text and "ASR" not in name:
-        opening = jinja(name, source, {"messages": [USER], "enable_thinking": True}) or ""
+        opening = jinja(name, source, {"messages": [USER], **THINKING}) or ""
         start = text.index(THOUGHT) if re.search(r"think>\s*$|steps:\n$", opening) else 0
         return text[start : text.index(ANSWER) + len(ANSWER)]
     if "<think>" in source or "</think>" in source:
-        opening = jinja(name, source, {"messages": [USER], "enable_thinking": True}) or ""
+        opening = jinja(name, source, {"messages": [USER], **THINKING}) or ""
         return "<think>" * (not opening.rstrip().endswith("<think>")) + f"{THOUGHT}</think>{ANSWER}"
     return None
 
@@ -80,7 +98,7 @@ def call_script(name: str, source: str) -> str:
     turn["tool_calls"] = turn["tool_calls"][1:]
     text = own_turn(name, source, turn, TOOLS) or ""
     if "10115" not in text:
-        return GRANITE_CALL
+        return DEEPSEEK_CALL if "deepseek" in name else GRANITE_CALL
     end = END_OF_TURN.search(text, text.index("10115"))
     return text[: end.start() if end else None].rstrip()
 
@@ -110,7 +128,8 @@ def audit(nibmul: str, path: Path) -> Counter[str]:
         say("user", "ASK1"),
         say("user", "ASK2"),
     ]
-    chat = [*opening, say("assistant", "SAID"), say("system", "RULE3"), say("user", "ASK3")]
+    said = say("assistant", "SAID") | {"reasoning_content": THOUGHT}
+    chat = [*opening, said, say("system", "RULE3"), say("user", "ASK3")]
     call, *results = exchange(2)
     results = [result | {"content": f"RESULT{n}"} for n, result in enumerate(results)]
     with tempfile.TemporaryDirectory() as folder:
@@ -131,11 +150,11 @@ def audit(nibmul: str, path: Path) -> Counter[str]:
             for tools in [[], TOOLS][: 1 + has_tools]:
                 for content in ["", "Wait."]:
                     history = [*opening, call | {"content": content}, *results]
-                    lost = lost_parts(address, history, tools, "Zürich 10115 RESULT0 RESULT1 RULE2")
+                    lost = lost_parts(address, history, tools, "rich 10115 RESULT0 RESULT1 RULE2")
                     faults += ["a tool loop"] if lost is None and tools else lost or []
             found["calls" if has_tools else "refuses tools"] += 1
             if has_tools:
-                faults += lost_parts(address, [USER], TOOLS, "get_weather hours") or []
+                faults += lost_parts(address, [USER], TOOLS, "get_weather ZIP") or []
                 _, content, calls = parts(
                     url, ask | {"tools": TOOLS, "logit_bias": [[firsts[0], 30]]}
                 )

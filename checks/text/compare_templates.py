@@ -104,6 +104,7 @@ CALLS: list[Json] = [
     {"name": "zip", "arguments": {"code": "10115"}},
 ]
 REASONING = "I should look <it> up."
+SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Is it wet?"}
 # nibmul lists the tools itself for the templates of DeepSeek that do not.
 ADDED_TOOLS = re.compile(r"(\n\n)?You can call these tools:.*?<｜tool▁calls▁end｜>", re.DOTALL)
@@ -122,13 +123,12 @@ def exchange(count: int, **more: str) -> list[Json]:
 
 
 def conversations(family: Family) -> Iterator[Json]:
-    system = {"role": "system", "content": "Be brief."}
     answer = {"role": "assistant", "content": "Yes.", "reasoning_content": REASONING}
-    histories: list[list[Json]] = [[USER], [system, USER], [system, USER, answer, USER]]
+    histories: list[list[Json]] = [[USER], [SYSTEM, USER], [SYSTEM, USER, answer, USER]]
     reasoned = exchange(family.calls, reasoning_content=REASONING)
     with_calls = [
         [USER, *exchange(1)],
-        [system, USER, *reasoned],
+        [SYSTEM, USER, *reasoned],
         [USER, *reasoned, *reasoned, answer, USER],
     ]
     for switch in [{}, {"enable_thinking": True}, {"enable_thinking": False}]:
@@ -186,7 +186,7 @@ def jinja(name: str, source: str, variables: Json) -> str | None:
         return str(
             environment.from_string(source).render(defaults | variables | {"messages": messages})
         )
-    except jinja2.TemplateError:
+    except (jinja2.TemplateError, TypeError, RecursionError):
         return None
 
 
@@ -241,7 +241,11 @@ def compare_prompts(address: str, family: Family, source: str) -> list[bool]:
         except urllib.error.HTTPError as error:
             prompt, problem = None, error.read().decode()
         expected = jinja(family.template, source, variables)
-        results.append((prompt and ADDED_TOOLS.sub("", prompt)) == expected)
+        if variables["messages"][0] == SYSTEM and SYSTEM["content"] not in (expected or ""):
+            # nibmul moves a system message that the template would drop or refuse.
+            results.append(SYSTEM["content"] in (prompt or ""))
+        else:
+            results.append((prompt and ADDED_TOOLS.sub("", prompt)) == expected)
         if not results[-1] and results.count(False) == 1:
             print(f"  Jinja2: {expected!r}\n  nibmul: {prompt or problem!r}")
     return results

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::Server;
 use super::failure::{Result, refuse};
-use super::fields::Fields;
+use super::fields::{Fields, read};
 use super::message::message;
 use super::shape::{Calls, Reasoning, Shape};
 use crate::generate::{ChatPrompt, Conversation, Prefill, Vocabulary};
@@ -247,7 +247,11 @@ fn thinking(
     fields: &mut Fields,
     variables: &Map<String, Value>,
 ) -> Result<(Option<Thinking>, Option<usize>)> {
-    let mut reasoning: Fields = fields.or_default("reasoning")?;
+    let mut reasoning = Fields::default();
+    match fields.value("reasoning") {
+        Some(object @ Value::Object(_)) => reasoning = read("reasoning", object)?,
+        effort => reasoning.set("effort", effort),
+    }
     let (think, reasons) = (fields.value("think"), server.vocabulary.format.reasons);
     let insists = think.is_some();
     let effort = think.or(fields.value("reasoning_effort")).or(reasoning.value("effort"));

@@ -29,14 +29,14 @@ impl Gap {
         let mut extra = Vec::new();
         if let Some(repository) = fim.repository {
             extra.push(repository);
-            extra.extend(vocabulary.encode("project\n", Specials::None)?);
+            extra.extend(vocabulary.encode("myproject\n", Specials::None)?);
         }
         let current = fim.file.map(|_| Chunk { text: String::new(), filename: None });
         for Chunk { text, filename } in self.extra.into_iter().chain(current) {
             extra.extend(fim.file);
             let heading = match fim.file {
-                Some(_) => filename.unwrap_or("file".into()) + "\n",
-                None => "\n\n".into(),
+                Some(_) => filename.unwrap_or("filename".into()) + "\n",
+                None => "\n\n--- snippet ---\n\n".into(),
             };
             extra.extend(vocabulary.encode_typed(heading + &text)?);
         }

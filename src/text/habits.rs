@@ -10,6 +10,8 @@ use super::{CallReader, ChatTemplate, Parts, ReplyFormat, ReplyParser, history};
 #[derive(Clone, Copy, Debug)]
 pub struct Habits {
     pub system: bool,
+    /// Mistral Nemo's template shows the system message only if a user has the last word.
+    pub system_in_tool_loop: bool,
     pub two_systems: bool,
     /// A system message after the first turn.
     pub late_system: bool,
@@ -71,6 +73,10 @@ impl Habits {
         let one_call = render(exchange("", 1));
         Self {
             system: shows(&["system", "user"]),
+            system_in_tool_loop: has(
+                &render([vec![say("system", 9)], exchange("", 1)].concat()),
+                "9",
+            ),
             two_systems: shows(&["system", "system", "user"]),
             late_system: shows(&["system", "user", "assistant", "system", "user"]),
             two_users: shows(&["user", "user"]),

@@ -2,7 +2,7 @@
 //!
 //! Messages come in OpenAI's shape, but with a string as content and an object as arguments.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 
@@ -172,8 +172,10 @@ fn quote_arguments(messages: &mut [Value]) {
 }
 
 fn append_content(message: &mut Value, gap: &str, text: &str) {
-    let content = message["content"].as_str().unwrap_or_default();
-    message["content"] = [content, if content.is_empty() { "" } else { gap }, text].concat().into();
+    match &mut message["content"] {
+        Value::String(content) if !content.is_empty() => content.extend([gap, text]),
+        content => *content = text.into(),
+    }
 }
 
 /// Lists the tools in the system message, for templates such as DeepSeek-V3's and R1's.
@@ -191,9 +193,9 @@ fn describe_tools(format: &CallFormat, messages: &mut Vec<Value>, tools: &[Value
 fn order_results(messages: &mut [Value]) {
     for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
         let Some((caller, results)) = turn.split_first_mut() else { continue };
-        let calls = calls_of(caller);
-        let place =
-            |result: &Value| calls.iter().position(|call| call["id"] == result["tool_call_id"]);
+        let ids = calls_of(caller).iter().map(|call| call["id"].as_str());
+        let places: HashMap<_, _> = ids.zip(0..).filter_map(|(id, at)| Some((id?, at))).collect();
+        let place = |result: &Value| places.get(result["tool_call_id"].as_str()?).copied();
         if results.iter().all(|result| place(result).is_some()) {
             results.sort_by_cached_key(place);
         }
@@ -234,8 +236,10 @@ fn spell_out_calls(format: &CallFormat, message: &mut Value) {
 /// A late one stays where it is, so that the prompt still begins as the last one did.
 fn place_system_messages(habits: &Habits, messages: &mut Vec<Value>) {
     let leading = messages.iter().take_while(|message| message["role"] == "system").count();
+    let is_in_loop = messages.last().is_some_and(|last| last["role"] == "tool");
+    let shows_first = if is_in_loop { habits.system_in_tool_loop } else { habits.system };
     for (at, message) in messages.iter_mut().enumerate() {
-        let is_shown = if at < leading { habits.system } else { habits.late_system };
+        let is_shown = if at < leading { shows_first } else { habits.late_system };
         if message["role"] == "system" && !is_shown {
             message["role"] = "user".into();
         }

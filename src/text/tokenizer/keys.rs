@@ -61,6 +61,10 @@ fn is_known(metadata: &Metadata, key: &str) -> bool {
     let Some(name) = key.strip_prefix("tokenizer.") else { return true };
     match name {
         "ggml.metaspace.prepend_scheme" => matches!(metadata.get(key), Ok(Some("never"))),
+        // It is obeyed for embeddings, which is what a model with this key is for.
+        "ggml.add_eos_token" if metadata.iter().any(|(key, _)| key.ends_with(".pooling_type")) => {
+            true
+        }
         _ if KNOWN_WHEN_OFF.contains(&name) => matches!(metadata.get(key), Ok(Some(false))),
         _ => {
             KNOWN.contains(&name)

@@ -81,6 +81,18 @@ fn system_messages_go_where_the_template_shows_them() {
 }
 
 #[test]
+fn a_system_message_survives_a_tool_loop() {
+    let fixture = with_template(
+        "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}\
+         {{ m.role[0] }}:{{ m.content }};{% endfor %}",
+    );
+    let server = Server::start(&fixture, "");
+    let prompts =
+        ["sA uB", "sA uB aC tD"].map(|it| prompt(&server, json!({"messages": turns(it)})));
+    assert_eq!(prompts, ["s:A;u:B;", "u:A;u:B;a:C;t:D;"]);
+}
+
+#[test]
 fn tools_and_calls_reach_the_prompt_or_are_refused() {
     let call = |name| json!({"id": name, "function": {"name": name, "arguments": {"a": name}}});
     let result = |name| json!({"role": "tool", "tool_call_id": name, "content": name});

@@ -88,7 +88,7 @@ fn a_gap_is_asked_for_with_the_models_own_markers() {
     let mut body = json!({"input_prefix": "P", "prompt": "p", "input_suffix": "S", "input_extra": extra,
                           "n_indent": 4, "t_max_predict_ms": 500, "temperature": 0});
     let reply = server.post("/infill", &body);
-    let expected = "<|repo_name|>project\n<|file_sep|>x.rs\nX<|file_sep|>file\n\
+    let expected = "<|repo_name|>myproject\n<|file_sep|>x.rs\nX<|file_sep|>filename\n\
                     <|fim_prefix|>Pp<|fim_suffix|>S<|fim_middle|>";
     assert_eq!([&reply["prompt"], &reply["content"]], [expected, "done"]);
 
