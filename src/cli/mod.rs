@@ -44,7 +44,7 @@ enum Command {
     Run(run::Run),
     /// Hold a conversation in the terminal
     Chat(chat::Chat),
-    /// Serve a model to llama-server, OpenAI and Ollama clients
+    /// Serve a model to llama-server, OpenAI, Anthropic and Ollama clients
     #[cfg(feature = "serve")]
     Serve(Box<serve::Serve>),
     /// Measure speed and memory, at one budget or several
