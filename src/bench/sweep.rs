@@ -7,13 +7,14 @@ use super::peer::Peer;
 use super::process::Process;
 use super::receipt::{Comparison, Environment, Outcome, Receipt, Run, Settings, Spread};
 use super::verdict::judge;
-use super::worker::Job;
+use super::worker::{Job, Report};
 use super::{ceilings, model_file};
 use crate::error::Result;
 use crate::generate::{ModelSpec, Plan};
 use crate::size::{MIB, Size};
 use crate::sys;
 use crate::weights::CacheStats;
+use crate::weights::disk::file_bytes;
 
 struct Sweep<'a> {
     spec: &'a ModelSpec,
@@ -109,6 +110,14 @@ impl Sweep<'_> {
         self.spec.catalog.shards.iter().map(cached).sum()
     }
 
+    /// Adds one run to each peer's `rates`.
+    fn run_peers(&self, rates: &mut [Vec<[Option<f64>; 2]>]) -> Result<()> {
+        for (peer, rates) in self.peers.iter().zip(rates) {
+            rates.push(peer.run(&self.spec.catalog.shards[0], self.settings)?);
+        }
+        Ok(())
+    }
+
     fn measure(&self, plan: &Plan, job: &Job) -> Result<Outcome> {
         let (model, settings) = (&self.spec.catalog.shards[0], self.settings);
         let cached_before = self.page_cache_bytes(settings.cold);
@@ -120,20 +129,43 @@ impl Sweep<'_> {
             ));
         }
         let budget = job.budget.map_or("no budget".into(), |bytes| Size(bytes).to_string());
-        (self.note)(&format!("{budget}: warming up"));
-        let mut process = Process::start(model, job)?;
-        let first = process.run(&self.tokens(0))?;
-        let (mut reports, mut peer_rates) = (Vec::new(), vec![Vec::new(); self.peers.len()]);
-        for run in 1..=settings.runs {
-            (self.note)(&format!("{budget}: run {run} of {}", settings.runs));
-            reports.push(process.run(&self.tokens(run))?);
-            for (peer, rates) in self.peers.iter().zip(&mut peer_rates) {
-                rates.push(peer.run(model, settings)?);
+        // A peer is slowed if the memory that we hold keeps its model out of the page cache.
+        let file_bytes =
+            self.spec.catalog.shards.iter().map(|path| file_bytes(path)).sum::<Result<u64>>()?;
+        let held = plan.budget.map_or(0, |_| plan.host.total());
+        let is_crowded =
+            sys::available_memory().is_some_and(|free| held > 0 && held + file_bytes > free);
+        let in_each_process = if is_crowded && !self.peers.is_empty() { 1 } else { settings.runs };
+
+        let (mut processes, mut peer_rates) = (Vec::new(), vec![Vec::new(); self.peers.len()]);
+        let mut rss_timeline = Vec::new();
+        for first_run in (1..=settings.runs).step_by(in_each_process) {
+            (self.note)(&format!("{budget}: warming up"));
+            let mut process = Process::start(model, job)?;
+            let mut reports = vec![process.run(&self.tokens(0))?];
+            for run in first_run..first_run + in_each_process {
+                (self.note)(&format!("{budget}: run {run} of {}", settings.runs));
+                reports.push(process.run(&self.tokens(run))?);
+                if !is_crowded {
+                    self.run_peers(&mut peer_rates)?;
+                }
+            }
+            rss_timeline = process.finish()?;
+            processes.push(reports);
+            if is_crowded {
+                self.run_peers(&mut peer_rates)?;
             }
         }
-        let rss_timeline = process.finish()?;
 
-        let last = reports.last().unwrap_or(&first);
+        // Each process's first report is that of its warm-up.
+        let reports: Vec<_> = processes.iter().flat_map(|reports| &reports[1..]).collect();
+        let (first, last) = (&processes[0][0], reports[reports.len() - 1]);
+        let gained = |field: fn(&Report) -> u64| -> u64 {
+            processes
+                .iter()
+                .map(|reports| field(&reports[reports.len() - 1]) - field(&reports[0]))
+                .sum()
+        };
         let runs: Vec<_> = reports.iter().map(|report| report.run.clone()).collect();
         let spread = |field: fn(&Run) -> Option<f64>| Spread::of(runs.iter().map(field));
         let ours = [spread(|run| run.prefill_rate), spread(|run| run.decode_rate)];
@@ -149,13 +181,12 @@ impl Sweep<'_> {
                 decode_ratio,
             }
         };
-        let gained = |field: fn(&CacheStats) -> u64| field(&last.experts) - field(&first.experts);
         let experts = CacheStats {
-            hits: gained(|experts| experts.hits),
-            gpu_hits: gained(|experts| experts.gpu_hits),
-            misses: gained(|experts| experts.misses),
-            evictions: gained(|experts| experts.evictions),
-            bytes_read: gained(|experts| experts.bytes_read),
+            hits: gained(|report| report.experts.hits),
+            gpu_hits: gained(|report| report.experts.gpu_hits),
+            misses: gained(|report| report.experts.misses),
+            evictions: gained(|report| report.experts.evictions),
+            bytes_read: gained(|report| report.experts.bytes_read),
         };
         let steps = (settings.runs * settings.decode_tokens) as f64;
         let disk_bytes: u64 = runs.iter().map(|run| run.decode_disk_bytes).sum();
@@ -166,17 +197,16 @@ impl Sweep<'_> {
             decode_rate: ours[1],
             ttft_seconds: spread(|run| run.ttft_seconds),
             load_seconds: last.load_seconds,
-            peak_rss_bytes: last.peak_rss_bytes,
+            peak_rss_bytes: reports.iter().filter_map(|report| report.peak_rss_bytes).max(),
             peak_gpu_bytes: reports.iter().filter_map(|report| report.gpu_bytes).max(),
             swap_bytes: reports.iter().filter_map(|report| report.swap_bytes).max(),
             rss_timeline,
             page_cache_bytes: [cached_before, self.page_cache_bytes(false)],
             experts: self.spec.model.program.moes().next().map(|_| experts),
-            bytes_read: experts.bytes_read + last.streamed_bytes - first.streamed_bytes,
+            bytes_read: experts.bytes_read + gained(|report| report.streamed_bytes),
             kernel_bytes_read: last
                 .kernel_bytes_read
-                .zip(first.kernel_bytes_read)
-                .map(|(last, first)| last - first),
+                .map(|_| gained(|report| report.kernel_bytes_read.unwrap_or(0))),
             decode_disk_bytes_per_token: ours[1].map(|_| disk_bytes as f64 / steps),
             warm_up: first.run.clone(),
             against: settings.against.iter().zip(&peer_rates).map(compare).collect(),

@@ -144,12 +144,12 @@ impl Settings {
         let (threads, kernels) = (self.threads.threads, Some(self.kernels.clone()));
         let device = if self.n_gpu_layers == Some(0) { "cpu" } else { &self.device };
         if self.n_gpu_layers.is_some_and(|layers| layers > 0) {
-            note(
+            warn(
                 "-ngl counts no layers here: the GPU takes the weights that fit, within --gpu-memory",
             );
         }
         if self.n_cpu_moe.is_some() {
-            note(
+            warn(
                 "--n-cpu-moe does nothing: a GPU caches the most used experts of all layers, and the CPU computes the rest",
             );
         }
@@ -207,9 +207,9 @@ pub fn plan(spec: &ModelSpec, options: &Options, longest_prompt: Option<usize>) 
     spec.warnings(plan.workload.context).iter().for_each(|text| warn(text));
     plan.note.as_deref().inspect(|text| note(text));
     let tiers = plan.tiers(&spec.catalog);
-    if plan.gpu.is_some() {
+    if plan.gpu.as_ref().is_some_and(|gpu| gpu.card.is_some()) {
         note(&format!("weights: {tiers}"));
-    } else if let (None, Some(budget)) = (options.memory, plan.budget) {
+    } else if let (None, Some(budget), None) = (options.memory, plan.budget, &plan.gpu) {
         note(&format!(
             "the model is larger than the available memory, so it will be paged within {}: {tiers}",
             Size(budget)

@@ -34,8 +34,6 @@ fn inspect_shows_three_tiers_that_add_up() {
         let half = with_share(&fixture, 0.5, "--ctx 8");
         let [on_gpu, in_ram, 0] = held(&half) else { panic!("the RAM has room for the rest") };
         assert!(on_gpu > 0 && in_ram > 0 && on_gpu + in_ram == all, "{preset}");
-        let said = fixture.stderr(&format!("inspect {half}"));
-        assert!(said.contains("on the GPU, ") && said.contains("in RAM\n"), "{said}");
     }
 }
 
@@ -57,6 +55,8 @@ fn no_pair_of_budgets_changes_a_bit() {
         // The CPU helps with the last token, and weights are uploaded for a whole batch.
         let (fixture, tokens, flags) = (Fixture::new(&model(preset)), tokens(34), "--ctx 34 -b 33");
         let expected = fixture.logits(&tokens, &format!("{CUDA} {flags}"));
+        let said = fixture.stderr(&format!("inspect {}", with_share(&fixture, 0.5, "--ctx 8")));
+        assert!(said.contains("on the GPU, ") && said.ends_with("in RAM\n"), "{said}");
         for share in [0.0, 0.3, 0.6, 0.9] {
             let flags = with_share(&fixture, share, flags);
             for flags in [with_least_memory(&fixture, &flags), flags] {
