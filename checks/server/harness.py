@@ -21,7 +21,7 @@ def serving(nibmul: str, *arguments: str) -> Iterator[str]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
-            line = server.stderr.readline()
+            line = next((it for it in server.stderr if not it.startswith("warning: ")), "")
             address = re.match(r"listening on (\S+)", line)
             assert address, line
             yield address[1]

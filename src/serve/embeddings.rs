@@ -113,7 +113,7 @@ fn take(server: &Server, mut fields: Fields, input: Value, wording: Wording) -> 
         }
     };
     let (width, vocabulary) = (embedder.width(), &server.vocabulary);
-    let dimensions = fields.take("dimensions")?.filter(|&count| count > 0).unwrap_or(width);
+    let dimensions = fields.count("dimensions")?.filter(|&count| count > 0).unwrap_or(width);
     if dimensions > width {
         refuse!("dimensions must be from 1 to {width}, not {dimensions}");
     }

@@ -65,7 +65,7 @@ fn every_route_gives_the_same_unit_vectors_whatever_shares_the_batch() {
         let length: f32 = numbers(&entry["embedding"]).iter().map(|x| x * x).sum();
         assert!((length - 1.0).abs() < 1e-5);
     }
-    let one = json!({"input": b"a", "dimensions": 1, "encoding_format": "base64"});
+    let one = json!({"input": b"a", "dimensions": 1.0, "encoding_format": "base64"});
     let is_positive = numbers(&reply["data"][0]["embedding"])[0] > 0.0;
     let expected = if is_positive { "AACAPw==" } else { "AACAvw==" };
     assert_eq!(alone.post("/v1/embeddings", &one)["data"][0]["embedding"], expected);
