@@ -154,18 +154,31 @@ def final_norm(m: Model, x: Array) -> Array:
     return b.rms_norm(m, x.mean(axis=1) if x.ndim == 3 else x, "output_norm")
 
 
+def first_draft(m: Model, hidden: Array) -> Array:
+    """The MTP block takes each token beside the hidden state before it, which starts at zero."""
+    before = np.vstack([np.zeros_like(hidden[:1]), hidden[:-1]])
+    both = np.hstack([b.rms_norm(m, m.kept["embeddings"], "nextn.enorm"), b.rms_norm(m, before, "nextn.hnorm")])
+    x = FAMILIES[m.architecture](m, b.linear(m, both, "nextn.eh_proj"))
+    return b.rms_norm(m, x, "nextn.shared_head_norm")
+
+
 def logits(m: Model, tokens: list[int]) -> Array:
+    """The model's logits, or those of its first draft if it has an MTP block."""
     table = m.tensors["token_embd.weight"]
     scale = math.sqrt(table.shape[1]) if m.architecture.startswith("gemma") else 1.0
     x: Array = table[tokens] * m.key("embedding_scale", scale)
     m.tokens, m.kept["embeddings"] = tokens, x
     if streams := m.key("hyper_connection.count"):
         x = x[:, None].repeat(streams, axis=1)
-    for layer in range(m.key("block_count")):
+    layers = m.key("block_count") - m.key("nextn_predict_layers", 0)
+    for layer in range(layers):
         m.layer = layer
         x = FAMILIES[m.architecture](m, x)
     m.layer = Model.NO_LAYER
     x = final_norm(m, x)
+    if m.key("nextn_predict_layers"):
+        m.layer = layers
+        x = first_draft(m, x)
     out: Array = x @ m.tensors.get("output.weight", table).T / m.key("logit_scale", 1.0)
     if cap := m.key("final_logit_softcapping"):
         out = cap * np.tanh(out / cap)

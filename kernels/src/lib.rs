@@ -31,6 +31,7 @@ compile_error!("the kernels read little-endian blocks in place");
 
 #[cfg(target_arch = "aarch64")]
 mod arm;
+mod attend;
 mod attention;
 mod encoding;
 mod format;
@@ -46,7 +47,7 @@ mod simd;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use attention::{KvHead, LatentHead};
+pub use attention::{CacheType, KvHead, LatentHead};
 pub use encoding::{Encoding, Input};
 pub use format::Format;
 pub use grid::Grid;

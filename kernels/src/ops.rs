@@ -1,13 +1,10 @@
 //! The kernels' safe entry points: each checks its lengths, then dispatches.
 
-use std::ops::Range;
-
-use crate::attention::{Cache, Queries};
 use crate::encoding::{Q8x32, Q8x256};
 use crate::format::with_block;
 use crate::scalar::delta::{STRIPE, TAPS};
 use crate::set::dispatch;
-use crate::{Encoding, Grid, Input, Kernels, KvHead, LatentHead, Matrix, Rope};
+use crate::{Encoding, Grid, Input, Kernels, Matrix, Rope};
 
 /// The function that a gate passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +51,11 @@ impl Kernels {
         assert_eq!((out.tokens(), out.width()), (input.tokens(), matrix.rows()));
         with_block!(matrix.format, B =>
             float: dispatch!(self, float_matmul::matmul::<B>(matrix, input, out)),
-            quantized: dispatch!(self, matmul::matmul::<B>(matrix, input, out))
+            quantized: {
+                #[cfg(target_arch = "x86_64")]
+                let Some((matrix, out)) = crate::x86::matmul::<B>(self.0, matrix, input, out) else { return };
+                dispatch!(self, matmul::matmul::<B>(matrix, input, out))
+            }
         )
     }
 
@@ -110,81 +111,6 @@ impl Kernels {
     pub fn rotate(self, rope: Rope<'_>, head: &mut [f32]) {
         let rotated = &mut head[..rope.cosines.len()];
         dispatch!(self, vector::rotate(rope, rotated));
-    }
-
-    /// Appends to the KV cache: stores one position's key and value in the buffer of a [`KvHead`].
-    #[doc(alias = "append_kv")]
-    pub fn remember(self, buffer: &mut [u16], position: usize, key: &[f32], value: &[f32]) {
-        assert_eq!(key.len(), value.len());
-        let mut halves = [[0; KvHead::MAX_SIZE]; 2];
-        for (values, halves) in [key, value].into_iter().zip(&mut halves) {
-            let halves = &mut halves[..values.len()];
-            dispatch!(self, vector::to_halves(values, halves));
-        }
-        KvHead::write(buffer, position, &halves[0][..key.len()], &halves[1][..key.len()]);
-    }
-
-    /// The same for the buffer of a [`LatentHead`].
-    pub fn append_latent(self, buffer: &mut [u16], position: usize, key: &[f32]) {
-        let slot = position % (buffer.len() / key.len());
-        let row = &mut buffer[slot * key.len()..][..key.len()];
-        dispatch!(self, vector::to_halves(key, row));
-    }
-
-    /// Attention of several queries, laid end to end, over the positions that each can see.
-    ///
-    /// A query's result does not depend on the others, but they share each load of a key.
-    pub fn attend(
-        self,
-        head: KvHead<'_>,
-        queries: &[f32],
-        visible: &[Range<usize>],
-        scale: f32,
-        out: &mut [f32],
-    ) {
-        self.attend_to(head.cache(), Queries { values: queries, visible, scale, sinks: &[] }, out);
-    }
-
-    /// The same with an attention sink for each query: one more score, whose value is zero.
-    pub fn attend_with_sinks(
-        self,
-        head: KvHead<'_>,
-        queries: &[f32],
-        visible: &[Range<usize>],
-        scale: f32,
-        sinks: &[f32],
-        out: &mut [f32],
-    ) {
-        assert_eq!(sinks.len(), visible.len());
-        self.attend_to(head.cache(), Queries { values: queries, visible, scale, sinks }, out);
-    }
-
-    /// [`Kernels::attend`] for a compressed cache. Each result has the size of a value.
-    ///
-    /// There may be no `sinks`, or one for each query.
-    /// `scratch` must be as long as the head's buffer for one position.
-    pub fn attend_latent(
-        self,
-        head: LatentHead<'_>,
-        queries: &[f32],
-        visible: &[Range<usize>],
-        (scale, sinks): (f32, &[f32]),
-        scratch: &mut [u16],
-        out: &mut [f32],
-    ) {
-        assert!(sinks.is_empty() || sinks.len() == visible.len());
-        let queries = Queries { values: queries, visible, scale, sinks };
-        self.attend_to(head.cache(scratch), queries, out);
-    }
-
-    fn attend_to(self, cache: Cache<'_>, queries: Queries<'_>, out: &mut [f32]) {
-        let count = queries.visible.len();
-        assert!(count <= KvHead::MAX_QUERIES && !queries.visible.iter().any(Range::is_empty));
-        assert!(
-            queries.values.len() == count * cache.size && out.len() == count * cache.value_size
-        );
-        out.fill(0.0);
-        dispatch!(self, attention::attend(cache, queries, out));
     }
 
     /// One token of a causal convolution per channel, then SiLU.

@@ -3,7 +3,7 @@
 #[cfg(target_arch = "aarch64")]
 use crate::arm::{Dotprod, I8mm, Neon};
 #[cfg(target_arch = "x86_64")]
-use crate::x86::{Avx2, Avx512};
+use crate::x86::{Amx, Avx2, Avx512, AvxVnni};
 
 /// The kernels of one instruction set. Holding a value proves that this CPU can run them.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +15,12 @@ pub(crate) enum Set {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
+    /// This and `Amx` differ from the set before them only in their quantized products.
+    AvxVnni(Avx2, AvxVnni),
+    #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Amx(Avx512, Amx),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon),
     #[cfg(target_arch = "aarch64")]
@@ -35,7 +40,11 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Set::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Avx2::detect().and_then(|isa| Some(Set::AvxVnni(isa, isa.detect_vnni()?))),
+            #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Set::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().and_then(|isa| Some(Set::Amx(isa, Amx::detect(isa)?))),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Set::Neon),
             #[cfg(target_arch = "aarch64")]
@@ -63,7 +72,11 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Set::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
+            Set::AvxVnni(..) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
             Set::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Set::Amx(..) => "amx",
             #[cfg(target_arch = "aarch64")]
             Set::Neon(_) => "neon",
             #[cfg(target_arch = "aarch64")]
@@ -90,9 +103,9 @@ macro_rules! dispatch {
                 $crate::scalar::$module::$function$(::<$block>)?($($argument),*)
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::set::Set::Avx2(isa) => vectorized!(isa),
+            $crate::set::Set::Avx2(isa) | $crate::set::Set::AvxVnni(isa, _) => vectorized!(isa),
             #[cfg(target_arch = "x86_64")]
-            $crate::set::Set::Avx512(isa) => vectorized!(isa),
+            $crate::set::Set::Avx512(isa) | $crate::set::Set::Amx(isa, _) => vectorized!(isa),
             #[cfg(target_arch = "aarch64")]
             $crate::set::Set::Neon(isa) => vectorized!(isa),
             #[cfg(target_arch = "aarch64")]

@@ -64,6 +64,9 @@ impl Peer {
         if estimated && steps > 0 {
             flags += &format!(" -gp {depth},{steps}");
         }
+        if let Some(kind) = settings.cache_type.as_deref().filter(|&kind| kind != "f16") {
+            flags += &format!(" -ctk {kind} -ctv {kind}");
+        }
         if let Some(batch) = settings.batch {
             flags += &format!(" -b {batch}");
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::generate::Card;
+use crate::generate::{Card, DraftCounts};
 use crate::weights::CacheStats;
 
 #[derive(Serialize)]
@@ -52,6 +52,8 @@ pub struct Settings {
     /// What `auto` came to, if that was asked for.
     pub device: String,
     pub gpu_memory_bytes: Option<u64>,
+    pub draft: String,
+    pub cache_type: Option<String>,
     pub cold: bool,
     pub prompt_file: Option<String>,
     pub against: Vec<String>,
@@ -110,6 +112,8 @@ pub struct Run {
     pub ttft_seconds: Option<f64>,
     /// The bytes that decode needed from the disk. Reading ahead in vain does not count.
     pub decode_disk_bytes: u64,
+    /// With drafts, the hash has decode's tokens in place of its logits.
+    pub drafts: Option<DraftCounts>,
     pub logits_hash: String,
 }
 

@@ -1,6 +1,7 @@
 //! A receipt as text.
 
 use super::receipt::{Outcome, Receipt, Spread};
+use crate::generate::DraftCounts;
 use crate::size::Size;
 
 /// A dash stands for what was not measured.
@@ -36,6 +37,14 @@ const MEASURES: &[Measure] = &[
         })
     }),
     ("  from disk, a token", |o| size(o.decode_disk_bytes_per_token.map(|bytes| bytes as u64))),
+    ("  drafts accepted", |o| {
+        let sum = |count: fn(DraftCounts) -> usize| {
+            o.runs.iter().map(|run| run.drafts.map(count)).sum::<Option<usize>>()
+        };
+        shown(sum(|it| it.accepted).zip(sum(|it| it.proposed)), |(some, all)| {
+            format!("{some} of {all}")
+        })
+    }),
     ("first token, s", |o| shown(o.ttft_seconds, |seconds| format!("{:.3}", seconds.median))),
     ("load, s", |o| format!("{:.3}", o.load_seconds)),
     ("batch", |o| o.batch.to_string()),

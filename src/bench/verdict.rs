@@ -46,6 +46,7 @@ mod tests {
             decode_rate: Some(rate),
             ttft_seconds: None,
             decode_disk_bytes: disk_bytes,
+            drafts: None,
             logits_hash: hash.into(),
         };
         Outcome {

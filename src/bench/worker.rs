@@ -4,6 +4,7 @@
 //! with a [`Report`]. Between runs it sleeps, so that a peer can have the machine.
 
 use std::io::{BufRead, Write};
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::receipt::{Run, Settings};
 use crate::error::{Error, Result};
-use crate::generate::{Engine, ModelSpec, Options, Plan};
+use crate::generate::{Answer, Engine, ModelSpec, Options, Plan, Request};
 use crate::sys;
 use crate::weights::CacheStats;
 
@@ -25,7 +26,8 @@ impl Job {
     pub fn plan(&self, spec: &ModelSpec) -> Result<Plan> {
         let Settings { threads, context, batch, ref kernels, .. } = self.settings;
         let (threads, context, kernels) = (Some(threads), Some(context), Some(kernels.clone()));
-        let options = Options {
+        let mut options = Options {
+            cache_type: self.settings.cache_type.clone(),
             memory: self.budget,
             device: Some(self.settings.device.clone()),
             gpu_memory: self.settings.gpu_memory_bytes,
@@ -35,6 +37,7 @@ impl Job {
             kernels,
             ..Options::default()
         };
+        options.set_drafts(&self.settings.draft);
         Plan::new(spec, &options, Some(self.settings.prompt_tokens.max(self.settings.depth)))
     }
 }
@@ -69,7 +72,7 @@ pub fn serve(model: &Path) -> Result<()> {
     let load_seconds = started.elapsed().as_secs_f64();
     for line in lines {
         let tokens: [Vec<u32>; 3] = serde_json::from_str(&line).map_err(pipe_error)?;
-        let run = run(&mut engine, &tokens)?;
+        let run = run(&mut engine, &tokens, job.settings.draft != "none")?;
         let traffic = engine.device.traffic();
         let report = Report {
             run,
@@ -86,7 +89,7 @@ pub fn serve(model: &Path) -> Result<()> {
     Ok(())
 }
 
-fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Run> {
+fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3], samples: bool) -> Result<Run> {
     let mut hash = 0;
     // Appends to the `history`, and times that up to its logits. Hashing them is not part of inference.
     let mut time = |engine: &mut Engine, history: &mut Vec<u32>, tokens: &[u32]| {
@@ -94,10 +97,7 @@ fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Ru
         let (started, mut elapsed) = (Instant::now(), Duration::ZERO);
         engine.score(history, history.len() - 1, |logits| {
             elapsed = started.elapsed();
-            hash = logits.iter().fold(hash, |hash: u64, logit| {
-                (hash.rotate_left(5) ^ u64::from(logit.to_bits()))
-                    .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            });
+            hash = logits.iter().map(|logit| logit.to_bits()).fold(hash, mix);
             Ok(())
         })?;
         Ok(elapsed)
@@ -115,15 +115,22 @@ fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Ru
         let history = &mut start_over(engine)?;
         ttft_seconds = Some(time(engine, history, prompt)?.as_secs_f64());
     }
-    let (mut decode_rate, mut decode_disk_bytes) = (None, 0);
+    let (mut decode_rate, mut decode_disk_bytes, mut drafts) = (None, 0, None);
     if !steps.is_empty() {
-        let history = &mut start_over(engine)?;
-        let missed = engine.device.traffic().missed_bytes;
-        let elapsed =
-            steps.iter().map(|&token| time(engine, history, &[token])).sum::<Result<Duration>>()?;
+        let (before, elapsed);
+        if samples {
+            let answer;
+            (answer, before) = sample(engine, &[depth, &steps[..1]].concat(), steps.len())?;
+            (elapsed, drafts) = (answer.decode_time, Some(answer.drafts));
+            hash = answer.tokens.into_iter().fold(hash, mix);
+        } else {
+            let history = &mut start_over(engine)?;
+            before = disk_bytes(engine);
+            elapsed =
+                steps.iter().map(|&token| time(engine, history, &[token])).sum::<Result<_>>()?;
+        }
         decode_rate = Some(steps.len() as f64 / elapsed.as_secs_f64());
-        let streamed = steps.len() as u64 * engine.plan.placement.streamed_bytes();
-        decode_disk_bytes = engine.device.traffic().missed_bytes - missed + streamed;
+        decode_disk_bytes = disk_bytes(engine) - before;
     }
     let prefill_rate = ttft_seconds.map(|seconds| prompt.len() as f64 / seconds);
     Ok(Run {
@@ -131,6 +138,34 @@ fn run(engine: &mut Engine, [depth, prompt, steps]: &[Vec<u32>; 3]) -> Result<Ru
         decode_rate,
         ttft_seconds,
         decode_disk_bytes,
+        drafts,
         logits_hash: format!("{hash:016x}"),
     })
+}
+
+fn mix(hash: u64, word: u32) -> u64 {
+    (hash.rotate_left(5) ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn disk_bytes(engine: &Engine) -> u64 {
+    let traffic = engine.device.traffic();
+    traffic.missed_bytes + traffic.streamed_bytes
+}
+
+/// Decodes so many greedy `steps` after a prompt. Also returns what was read before the first.
+fn sample(engine: &mut Engine, prompt: &[u32], steps: usize) -> Result<(Answer, u64)> {
+    let mut request =
+        Request { max_tokens: Some(steps + 1), ignore_eos: true, ..Request::default() };
+    request.sampling.temperature = 0.0;
+    let slot = engine
+        .start(prompt, crate::generate::Job { request, fresh: true, ..Default::default() })?;
+    let (mut has_begun, mut before) = (false, None);
+    while !engine.is_over(slot) {
+        engine.step(|_, _| {
+            has_begun = true;
+            ControlFlow::Continue(())
+        })?;
+        before = before.or(has_begun.then(|| disk_bytes(engine)));
+    }
+    Ok((engine.finish(slot)?, before.unwrap_or(0)))
 }

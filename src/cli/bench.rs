@@ -42,6 +42,9 @@ pub struct Bench {
     /// Use this text in place of seeded random tokens
     #[arg(long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
+    /// With any but none, decode samples greedily from the model, with drafts
+    #[arg(long, default_value = "none", value_parser = load::DRAFTS)]
+    draft: String,
     /// Drop the model from the page cache before each budget
     #[arg(long)]
     cold: bool,
@@ -77,10 +80,13 @@ pub fn read_tokens(spec: &ModelSpec, path: &Path) -> Result<Vec<u32>> {
 
 impl Bench {
     pub fn execute(self) -> Result<()> {
-        let options = self.settings.options(None)?;
+        let mut options = self.settings.options(None)?;
+        options.set_drafts(&self.draft);
         let [prompt_tokens, decode_tokens, depth] =
             [self.prompt_tokens, self.decode_tokens, self.depth].map(|n| n as usize);
-        let needed = depth + prompt_tokens.max(decode_tokens);
+        let needed = depth
+            + prompt_tokens
+                .max(decode_tokens + usize::from(decode_tokens > 0 && self.draft != "none"));
         if needed == depth {
             clap::Error::raw(
                 clap::error::ErrorKind::ValueValidation,
@@ -111,7 +117,9 @@ impl Bench {
             context,
             batch: options.batch,
             kernels: self.settings.kernels,
-            device: self.settings.device,
+            device: options.device.unwrap_or_default(),
+            draft: self.draft,
+            cache_type: options.cache_type,
             gpu_memory_bytes: options.gpu_memory,
             cold: self.cold,
             prompt_file: self.prompt_file.map(|path| path.to_string_lossy().into()),

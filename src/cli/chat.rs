@@ -40,7 +40,8 @@ pub struct Chat {
 impl Chat {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
-        (options.draft, options.sharing) = (self.drafting.is_on(), Sharing::in_turn(1));
+        self.drafting.apply(&mut options);
+        options.sharing = Sharing::in_turn(1);
         let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
         let path = self.load.resolve(|spec| {
             overlay.require_template(spec)?;

@@ -29,7 +29,7 @@ pub struct Inspect {
 impl Inspect {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
-        options.draft = self.drafting.is_on();
+        self.drafting.apply(&mut options);
         let modelfile = hub::modelfile(&self.load.name.model)?;
         options.context = options.context.or(modelfile.parameters.context());
         let (gguf, obstacle) = match self.load.locate(Purpose::Describe)? {
@@ -200,7 +200,8 @@ fn plan_text(planned @ Planned { spec, plan }: &Planned) -> String {
     );
     text += &format!("\nThe minimum is {}", Setting::MemoryOf(plan.minimum));
     if let Some(gpu) = &plan.gpu {
-        text += &format!(" and {}", Setting::GpuMemoryOf(gpu.minimum));
+        let (host, gpu) = (Setting::MemoryOf(gpu.host_minimum), Setting::GpuMemoryOf(gpu.minimum));
+        text += &format!(". With {host}, the GPU's is {gpu}");
     }
     text + ".\n"
 }

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::output::{note, warn};
 use super::progress::Bar;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, fail};
 use crate::generate::{ModelSpec, Options, Plan};
 use crate::hub::{self, Located, Purpose};
 use crate::setting::Setting;
@@ -75,14 +75,17 @@ impl Threads {
 
 #[derive(Args)]
 pub struct Drafting {
-    /// Speculative decoding: draft tokens from the context and check them together. The answer stays the same
-    #[arg(long, default_value = "none", value_parser = ["ngram", "none"])]
+    /// Speculative decoding, which changes the speed and never the answer. auto drafts with the file's MTP
+    /// block if the budget has room, and as far as that pays. mtp always makes three drafts
+    #[arg(long, default_value = "auto", value_parser = DRAFTS)]
     draft: String,
 }
 
+pub const DRAFTS: [&str; 4] = ["auto", "mtp", "ngram", "none"];
+
 impl Drafting {
-    pub fn is_on(&self) -> bool {
-        self.draft == "ngram"
+    pub fn apply(&self, options: &mut Options) {
+        options.set_drafts(&self.draft);
     }
 }
 
@@ -97,9 +100,17 @@ pub struct Settings {
     /// Prompt tokens per pass; a budget may lower it [default: 512, or up to 4096 if the model is paged]
     #[arg(short, long, value_name = "N", value_parser = count(1 << 24))]
     pub batch: Option<usize>,
+    /// How the KV cache is stored. q8_0 takes 0.53 of the memory, and changes the logits a little
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = CACHE_TYPES)]
+    cache_type: String,
+    /// llama.cpp's -ctk and -ctv. Either is the same as --cache-type
+    #[arg(long, value_name = "TYPE", value_parser = CACHE_TYPES, conflicts_with = "cache_type")]
+    cache_type_k: Option<String>,
+    #[arg(long, hide = true, value_parser = CACHE_TYPES, conflicts_with = "cache_type")]
+    cache_type_v: Option<String>,
     /// The instruction set. Every one gives the same bits
     #[arg(long, value_name = "NAME", default_value = "auto")]
-    #[arg(value_parser = ["auto", "scalar", "avx2", "avx512", "neon", "neon-dotprod", "neon-i8mm"])]
+    #[arg(value_parser = ["auto", "scalar", "avx2", "avx-vnni", "avx512", "amx", "neon", "neon-dotprod", "neon-i8mm"])]
     pub kernels: String,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = device)]
@@ -115,17 +126,21 @@ pub struct Settings {
     n_cpu_moe: Option<u32>,
 }
 
+const CACHE_TYPES: [&str; 2] = ["f16", "q8_0"];
+
 fn layers(text: &str) -> Result<i32, &'static str> {
     let named = matches!(text, "all" | "auto").then_some(-1);
     named.or(text.parse().ok()).ok_or("expected a number, all or auto")
 }
 
-/// Rewrites llama.cpp's spellings of those two. clap would take `-ngl` for `-n gl`.
+/// Rewrites llama.cpp's spellings of those flags. clap would take `-ngl` for `-n gl`.
 pub fn respell(mut words: Vec<OsString>) -> Vec<OsString> {
     for word in words.iter_mut().take_while(|word| *word != "--") {
         match word.to_str() {
             Some("-ngl" | "--gpu-layers") => *word = "--n-gpu-layers".into(),
             Some("-ncmoe") => *word = "--n-cpu-moe".into(),
+            Some("-ctk") => *word = "--cache-type-k".into(),
+            Some("-ctv") => *word = "--cache-type-v".into(),
             _ => {}
         }
     }
@@ -153,7 +168,18 @@ impl Settings {
                 "--n-cpu-moe does nothing: a GPU caches the most used experts of all layers, and the CPU computes the rest",
             );
         }
+        let mut types = self.cache_type_k.iter().chain(&self.cache_type_v);
+        let cache_type = types.next().unwrap_or(&self.cache_type);
+        if types.any(|other| other != cache_type) {
+            fail!(
+                InvalidInput,
+                "-ctk and -ctv must agree, because keys and values have one type here"
+            );
+        }
         let options = Options {
+            cache_type: Some(cache_type.clone()),
+            // Only the commands that sample have use for drafts.
+            mtp: Some(false),
             memory,
             threads,
             context: self.ctx,

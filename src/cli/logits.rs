@@ -19,11 +19,15 @@ pub struct Logits {
     /// The ids to run, as `tokenize` gives them
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', required = true)]
     tokens: Vec<u32>,
+    /// With mtp, write the logits of the first draft at each position instead
+    #[arg(long, default_value = "none", value_parser = load::DRAFTS)]
+    draft: String,
 }
 
 impl Logits {
     pub fn execute(self) -> Result<()> {
-        let options = self.load.options()?;
+        let (mut options, of_drafts) = (self.load.options()?, self.draft == "mtp");
+        (options.mtp, options.sharing.scores_drafts) = (Some(of_drafts), of_drafts);
         let spec = ModelSpec::open(&self.load.resolve(|model| load::check_fits(model, &options))?)?;
         let plan = load::plan(&spec, &options, Some(self.tokens.len()))?;
         let width = spec.model.vocabulary_len();
@@ -31,7 +35,12 @@ impl Logits {
         let mut file = OutFile::create(&self.out, &spec)?;
         file.write(&npy_header(self.tokens.len(), width))?;
         let mut engine = Engine::load(spec, plan)?;
-        engine.score(&self.tokens, 0, |logits| file.write(bytemuck::cast_slice(logits)))?;
+        let write = |logits: &[f32]| file.write(bytemuck::cast_slice(logits));
+        if of_drafts {
+            engine.score_drafts(&self.tokens, write)
+        } else {
+            engine.score(&self.tokens, 0, write)
+        }?;
         file.commit()
     }
 }

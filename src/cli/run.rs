@@ -15,7 +15,7 @@ use super::output::{note, print, print_json};
 use super::overlay::{Overlay, TemplateFlags};
 use super::screen::Screen;
 use crate::error::Result;
-use crate::generate::{Answer, ModelSpec, Request, Session, StopReason, Vocabulary};
+use crate::generate::{Answer, DraftCounts, ModelSpec, Request, Session, StopReason, Vocabulary};
 use crate::size::Size;
 use crate::sys;
 use crate::text::{Message, Parts, ReplyParser};
@@ -58,7 +58,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let mut options = self.load.options()?;
-        options.draft = self.drafting.is_on();
+        self.drafting.apply(&mut options);
         let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
         let path = self.load.resolve(|spec| {
             if !self.raw {
@@ -189,6 +189,7 @@ impl Report<'_> {
             "decode_rate": self.decode_rate(),
             "peak_rss_bytes": sys::peak_resident_bytes(),
             "budget_bytes": plan.budget,
+            "drafts": (plan.workload.draft_rows > 0).then_some(self.answer.drafts),
             "experts": self.session.cache_stats(),
         });
         if !parts.reasoning.is_empty() {
@@ -212,6 +213,9 @@ impl Report<'_> {
         }
         if let Some(stats) = self.session.cache_stats() {
             line += &format!(", expert hits {:.0}%", 100.0 * stats.hit_rate());
+        }
+        if let DraftCounts { proposed: proposed @ 1.., accepted } = self.answer.drafts {
+            line += &format!(", {accepted} of {proposed} drafts accepted");
         }
         line
     }

@@ -120,12 +120,6 @@ struct LlamaFlags {
     /// Or -ub. A limit on --batch
     #[arg(long, value_name = "N", value_parser = count(1 << 24))]
     ubatch_size: Option<usize>,
-    /// Or -ctk
-    #[arg(long, value_name = "TYPE", value_parser = ["f16"])]
-    cache_type_k: Option<String>,
-    /// Or -ctv
-    #[arg(long, value_name = "TYPE", value_parser = ["f16"])]
-    cache_type_v: Option<String>,
     /// Does nothing: /metrics is always there
     #[arg(long)]
     metrics: bool,
@@ -147,7 +141,7 @@ fn body_size(text: &str) -> Result<usize, String> {
     fits.then_some(bytes as usize).ok_or("expected from 1K to 1G".into())
 }
 
-/// Rewrites llama-server's spellings in a call of `serve`. clap would take `-ctk` for `-c tk`.
+/// Rewrites llama-server's spellings in a call of `serve`. clap would take `-cb` for `-c b`.
 pub fn respell(words: Vec<OsString>) -> Vec<OsString> {
     if words.get(1).is_none_or(|command| command != "serve") {
         return words;
@@ -160,8 +154,6 @@ pub fn respell(words: Vec<OsString>) -> Vec<OsString> {
             Some("-cb") => "--cont-batching".into(),
             Some("--n-predict" | "--predict") => "--max-tokens".into(),
             Some("-ub") => "--ubatch-size".into(),
-            Some("-ctk") => "--cache-type-k".into(),
-            Some("-ctv") => "--cache-type-v".into(),
             Some("-np") => "--parallel".into(),
             Some("--ctx-size") => "--ctx".into(),
             Some("--batch-size") => "--batch".into(),
@@ -175,7 +167,7 @@ impl Serve {
     pub fn execute(mut self) -> Result<()> {
         let is_unlimited = self.load.settings.ctx.take_if(|&mut context| context == 0).is_some();
         let mut options = self.load.options()?;
-        options.draft = self.drafting.is_on();
+        self.drafting.apply(&mut options);
         options.batch = options.batch.into_iter().chain(self.llama.ubatch_size).min();
         // Before any download, which would be a long way to come for a port that is taken.
         let listener = TcpListener::bind((&*self.host, self.port)).map_err(|cause| Error::Io {

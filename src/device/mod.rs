@@ -6,6 +6,7 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod journal;
 mod lookup;
 mod pool;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod tests;
 
 use std::ops::Range;
 
+use nibmul_kernels::CacheType;
 pub use pool::Pool;
 
 use crate::error::Result;
@@ -31,6 +33,9 @@ pub struct ContextParams {
     pub sequences: usize,
     /// The copies of a sequence's recurrent states and sliding windows, for all sequences together.
     pub snapshots: usize,
+    /// The most tokens in a pass that belong to spans with drafts.
+    pub draft_rows: usize,
+    pub cache_type: CacheType,
 }
 
 impl ContextParams {
@@ -42,14 +47,16 @@ impl ContextParams {
 }
 
 /// The tokens of one pass: those of each span in turn. No two spans share a sequence.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Batch<'a> {
     pub tokens: &'a [u32],
     pub spans: &'a [Span],
+    /// For a program that has an input, a row of it for each token.
+    pub input: &'a [f32],
 }
 
 /// Consecutive tokens of one sequence.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
     /// The number of its KV cache and of its recurrent state.
     pub sequence: usize,
@@ -58,6 +65,8 @@ pub struct Span {
     pub tokens: usize,
     /// How many of its last tokens are *outputs*, which may be asked for their logits.
     pub outputs: usize,
+    /// How many of its last outputs a token is sampled from. All but the first of those are drafts.
+    pub sampled: usize,
 }
 
 impl Batch<'_> {
@@ -114,6 +123,15 @@ pub trait Device: Send + Sync {
 
     /// The hidden state of one of the last batch's outputs, before the head's norm.
     fn hidden(&mut self, output: usize) -> Result<&[f32]>;
+
+    /// From now on, computes only the logits of the vocabulary's first so many tokens. The program's
+    /// head must be resident, and must end with its matrix.
+    fn limit_logits(&mut self, tokens: usize);
+
+    /// Takes back the drafts that failed, of a span that began from the state in `snapshot`. `kept`
+    /// is what stands of that span. Only the recurrent operations run again, on the inputs that they
+    /// had, so no weights are read. The snapshot is then spent, and so are the last batch's outputs.
+    fn roll_back(&mut self, snapshot: usize, kept: Batch<'_>) -> Result<()>;
 
     /// Copies at least the first `positions` of every KV cache, and of all else that is kept by
     /// position, from one sequence to another.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Result, fail};
-use crate::program::{Op, Program};
+use crate::program::Program;
 use crate::sys::{Arena, Pages};
 use crate::weights::Catalog;
 use crate::weights::disk::{self, Disk};
@@ -16,28 +16,40 @@ pub enum Pooling {
     Last,
 }
 
-pub struct Embedder {
-    pooling: Pooling,
-    /// These two are of the final RMSNorm.
-    weights: Vec<f32>,
-    epsilon: f32,
+/// The RMSNorm before a model's head, for the host to apply to its hidden states.
+pub struct FinalNorm {
+    pub weights: Vec<f32>,
+    pub epsilon: f32,
 }
 
-impl Embedder {
-    pub fn new(program: &Program, catalog: &Catalog, pooling: Pooling) -> Result<Self> {
-        let Op::RmsNorm { norm, groups: 1, .. } = program.ops()[program.head.start] else {
-            fail!(Unsupported, "nibmul does not implement embeddings for this architecture");
-        };
+impl FinalNorm {
+    /// `None` if the hidden state is several streams.
+    pub fn read(program: &Program, catalog: &Catalog) -> Result<Option<Self>> {
+        let Some(norm) = program.final_norm() else { return Ok(None) };
         let weights = catalog.vectors[norm.weight.0].load(|extent, values| {
             let bytes = disk::buffer_bytes(extent.bytes());
             let mut buffer = Arena::allocate(Pages::Small, |arena| arena.take(bytes))?;
             Disk::open(&catalog.shards[extent.shard])?.read_values(&mut buffer, extent, values)
         })?;
-        Ok(Self { pooling, weights, epsilon: norm.epsilon })
+        Ok(Some(Self { weights, epsilon: norm.epsilon }))
+    }
+}
+
+pub struct Embedder {
+    pooling: Pooling,
+    norm: FinalNorm,
+}
+
+impl Embedder {
+    pub fn new(program: &Program, catalog: &Catalog, pooling: Pooling) -> Result<Self> {
+        let Some(norm) = FinalNorm::read(program, catalog)? else {
+            fail!(Unsupported, "nibmul does not implement embeddings for this architecture");
+        };
+        Ok(Self { pooling, norm })
     }
 
     pub fn width(&self) -> usize {
-        self.weights.len()
+        self.norm.weights.len()
     }
 }
 
@@ -64,13 +76,13 @@ impl Pooler {
 
     pub fn add(&mut self, hidden: &[f32]) {
         let squares: f64 = hidden.iter().map(|&x| f64::from(x) * f64::from(x)).sum();
-        let rms = (squares / hidden.len() as f64 + f64::from(self.embedder.epsilon)).sqrt();
+        let rms = (squares / hidden.len() as f64 + f64::from(self.embedder.norm.epsilon)).sqrt();
         self.sum.iter_mut().zip(hidden).for_each(|(sum, &x)| *sum += f64::from(x) / rms);
         self.count += 1;
     }
 
     pub fn finish(self) -> Vec<f32> {
         let pooled = |(sum, &weight)| (sum / self.count as f64 * f64::from(weight)) as f32;
-        self.sum.iter().zip(&self.embedder.weights).map(pooled).collect()
+        self.sum.iter().zip(&self.embedder.norm.weights).map(pooled).collect()
     }
 }

@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::load::load_device;
+use super::draft::Mtp;
+use super::load::{load_device, load_mtp};
 use super::rows::{self, Rows};
 use super::sequence::Sequence;
 use super::share::{self, Slot};
@@ -20,10 +22,14 @@ const INTERLEAVED_TOKENS: usize = 128;
 /// A prompt that others have gone before in this many passes goes first in the next.
 const PATIENCE: usize = 2;
 
+/// Takes each new piece of an answer, with the number of its slot.
+type Listener<'a> = dyn FnMut(usize, Piece<'_>) -> ControlFlow<()> + 'a;
+
 /// A loaded model. Every pass goes through here, whether its tokens are sampled or only scored.
 pub struct Engine {
     pub plan: Plan,
     pub device: Box<dyn Device>,
+    pub(super) mtp: Option<Mtp>,
     pub vocabulary: Arc<Vocabulary>,
     has_experts: bool,
     pub(super) slots: Vec<Slot>,
@@ -54,6 +60,7 @@ impl Engine {
         let slot = |index| Slot::new(Sequence::new(index, program, &workload));
         Ok(Self {
             device: load_device(program, catalog, &plan)?,
+            mtp: load_mtp(program, catalog, &plan)?,
             plan,
             vocabulary,
             has_experts: !catalog.experts.is_empty(),
@@ -105,13 +112,15 @@ impl Engine {
         &mut self,
         mut listener: impl FnMut(usize, Piece<'_>) -> ControlFlow<()>,
     ) -> Result<bool> {
-        let outcome = self.fill_batch().and_then(|()| self.run_batch(&mut listener));
+        let started = Instant::now();
+        let outcome = self.fill_batch().and_then(|()| self.run_batch(started, &mut listener));
         outcome.inspect_err(|_| self.abandon()).map(|()| !self.spans.is_empty())
     }
 
     /// After a failed pass, nothing that the device holds of any sequence can be trusted.
     pub(super) fn abandon(&mut self) {
         self.device.cancel();
+        self.mtp.iter_mut().for_each(Mtp::cancel);
         for slot in &mut self.slots {
             (slot.task, slot.awaits) = (None, None);
             slot.sequence.forget();
@@ -121,7 +130,7 @@ impl Engine {
     /// Runs the batch up to the head.
     pub(super) fn forward(&mut self) -> Result<()> {
         let Self { device, slots, spans, tokens, .. } = self;
-        device.forward(Batch { tokens, spans })?;
+        device.forward(Batch { tokens, spans, input: &[] })?;
         spans
             .iter()
             .try_for_each(|span| slots[span.sequence].sequence.advance(&mut **device, span.tokens))
@@ -131,7 +140,8 @@ impl Engine {
     /// nearest to their end.
     fn fill_batch(&mut self) -> Result<()> {
         self.end_waits()?;
-        let Self { plan: Plan { workload, .. }, device, slots, order, spans, tokens, .. } = self;
+        let Self { plan: Plan { workload, .. }, device, mtp, slots, order, spans, tokens, .. } =
+            self;
         let is_ready = |slot: &Slot| slot.is_active() && slot.awaits.is_none();
         order.clear();
         order.extend((0..slots.len()).filter(|&at| is_ready(&slots[at])));
@@ -148,7 +158,7 @@ impl Engine {
         if order.iter().any(|&at| slots[at].task.as_ref().is_some_and(Task::is_decoding)) {
             room = room.min(order.len() + INTERLEAVED_TOKENS);
         }
-        let most_drafts = (workload.logit_rows() / order.len().max(1)).saturating_sub(1);
+        let most_drafts = workload.most_drafts(order.len());
         let mut is_first_prompt = true;
         for &index in order.iter() {
             let most = room.min(share::until_awaited(slots, index));
@@ -161,72 +171,101 @@ impl Engine {
                 continue;
             }
             let known = sequence.tokens.len();
-            if workload.draft && task.is_decoding() && sequence.pending() == 1 {
-                task.draft(&mut sequence.tokens, most_drafts.min(most - 1));
+            if most_drafts > 0 && task.is_decoding() && sequence.pending() == 1 {
+                let made = mtp.as_ref().map(|mtp| mtp.drafts(index));
+                task.draft(&mut sequence.tokens, made, most_drafts.min(most - 1));
                 if sequence.tokens.len() > known {
                     sequence.save_for_drafts(&mut **device)?;
                 }
             }
             let (position, count) = (sequence.position(), sequence.runnable().len().min(most));
-            let outputs =
-                if task.embeds() { count } else { (position + count + 1).saturating_sub(known) };
-            spans.push(Span { sequence: index, position, tokens: count, outputs });
+            let sampled =
+                if task.embeds() { 0 } else { (position + count + 1).saturating_sub(known) };
+            // Pooling and the MTP block need the hidden state of every token.
+            let outputs = if task.embeds() || mtp.is_some() { count } else { sampled };
+            spans.push(Span { sequence: index, position, tokens: count, outputs, sampled });
+            tokens.extend_from_slice(&sequence.runnable()[..count]);
             room -= count;
-        }
-        // The outputs that go through the head must be neighbours, so those to be pooled come first.
-        let embeds = |span: &Span| slots[span.sequence].task.as_ref().is_some_and(Task::embeds);
-        spans.sort_unstable_by_key(|span| !embeds(span));
-        for span in spans.iter() {
-            tokens.extend_from_slice(&slots[span.sequence].sequence.runnable()[..span.tokens]);
         }
         Ok(())
     }
 
-    /// Pools the spans at the start of the batch that want embeddings, and returns their number.
-    fn pool(&mut self) -> Result<usize> {
-        let mut first = 0;
-        for (count, &span) in self.spans.iter().enumerate() {
-            let Slot { sequence, task, .. } = &mut self.slots[span.sequence];
-            let Some(task) = task.as_mut().filter(|task| task.embeds()) else { return Ok(count) };
-            task.pool(&mut *self.device, span, first, sequence.tokens.len())?;
-            first += span.outputs;
-        }
-        Ok(self.spans.len())
-    }
-
-    fn run_batch(
-        &mut self,
-        listener: &mut dyn FnMut(usize, Piece<'_>) -> ControlFlow<()>,
-    ) -> Result<()> {
+    fn run_batch(&mut self, started: Instant, listener: &mut Listener<'_>) -> Result<()> {
         if self.spans.is_empty() {
             return Ok(());
         }
         self.forward()?;
+        self.pool()?;
+        self.sample(listener)?;
 
-        let pooled = self.pool()?;
-        let Self { device, vocabulary, slots, spans, .. } = self;
-        let count = |spans: &[Span]| spans.iter().map(|span| span.outputs).sum::<usize>();
-        let (outputs, spans) = (count(&spans[..pooled])..count(spans), &spans[pooled..]);
-        let is_greedy =
-            |span: &Span| slots[span.sequence].task.as_ref().is_none_or(Task::is_greedy);
-        let mut rows = if outputs.is_empty() {
-            Rows::default()
-        } else if spans.iter().all(is_greedy)
-            && let Some(argmax) = rows::argmax(&mut **device, outputs.clone())?
-        {
-            Rows { argmax, ..Rows::default() }
-        } else {
-            Rows { logits: rows::logits(&mut **device, outputs)?, ..Rows::default() }
-        };
-        let tokenizer = &vocabulary.tokenizer;
-        for &Span { sequence: index, outputs, .. } in spans.iter().filter(|span| span.outputs > 0) {
-            let Slot { sequence, task: Some(task), .. } = &mut slots[index] else { continue };
-            let listener = &mut |piece: Piece<'_>| listener(index, piece);
-            let (standing, next) =
-                task.choose(tokenizer, &sequence.tokens, (&mut rows, outputs), listener);
-            sequence.branch(standing, next);
+        let Self { plan, device, mtp, slots, spans, .. } = self;
+        if let Some(mtp) = mtp {
+            if spans.iter().all(|span| span.sampled == span.tokens) {
+                mtp.note_pass(spans.len(), started.elapsed());
+            }
+            let most = plan.workload.most_drafts(spans.len());
+            let sequences = spans.iter().map(|&span| match &slots[span.sequence] {
+                Slot { sequence, task: Some(task), .. } if !task.embeds() => (
+                    span,
+                    &sequence.tokens[..],
+                    if span.sampled > 0 { most.min(task.draft_room()) } else { 0 },
+                ),
+                _ => (span, &[][..], 0),
+            });
+            mtp.follow(&mut **device, sequences)?;
         }
-        // The logits lie in the device, so only now can it take back the drafts that failed.
-        spans.iter().try_for_each(|span| slots[span.sequence].sequence.rewind(&mut **device))
+        // The outputs lie in the device, so only now can it take back the drafts that failed.
+        spans.iter().try_for_each(|&span| {
+            slots[span.sequence].sequence.drop_failed_drafts(&mut **device, span)
+        })
+    }
+
+    /// Gives the requests that want embeddings their hidden states.
+    fn pool(&mut self) -> Result<()> {
+        let mut first = 0;
+        for &span in &self.spans {
+            if let Slot { sequence, task: Some(task), .. } = &mut self.slots[span.sequence] {
+                task.pool(&mut *self.device, span, first, sequence.tokens.len())?;
+            }
+            first += span.outputs;
+        }
+        Ok(())
+    }
+
+    /// Chooses the next tokens. The head runs once for each run of neighbouring rows that are sampled.
+    fn sample(&mut self, listener: &mut Listener<'_>) -> Result<()> {
+        let Self { device, mtp, vocabulary, slots, spans, .. } = self;
+        let mut end = 0;
+        for spans in spans.chunk_by(|_, next| next.sampled == next.outputs) {
+            end += spans.iter().map(|span| span.outputs).sum::<usize>();
+            let outputs = end - spans.iter().map(|span| span.sampled).sum::<usize>()..end;
+            let spans = spans.iter().filter(|span| span.sampled > 0);
+            let is_greedy =
+                |span: &Span| slots[span.sequence].task.as_ref().is_none_or(Task::is_greedy);
+            let mut rows = if outputs.is_empty() {
+                continue;
+            } else if spans.clone().all(is_greedy)
+                && let Some(argmax) = rows::argmax(&mut **device, outputs.clone())?
+            {
+                Rows { argmax, ..Rows::default() }
+            } else {
+                Rows { logits: rows::logits(&mut **device, outputs)?, ..Rows::default() }
+            };
+            for &Span { sequence: index, sampled, .. } in spans {
+                let Slot { sequence, task: Some(task), .. } = &mut slots[index] else { continue };
+                let listener = &mut |piece: Piece<'_>| listener(index, piece);
+                let (standing, next) = task.choose(
+                    &vocabulary.tokenizer,
+                    &sequence.tokens,
+                    (&mut rows, sampled),
+                    listener,
+                );
+                if let Some(pace) = mtp.as_mut().and_then(|mtp| mtp.pace.as_mut()) {
+                    pace.note_drafts(sampled - 1, sampled - 1 - (sequence.tokens.len() - standing));
+                }
+                sequence.branch(standing, next);
+            }
+        }
+        Ok(())
     }
 }

@@ -1,12 +1,14 @@
 //! Loading: allocating what a [`Plan`] set aside, and reading the weights into it.
 
 use super::Plan;
+use super::draft::Mtp;
+use super::embed::FinalNorm;
 use crate::device::cpu::CpuProgram;
 use crate::device::{Device, Pool};
 use crate::error::Result;
 use crate::program::Program;
 use crate::sys;
-use crate::weights::{Catalog, Weights};
+use crate::weights::{Catalog, Placement, Weights};
 
 pub fn load_device(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Box<dyn Device>> {
     sys::release_freed_memory();
@@ -17,6 +19,30 @@ pub fn load_device(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<
     let weights = Weights::load(catalog, plan.budget.map(|_| &plan.placement))?;
     let (pool, params) = (Pool::new(plan.threads)?, plan.workload.params());
     Ok(Box::new(CpuProgram::new(program).load(plan.kernels, pool, weights, &params)?))
+}
+
+/// Loads the plan's MTP block, if it has one, whole and on the same device as the model's `program`.
+pub fn load_mtp(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Option<Mtp>> {
+    let Some((block, adapts)) = &plan.mtp else { return Ok(None) };
+    let (norm, params) = (FinalNorm::read(program, catalog)?, plan.workload.mtp_params());
+    let placement = plan.budget.map(|_| Placement::all_resident(&block.catalog));
+    let mtp = |device| Ok(Some(Mtp::new(device, (block, &params), norm, *adapts)));
+    #[cfg(feature = "cuda")]
+    if let Some(on_gpu) = &plan.gpu {
+        use crate::device::cuda::{CudaProgram, HostShare, Split, unusable};
+
+        let gpu = nibmul_cuda::Gpu::open(on_gpu.index).map_err(unusable)?;
+        let (kernels, placement) = (plan.kernels, placement.as_ref());
+        let share = HostShare { keeps_table: placement.is_none(), placement, kernels, threads: 1 };
+        let (program, split) = (
+            CudaProgram::new(&block.program, &block.catalog)?,
+            Split::all_resident(&block.catalog),
+        );
+        return mtp(Box::new(program.load(gpu, &params, &split, &share)?));
+    }
+    let (weights, pool) =
+        (Weights::load(&block.catalog, placement.as_ref())?, Pool::new(plan.threads)?);
+    mtp(Box::new(CpuProgram::new(&block.program).load(plan.kernels, pool, weights, &params)?))
 }
 
 /// The driver's needs were only allowed for, so this first checks the plan against the machine.

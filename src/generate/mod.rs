@@ -20,7 +20,7 @@ mod transcript;
 mod vocabulary;
 
 pub use conversation::{ChatPrompt, Conversation, Prefill};
-pub use draft::MAX_BATCH as MAX_DRAFT_BATCH;
+pub use draft::{DraftCounts, MAX_BATCH as MAX_DRAFT_BATCH};
 pub use embed::{Embedder, Pooling};
 pub use engine::Engine;
 pub use options::{Options, Sharing};

@@ -1,6 +1,6 @@
 //! The settings that are fixed when a model is loaded.
 
-use nibmul_kernels::Kernels;
+use nibmul_kernels::{CacheType, Kernels};
 
 use super::sequence::MARKS;
 use crate::error::{Result, fail};
@@ -9,7 +9,7 @@ use crate::model::Model;
 const MAX_THREADS: usize = 1024;
 const DEFAULT_CONTEXT: usize = 4096;
 
-/// How to load a model. Of these settings, only the device changes any bit of its output.
+/// How to load a model. Of these settings, only the device and the cache's type change any bit of its output.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -29,6 +29,11 @@ pub struct Options {
     pub kernels: Option<String>,
     /// Whether to use speculative decoding: to draft tokens from the context, and check several in one pass.
     pub draft: bool,
+    /// Whether to draft with the file's own MTP block instead. By default that is done if the file has
+    /// one, the budget has room and the drafts pay. With `Some(true)`, every pass has three drafts.
+    pub mtp: Option<bool>,
+    /// How the KV cache is stored: `f16`, which is the default, or `q8_0`, in 0.53 of the memory.
+    pub cache_type: Option<String>,
     /// `cpu`, which is the default; `cuda` or `cuda:N`; or `auto`, which takes a GPU if one suits.
     pub device: Option<String>,
     /// The most bytes to take on a GPU. By default what is free, less 1 GiB for a model that would fill it.
@@ -55,12 +60,21 @@ pub struct Sharing {
     /// A budget does not lower the batch below this.
     pub min_batch: usize,
     pub server_bytes: u64,
+    /// Whether the drafts' logits will be looked at, and so are needed for the whole vocabulary.
+    pub scores_drafts: bool,
 }
 
 /// For one prompt.
 impl Default for Sharing {
     fn default() -> Self {
-        Self { sequences: 1, min_snapshots: 0, max_snapshots: 0, min_batch: 1, server_bytes: 0 }
+        Self {
+            sequences: 1,
+            min_snapshots: 0,
+            max_snapshots: 0,
+            min_batch: 1,
+            server_bytes: 0,
+            scores_drafts: false,
+        }
     }
 }
 
@@ -109,6 +123,19 @@ impl Options {
                 crate::setting::Setting::Cpu
             ),
             _ => fail!(InvalidInput, "the device must be auto, cpu, cuda or cuda:N, not {name:?}"),
+        }
+    }
+
+    /// Sets how to draft, by the command's name for it.
+    pub(crate) fn set_drafts(&mut self, name: &str) {
+        (self.draft, self.mtp) = (name == "ngram", (name != "auto").then_some(name == "mtp"));
+    }
+
+    pub(crate) fn kv_cache_type(&self) -> Result<CacheType> {
+        match self.cache_type.as_deref() {
+            None | Some("f16") => Ok(CacheType::F16),
+            Some("q8_0") => Ok(CacheType::Q8_0),
+            Some(name) => fail!(InvalidInput, "the cache's type must be f16 or q8_0, not {name:?}"),
         }
     }
 

@@ -17,7 +17,16 @@ impl Engine {
         mut visit: impl FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
         self.plan.check_prompt(tokens, self.vocabulary.tokenizer.vocabulary_len())?;
-        self.run_scored(tokens, first, &mut visit).inspect_err(|_| self.abandon())
+        self.run_scored(tokens, first, false, &mut visit).inspect_err(|_| self.abandon())
+    }
+
+    /// The same for all of `tokens`, with the logits of the MTP block's first draft.
+    pub fn score_drafts(
+        &mut self,
+        tokens: &[u32],
+        mut visit: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.run_scored(tokens, 0, true, &mut visit).inspect_err(|_| self.abandon())
     }
 
     /// Makes the next tokens start from nothing.
@@ -31,6 +40,7 @@ impl Engine {
         &mut self,
         tokens: &[u32],
         first: usize,
+        of_drafts: bool,
         visit: &mut dyn FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
         let (workload, width) = (self.plan.workload, self.vocabulary.tokenizer.vocabulary_len());
@@ -43,8 +53,14 @@ impl Engine {
             let outputs = end.saturating_sub(first.max(position));
             tokens[position..end].clone_into(&mut self.tokens);
             self.spans.clear();
-            self.spans.push(Span { sequence: SLOT, position, tokens: end - position, outputs });
+            let span =
+                Span { sequence: SLOT, position, tokens: end - position, outputs, sampled: 0 };
+            self.spans.push(span);
             self.forward()?;
+            if let Some(mtp) = self.mtp.as_mut().filter(|_| of_drafts) {
+                mtp.score(&mut *self.device, (span, tokens), visit)?;
+                continue;
+            }
             for start in (0..outputs).step_by(workload.logit_rows()) {
                 let rows = start..outputs.min(start + workload.logit_rows());
                 super::rows::logits(&mut *self.device, rows)?

@@ -5,7 +5,7 @@
 //! where the next prompt may branch off.
 
 use super::plan::Workload;
-use crate::device::Device;
+use crate::device::{Batch, Device, Span};
 use crate::error::Result;
 use crate::program::Program;
 
@@ -215,6 +215,18 @@ impl Sequence {
             snapshot.wanted_at = self.position;
         }
         self.advance(device, 0)
+    }
+
+    /// Rewinds to the last draft that stands, of a `span` that has just run. No token is pending again.
+    pub fn drop_failed_drafts(&mut self, device: &mut dyn Device, span: Span) -> Result<()> {
+        let has_failed = self.recurrent && span.sampled > 1 && self.valid < self.position;
+        if let Some(snapshot) = self.snapshots.last_mut().filter(|_| has_failed) {
+            let tokens = &self.tokens[span.position..self.valid];
+            let spans = &[Span { tokens: tokens.len(), outputs: 0, sampled: 0, ..span }];
+            (snapshot.holds, snapshot.wanted_at, self.position) = (0, 0, self.valid);
+            device.roll_back(snapshot.state, Batch { tokens, spans, input: &[] })?;
+        }
+        self.rewind(device)
     }
 
     /// Replaces the tokens after the first `len`. [`Self::rewind`] must follow.

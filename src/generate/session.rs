@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{Engine, Job, ModelSpec, Options, Plan, Sampling, Sharing};
+use super::{DraftCounts, Engine, Job, ModelSpec, Options, Plan, Sampling, Sharing};
 use crate::error::{Result, fail};
 use crate::text::Message;
 use crate::weights::CacheStats;
@@ -64,6 +64,7 @@ pub struct Answer {
     pub(crate) stop_string: Option<String>,
     /// It is empty unless the job asked for it.
     pub(crate) embedding: Vec<f32>,
+    pub(crate) drafts: DraftCounts,
     /// From the call to the logits of the first token.
     pub prefill_time: Duration,
     /// From there to the end.
@@ -79,6 +80,7 @@ impl Answer {
             reused_tokens: 0,
             stop_string: None,
             embedding: vec![],
+            drafts: DraftCounts::default(),
             prefill_time: Duration::ZERO,
             decode_time: Duration::ZERO,
         }

@@ -86,7 +86,7 @@ impl Engine {
 
     /// Gives a slot whose prompt has not begun to run the longest beginning that another holds.
     fn borrow(&mut self, index: usize) -> Result<()> {
-        let Self { slots, device, plan, vocabulary, .. } = self;
+        let Self { slots, device, mtp, plan, vocabulary, .. } = self;
         let (own, marks) = (&slots[index], plan.workload.snapshots);
         let (prompt, position) = (&own.sequence.tokens, own.sequence.position());
         let others = || slots.iter().enumerate().filter(|&(other, _)| other != index);
@@ -106,7 +106,8 @@ impl Engine {
             return Ok(());
         }
 
-        if let Some((_, other)) = source {
+        if let Some((positions, other)) = source {
+            mtp.iter_mut().try_for_each(|mtp| mtp.device.copy_kv(other, index, positions + 1))?;
             let [own, other] = slots.get_disjoint_mut([index, other]).expect("they differ");
             own.sequence.copy_from(&mut **device, &other.sequence, marks)?;
         }

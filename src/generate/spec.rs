@@ -1,12 +1,13 @@
 //! All that is known of a model before any weight is read.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::vocabulary::Vocabulary;
 use super::{Penalties, Sampling};
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
-use crate::model::Model;
+use crate::model::{Model, MtpBlock};
 use crate::setting::Setting;
 use crate::text::Tokenizer;
 use crate::weights::Catalog;
@@ -14,6 +15,8 @@ use crate::weights::Catalog;
 pub struct ModelSpec {
     pub model: Model,
     pub catalog: Catalog,
+    /// The MTP block with the whole head and with a quarter of it, or why the model cannot draft so.
+    pub mtp: Result<[Arc<MtpBlock>; 2], String>,
     pub vocabulary: Vocabulary,
     /// The file's own defaults.
     pub sampling: Sampling,
@@ -38,6 +41,11 @@ impl ModelSpec {
         const PER_TENSOR: usize = 1536;
         let header_bytes =
             metadata.heap_bytes() + Tokenizer::peak_bytes(&metadata) + PER_TENSOR * tensors.len();
+        let block = |head_share| {
+            let catalog = Catalog::new(MtpBlock::tensors(&tensors), shards.clone());
+            MtpBlock::new(&metadata, catalog, head_share).map(Arc::new).map_err(|it| it.to_string())
+        };
+        let mtp = block(1).and_then(|whole| Ok([whole, block(4)?]));
         let mut catalog = Catalog::new(tensors, shards);
         let (model, vocabulary, (sampling, penalties)) = match (
             Model::new(&metadata, &mut catalog),
@@ -60,6 +68,7 @@ impl ModelSpec {
         Ok(Self {
             model,
             catalog,
+            mtp,
             vocabulary,
             sampling,
             penalties,

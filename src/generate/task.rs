@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::draft::Drafter;
+use super::draft::{DraftCounts, Ngrams};
 use super::embed::{Embedder, Pooler};
 use super::rows::{self, Row, Rows};
 use super::steer::Chooser;
@@ -31,7 +31,8 @@ pub struct Job {
 pub struct Task {
     chooser: Chooser,
     transcript: Transcript,
-    drafter: Drafter,
+    ngrams: Ngrams,
+    drafts: DraftCounts,
     started: Instant,
     prefill_time: Option<Duration>,
     pub reused_tokens: usize,
@@ -49,7 +50,8 @@ impl Task {
             started: Instant::now(),
             chooser: Chooser::new(&job.request, job.steering, vocabulary_len),
             transcript: Transcript::new(&job.request, job.spelled, room),
-            drafter: Drafter::new(),
+            ngrams: Ngrams::new(),
+            drafts: DraftCounts::default(),
             prefill_time: None,
             reused_tokens: 0,
             paused: false,
@@ -95,9 +97,18 @@ impl Task {
         Ok(())
     }
 
-    /// Appends up to `most` drafts to `tokens`.
-    pub fn draft(&self, tokens: &mut Vec<u32>, most: usize) {
-        self.drafter.propose(tokens, most.min(self.transcript.room() - 1));
+    /// The most drafts that the answer has room for.
+    pub fn draft_room(&self) -> usize {
+        if self.is_over() { 0 } else { self.transcript.room() - 1 }
+    }
+
+    /// Appends up to `most` drafts to `tokens`: those that are `made` already, or else n-grams.
+    pub fn draft(&self, tokens: &mut Vec<u32>, made: Option<&[u32]>, most: usize) {
+        let most = most.min(self.draft_room());
+        match made {
+            Some(drafts) => tokens.extend(drafts.iter().take(most)),
+            None => self.ngrams.propose(tokens, most),
+        }
     }
 
     /// Chooses a token from each of `count` rows. Every row but the first follows a draft at the
@@ -126,7 +137,9 @@ impl Task {
             }
             len += 1;
         }
-        self.drafter.learn(drafts, drafts - (tokens.len() - len));
+        let accepted = drafts - (tokens.len() - len);
+        self.ngrams.learn(drafts, accepted);
+        self.drafts += DraftCounts { proposed: drafts, accepted };
         (len, next.filter(|_| !self.is_over()))
     }
 
@@ -141,6 +154,7 @@ impl Task {
             text: self.transcript.text,
             tokens: self.transcript.tokens,
             reused_tokens: self.reused_tokens,
+            drafts: self.drafts,
             prefill_time,
             decode_time: time - prefill_time,
         })

@@ -10,6 +10,9 @@ impl Recorder<'_> {
     /// Whether this layer is a delta net. The others are attention.
     pub fn is_recurrent(&self) -> Result<bool> {
         const KV_HEADS: &str = "attention.head_count_kv";
+        if self.is_mtp() {
+            return Ok(false);
+        }
         if let Some(listed) = self.keys.optional_flag("attention.recurrent_layers", self.layer)? {
             return Ok(listed);
         }

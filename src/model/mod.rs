@@ -7,6 +7,7 @@ mod feed_forward;
 mod hyper_connections;
 mod keys;
 mod known_keys;
+mod mtp;
 mod recorder;
 mod rope;
 
@@ -15,13 +16,14 @@ use std::ops::Range;
 use self::keys::Keys;
 #[cfg(feature = "convert")]
 pub use self::keys::MAX_LAYERS;
+pub use self::mtp::MtpBlock;
 use self::recorder::Recorder;
 use crate::error::{Result, fail};
 use crate::gguf::Metadata;
 use crate::program::Program;
 use crate::weights::Catalog;
 
-/// The tensors of vision towers and of multi-token prediction, which text generation never reads.
+/// The tensors of vision towers, and those of multi-token prediction as Ollama names them.
 const SKIPPED_PREFIXES: [&str; 3] = ["v.", "mm.", "mtp."];
 
 pub struct Model {

@@ -31,7 +31,7 @@ pub struct Recorder<'a> {
     pub rope: Rope,
     prefix: String,
     residual_scale: f32,
-    embeddings: Extent,
+    pub(super) embeddings: Extent,
 }
 
 impl<'a> Recorder<'a> {
@@ -40,7 +40,7 @@ impl<'a> Recorder<'a> {
         catalog: &'a mut Catalog,
         layer_count: usize,
         rope: Rope,
-        forward: Forward,
+        forward: impl FnOnce(&mut Recorder<'_>) -> Result<Value>,
     ) -> Result<Program> {
         let width = keys.size("embedding_length", 0)?;
         // Nemotron's files give their RMSNorms' epsilon under the name of a LayerNorm's.
@@ -124,11 +124,23 @@ impl<'a> Recorder<'a> {
         mut layer: impl FnMut(&mut Self, Value) -> Result<Value>,
     ) -> Result<Value> {
         for index in 0..self.layer_count {
-            (self.layer, self.prefix) = (index, format!("blk.{index}."));
+            self.enter_layer(index);
             residual = layer(self, residual)?;
         }
         (self.layer, self.prefix) = (0, String::new());
         Ok(residual)
+    }
+
+    pub(super) fn enter_layer(&mut self, index: usize) {
+        (self.layer, self.prefix) = (index, format!("blk.{index}."));
+    }
+
+    /// Records something of a layer with tensors that belong to the whole model.
+    pub fn outside_layers<R>(&mut self, record: impl FnOnce(&mut Self) -> R) -> R {
+        let prefix = std::mem::take(&mut self.prefix);
+        let result = record(self);
+        self.prefix = prefix;
+        result
     }
 
     /// `x / rms(x) * STEM.weight`.

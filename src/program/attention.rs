@@ -1,6 +1,6 @@
 //! The parameters of attention, and of the indexer that can make it sparse.
 
-use nibmul_kernels::KvHead;
+use nibmul_kernels::{CacheType, KvHead};
 
 use super::rope::Rope;
 use super::value::Value;
@@ -114,6 +114,11 @@ impl Attention {
     /// The size of a value, and so of each head's result.
     pub fn value_size(&self) -> usize {
         self.latent.unwrap_or(self.head_size)
+    }
+
+    /// How its KV cache is stored, if `wanted` was asked for. A latent one is compressed already.
+    pub fn cache_type(&self, wanted: CacheType) -> CacheType {
+        if self.latent.is_some() { CacheType::F16 } else { wanted }
     }
 
     /// The positions in its KV cache. A sliding window also keeps what a batch's first token sees.

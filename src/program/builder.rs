@@ -41,6 +41,11 @@ impl ProgramBuilder {
         self.push(table.columns, |out| Op::Embed(Embed { table, scale, out }))
     }
 
+    pub fn input(&mut self, width: usize) -> Value {
+        assert!(matches!(self.ops[..], [Op::Embed(_)]), "an input follows the embedding");
+        self.push(width, |out| Op::Input { out })
+    }
+
     /// With a `hash`, that chooses the rows. Otherwise they are the tokens' own.
     pub fn lookup(&mut self, table: Extent, hash: Option<NgramHash>, scale: f32) -> Value {
         let Some(hash) = hash else {

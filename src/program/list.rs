@@ -7,7 +7,7 @@ use nibmul_kernels::Activation;
 use super::attention::{Attention, AttentionOp, Indexer};
 use super::moe::Moe;
 use super::ngrams::NgramHash;
-use super::ops::{Embed, Linear, Lookup, Op};
+use super::ops::{Embed, Linear, Lookup, Norm, Op};
 use super::rope::Rope;
 use super::value::{Value, ValueIds};
 
@@ -112,6 +112,17 @@ impl Program {
             unreachable!("the first operation has no earlier value to read")
         };
         embed
+    }
+
+    /// The value that comes with the batch, if there is one.
+    pub fn input(&self) -> Option<Value> {
+        if let Op::Input { out } = self.ops[1] { Some(out) } else { None }
+    }
+
+    /// The norm of the hidden state, unless that is several streams or is normed already.
+    pub fn final_norm(&self) -> Option<Norm> {
+        let Op::RmsNorm { x, norm, groups: 1, .. } = self.ops[self.head.start] else { return None };
+        (x.width == self.embed().out.width).then_some(norm)
     }
 
     pub fn lookups(&self) -> impl Iterator<Item = &Lookup> {

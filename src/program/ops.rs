@@ -16,6 +16,10 @@ use crate::weights::{Dense, Extent, Vector};
 pub enum Op {
     Embed(Embed),
     Lookup(Lookup),
+    /// `out` comes with the batch. It is how an MTP block gets the hidden state before each token.
+    Input {
+        out: Value,
+    },
     /// `out = x / rms(x) * weight`, where each group has its own root mean square. The weights are
     /// as many as the columns of `x`, or of one group.
     RmsNorm {
@@ -106,7 +110,7 @@ impl Op {
     /// The values that it reads. One that it reads twice is there twice.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed(_) | Self::Lookup(_) => vec![],
+            Self::Embed(_) | Self::Lookup(_) | Self::Input { .. } => vec![],
             Self::RmsNorm { x, .. }
             | Self::Linear(Linear { x, .. })
             | Self::Scale { x, .. }
@@ -143,6 +147,7 @@ impl Op {
         match *self {
             Self::Embed(Embed { out, .. })
             | Self::Lookup(Lookup { out, .. })
+            | Self::Input { out }
             | Self::RmsNorm { out, .. }
             | Self::Linear(Linear { out, .. })
             | Self::Scale { out, .. }
@@ -173,7 +178,7 @@ impl Op {
     /// Whether it must see every token, because it reads their ids or keeps something of them.
     pub fn needs_all_tokens(&self) -> bool {
         match self {
-            Self::Embed(_) | Self::Lookup(_) => true,
+            Self::Embed(_) | Self::Lookup(_) | Self::Input { .. } => true,
             Self::Attention(op) => op.keys.is_some(),
             _ => self.is_recurrent(),
         }
@@ -182,6 +187,18 @@ impl Op {
     /// Whether it has a state that each token changes, and that cannot be cut back.
     pub fn is_recurrent(&self) -> bool {
         self.state_len().is_some()
+    }
+
+    /// The number of that state.
+    pub fn state(&self) -> Option<usize> {
+        match *self {
+            Self::DeltaNet(DeltaNetOp { state, .. })
+            | Self::Scan(ScanOp { state, .. })
+            | Self::Convolution(Convolution { state, .. })
+            | Self::Compress(Compress { state, .. })
+            | Self::Indexer(IndexerOp { state, .. }) => Some(state),
+            _ => None,
+        }
     }
 
     /// The floats in that state, for one sequence.

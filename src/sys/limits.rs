@@ -43,26 +43,36 @@ pub fn available_memory(root: &Path) -> Option<u64> {
     Some(available)
 }
 
-/// The physical cores behind the CPUs that this process may run on.
-pub fn allowed_cores(root: &Path) -> Option<usize> {
-    let status = read(root.join("proc/self/status"))?;
-    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
-    let mut cores = HashSet::new();
-    for range in list.trim().split(',') {
+/// The numbers in a list such as `0-3,8`.
+pub fn cpu_list(text: &str) -> Option<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for range in text.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        for cpu in first.parse::<u32>().ok()?..=last.parse().ok()? {
-            let siblings = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-            cores.extend(read(root.join(siblings)));
-        }
+        numbers.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
     }
+    Some(numbers)
+}
+
+/// The CPUs that this process may run on.
+pub fn allowed_cpus(root: &Path) -> Option<Vec<usize>> {
+    let status = read(root.join("proc/self/status"))?;
+    cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)
+}
+
+/// The physical cores behind those.
+pub fn allowed_cores(root: &Path) -> Option<usize> {
+    let siblings = |cpu| {
+        read(root.join(format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")))
+    };
+    let cores: HashSet<_> = allowed_cpus(root)?.into_iter().filter_map(siblings).collect();
     (!cores.is_empty()).then_some(cores.len())
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
+    pub fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = root.path().join(name);

@@ -5,10 +5,12 @@ mod interrupt;
 mod limits;
 mod machine;
 mod memory;
+mod numa;
 mod signals;
 
 pub use file::*;
 pub use interrupt::Interrupt;
 pub use machine::*;
 pub use memory::*;
+pub use numa::{Node, numa_nodes};
 pub use signals::*;

@@ -89,6 +89,10 @@ impl Catalog {
         self.unused.contains_key(name)
     }
 
+    pub fn shape_of(&self, name: &str) -> Option<Vec<usize>> {
+        Some(self.unused.get(name)?.shape.iter().map(|&size| size as usize).collect())
+    }
+
     /// Every dense matrix, and the matrices of each layer's first expert.
     pub fn matrices(&self) -> impl Iterator<Item = Extent> {
         self.dense.iter().copied().chain(self.experts.iter().flat_map(|layer| layer.expert(0)))

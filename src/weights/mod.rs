@@ -46,6 +46,7 @@ pub struct Weights {
     vectors: Vec<Vec<f32>>,
     /// For each dense matrix, its resident rows and the index of its first streamed chunk.
     dense: Vec<(Extent, usize)>,
+    experts: Vec<ExpertWeights>,
     stream: Option<Stream>,
     pub cache: Cache,
     /// Takes the rows that are read singly.
@@ -83,6 +84,7 @@ impl Weights {
             },
             vectors: Vec::new(),
             dense: catalog.dense.iter().map(|extent| (*extent, 0)).collect(),
+            experts: catalog.experts.clone(),
             stream: None,
             cache: Cache::new(&catalog.experts),
             row_buffer: Arena::allocate(Pages::Small, |arena| {
@@ -158,12 +160,13 @@ impl Weights {
 
     /// The leading rows of a matrix that are in memory: usually all.
     pub fn resident_rows(&self, matrix: &Dense) -> Matrix<'_> {
-        let extent = &self.dense[matrix.id].0;
+        let kept = self.dense[matrix.id].0;
+        let extent = &kept.slice(0, kept.rows.min(matrix.extent.rows));
         Matrix::new(extent.format, extent.columns, self.resident.bytes(matrix.id, extent))
     }
 
     pub fn is_resident(&self, matrix: &Dense) -> bool {
-        self.dense[matrix.id].0.rows == matrix.extent.rows
+        self.dense[matrix.id].0.rows >= matrix.extent.rows
     }
 
     /// Waits for the `chunk`th run of the rows after the resident ones.
@@ -200,6 +203,30 @@ impl Weights {
             trace.extend_from_slice(chosen);
         }
         self.cache.request(layer.layer, distinct, chosen, used);
+    }
+
+    /// Every whole tensor, or leading part of one, that stays in memory.
+    pub fn resident_tensors(&self) -> impl Iterator<Item = (Extent, &[u8])> {
+        let experts = self
+            .experts
+            .iter()
+            .filter(|_| self.cache.ram.is_none())
+            .flat_map(ExpertWeights::tensors);
+        let kept = self.dense.iter().map(|(extent, _)| *extent).chain(experts);
+        kept.enumerate().map(|(index, extent)| (extent, self.resident.bytes(index, &extent)))
+    }
+
+    /// Lets weights that would be read stay in `bytes` that the plan set aside for something else.
+    /// As in the plan, dense rows come first.
+    pub fn lend(&mut self, bytes: u64) -> Result<()> {
+        self.stream.iter_mut().try_for_each(|stream| stream.borrow(&self.disks, bytes))?;
+        self.cache.lend(bytes - self.stream.as_ref().map_or(0, Stream::borrowed))
+    }
+
+    /// Takes back all of that but `bytes`.
+    pub fn reclaim(&mut self, bytes: u64) {
+        self.stream.iter_mut().for_each(|stream| stream.repay(bytes));
+        self.cache.reclaim(bytes - self.stream.as_ref().map_or(0, Stream::borrowed));
     }
 
     /// Whether it is worth running `router` early. One that streams cannot be run out of its turn.

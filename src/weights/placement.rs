@@ -120,8 +120,9 @@ impl Placement {
 
     pub fn ring_bytes(&self) -> u64 {
         let stacks = stream::THREADS.min(self.ring_chunks) * readers::STACK_BYTES;
-        (self.ring_chunks * self.ring_buffer_bytes() + stacks + size_of_val(&self.streamed[..]))
-            as u64
+        (self.ring_chunks * self.ring_buffer_bytes()
+            + stacks
+            + self.streamed.len() * stream::Stream::CHUNK_BYTES) as u64
     }
 
     pub fn cache_bytes(&self) -> u64 {

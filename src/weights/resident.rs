@@ -31,37 +31,8 @@ impl Resident {
         catalog.shards.iter().zip(&catalog.ends).map(map).collect::<Result<_>>().map(Self::Mapped)
     }
 
-    /// Fills each buffer with its extent.
     pub fn read(disks: &[Disk], mut buffers: Vec<Kept>) -> Result<Self> {
-        const PIECE: usize = 4 << 20;
-        const THREADS: usize = 4;
-        let pieces = buffers.iter_mut().flat_map(|(extent, buffer)| {
-            let (shard, end) = (extent.shard, extent.offset + extent.bytes() as u64);
-            let starts = (extent.offset - extent.offset % BLOCK as u64..end).step_by(PIECE);
-            starts
-                .zip(buffer.chunks_mut(PIECE))
-                .map(move |(start, piece)| (shard, start..end, piece))
-        });
-        let pieces = Mutex::new(pieces);
-        let next = || pieces.lock().ok()?.next();
-        let work = || -> Result<()> {
-            while let Some((shard, range, piece)) = next() {
-                disks[shard].read(
-                    piece,
-                    range.start,
-                    PIECE.min((range.end - range.start) as usize),
-                )?;
-            }
-            Ok(())
-        };
-        std::thread::scope(|scope| {
-            // If a helper cannot start, the others do its share.
-            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (1..THREADS).filter_map(spawn).collect();
-            let results =
-                helpers.into_iter().map(|helper| helper.join().expect("reading does not panic"));
-            std::iter::once(work()).chain(results).collect::<Result<()>>()
-        })?;
+        fill(disks, &mut buffers)?;
         Ok(Self::Read(buffers))
     }
 
@@ -79,4 +50,31 @@ impl Resident {
             }
         }
     }
+}
+
+/// Fills each buffer with its extent.
+pub(super) fn fill(disks: &[Disk], buffers: &mut [Kept]) -> Result<()> {
+    const PIECE: usize = 4 << 20;
+    const THREADS: usize = 4;
+    let pieces = buffers.iter_mut().flat_map(|(extent, buffer)| {
+        let (shard, end) = (extent.shard, extent.offset + extent.bytes() as u64);
+        let starts = (extent.offset - extent.offset % BLOCK as u64..end).step_by(PIECE);
+        starts.zip(buffer.chunks_mut(PIECE)).map(move |(start, piece)| (shard, start..end, piece))
+    });
+    let pieces = Mutex::new(pieces);
+    let next = || pieces.lock().ok()?.next();
+    let work = || -> Result<()> {
+        while let Some((shard, range, piece)) = next() {
+            disks[shard].read(piece, range.start, PIECE.min((range.end - range.start) as usize))?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        // If a helper cannot start, the others do its share.
+        let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (1..THREADS).filter_map(spawn).collect();
+        let results =
+            helpers.into_iter().map(|helper| helper.join().expect("reading does not panic"));
+        std::iter::once(work()).chain(results).collect::<Result<()>>()
+    })
 }

@@ -232,7 +232,7 @@ proptest! {
     fn any_requests_at_any_capacity_get_the_file_s_bytes(
         share in prop_oneof![Just(0.0), 0.0..1.1],
         requests in prop::collection::vec((0..LAYERS, some_experts(), some_experts()), 1..16),
-        (lent, repaid_at) in (0..600_000u64, 0..16usize),
+        (lent, repaid_at) in (prop_oneof![0..600_000u64, 0..6_000_000u64], 0..16usize),
         fault in prop::sample::select(vec![
             Fault::None, Fault::RefusedAtOpen, Fault::RefusedAtFirstRead, Fault::RefusedLater,
             Fault::Garbled, Fault::Short, Fault::Interrupted,
@@ -245,9 +245,9 @@ proptest! {
         prop_assert!(placement.bytes() <= capacity);
         prop_assert!(Arena::measure(|arena| buffers(arena, &placement)) <= placement.bytes());
         let (mut weights, counters) = model.load(&placement, fault);
-        weights.cache.lend(lent).unwrap();
+        weights.lend(lent).unwrap();
         for (index, (layer, experts, to_prefetch)) in requests.iter().enumerate() {
-            weights.cache.reclaim(if index < repaid_at { lent } else { 0 });
+            weights.reclaim(if index < repaid_at { lent } else { 0 });
             model.visit(&mut weights, *layer, experts, to_prefetch).unwrap();
         }
         let stats = weights.traffic().experts;
@@ -413,12 +413,27 @@ fn lent_memory_gives_hits_until_it_is_reclaimed() {
         (0..LAYERS).for_each(|layer| model.visit(weights, layer, &[0, 1, 2, 3], &[]).unwrap());
         weights.traffic().experts.misses - before
     };
-    weights.cache.lend(1 << 20).unwrap();
+    weights.lend(1 << 20).unwrap();
     assert_eq!([(); 2].map(|()| misses_of_a_token(&mut weights)), [16, 0]);
-    weights.cache.reclaim(1 << 20);
+    weights.reclaim(1 << 20);
     assert_eq!(misses_of_a_token(&mut weights), 0);
-    weights.cache.reclaim(1000);
+    weights.reclaim(1000);
     assert!(misses_of_a_token(&mut weights) >= 12);
+}
+
+#[test]
+fn lent_memory_spares_the_reads_of_dense_rows_until_it_is_reclaimed() {
+    let model = Model::new();
+    let (mut weights, _) = model.load(&Placement::smallest(&model.catalog), Fault::None);
+    let streamed_by_ten_tokens = |weights: &mut Weights| {
+        let before = weights.traffic().streamed_bytes;
+        (0..10 * LAYERS).for_each(|step| model.visit(weights, step % LAYERS, &[0], &[]).unwrap());
+        (weights.traffic().streamed_bytes - before) >> 20
+    };
+    weights.lend(3 << 20).unwrap();
+    assert!((14..26).contains(&streamed_by_ten_tokens(&mut weights)));
+    weights.reclaim(0);
+    assert!(streamed_by_ten_tokens(&mut weights) >= 44);
 }
 
 #[test]

@@ -35,6 +35,9 @@ fn a_plan_needs_no_gpu_and_stays_within_both_budgets() {
             (paged, &"cuda:0".into())
         );
     }
+    let text = fixture.stdout(&format!("inspect {CUDA} --gpu-memory 1G"));
+    let pair = text.split_once("With ").unwrap().1.replace(", the GPU's is", "").replace('.', "");
+    assert_eq!(fixture.json(&format!("inspect {CUDA} {pair}"))["runs"], true);
     fixture.refuses(
         &format!("run hi {CUDA} --gpu-memory {}", least - 1),
         &format!("needs {least} bytes"),

@@ -24,8 +24,10 @@ pub fn tokens(len: usize) -> Vec<u32> {
 fn write_presets() {
     let folder = scratch_folder().join("presets");
     std::fs::create_dir_all(&folder).unwrap();
+    crate::drafts::with_block("qwen35").0.write(&folder.join("qwen35-mtp.gguf"));
+    let presets = [PRESETS, &["qwen35-mtp"]].concat();
     let inputs =
-        serde_json::json!({"presets": PRESETS, "tokens": tokens(280), "positions": POSITIONS});
+        serde_json::json!({"presets": presets, "tokens": tokens(280), "positions": POSITIONS});
     std::fs::write(folder.join("inputs.json"), inputs.to_string()).unwrap();
     PRESETS.iter().for_each(|preset| model(preset).write(&folder.join(format!("{preset}.gguf"))));
 }
@@ -36,9 +38,13 @@ fn every_architecture_matches_float64() {
 }
 
 pub fn assert_matches_float64(preset: &'static str, flags: &str) {
+    assert_is_near_record(&Fixture::new(&model(preset)), preset, flags);
+}
+
+pub fn assert_is_near_record(fixture: &Fixture, preset: &str, flags: &str) {
     let recorded = format!("tests/product/recorded/{preset}.f32");
     let expected = floats(&std::fs::read(recorded).unwrap());
-    let actual = floats(&Fixture::new(&model(preset)).logits(&tokens(280), flags)[NPY_HEADER..]);
+    let actual = floats(&fixture.logits(&tokens(280), flags)[NPY_HEADER..]);
     assert_eq!((actual.len(), expected.len()), (280 * VOCABULARY, POSITIONS.len() * VOCABULARY));
     let error = |(position, expected): (&usize, &[f32])| {
         actual[position * VOCABULARY..]

@@ -5,6 +5,7 @@ mod bench;
 mod budget;
 mod chat;
 #[cfg(unix)]
+mod drafts;
 mod faults;
 mod formats;
 mod generation;
@@ -13,6 +14,7 @@ mod gguf;
 mod gpu;
 mod help;
 mod inspect;
+mod kv_cache;
 mod library;
 mod logits;
 #[allow(dead_code)]

@@ -146,6 +146,10 @@ impl<const LEVEL: u8, const ALONE: bool> Simd for Arm<LEVEL, ALONE> {
     register_ops! {
         fn splat(value: f32) -> F { vdupq_n_f32(value) }
         fn load_f16(bytes: &[u8]) -> F { widen(vreinterpret_s16_u8(read(bytes))) }
+        fn load_i8(bytes: &[u8]) -> F {
+            let bytes = vreinterpret_s8_u32(vdup_n_u32(read(bytes)));
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
+        }
         fn load_bf16(bytes: &[u8]) -> F { vreinterpretq_f32_u32(vshll_n_u16::<16>(read(bytes))) }
         fn store_f16(halves: &mut [u16], vector: F) -> () { write(halves, vreinterpret_u16_s16(narrow(vector))) }
 

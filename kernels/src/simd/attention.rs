@@ -7,15 +7,17 @@ use std::ops::Range;
 
 use super::Simd;
 use super::vector::exponentiate;
-use crate::KvHead;
-use crate::attention::{Cache, KEY_TILE, Keys, PIECE, Partial, Queries, pieces, within_piece};
+use crate::attention::{
+    Cache, KEY_TILE, Keys, PIECE, Partial, Q8_BLOCK, Queries, pieces, within_piece,
+};
 use crate::scalar::math::SUM_LANES;
+use crate::{CacheType, KvHead};
 
 /// The most queries in a tile.
 const TILE: usize = 6;
 
 /// One piece of the cache, and the space to work on it.
-struct Piece<'a> {
+struct Piece<'a, const Q8: bool> {
     index: usize,
     keys: &'a [u16],
     /// A row of `size` for each position, which ends with its value.
@@ -30,14 +32,49 @@ struct Piece<'a> {
 }
 
 #[inline(always)]
-pub fn attend<S: Simd>(s: S, mut cache: Cache<'_>, queries: Queries<'_>, out: &mut [f32]) {
+pub fn attend<S: Simd>(
+    s: S,
+    cache: Cache<'_>,
+    queries: Queries<'_>,
+    softmaxes: &mut [Partial],
+    out: &mut [f32],
+) {
+    attend_as::<S, false>(s, cache, queries, softmaxes, out);
+}
+
+#[inline(always)]
+pub fn attend_q8<S: Simd>(
+    s: S,
+    cache: Cache<'_>,
+    queries: Queries<'_>,
+    softmaxes: &mut [Partial],
+    out: &mut [f32],
+) {
+    attend_as::<S, true>(s, cache, queries, softmaxes, out);
+}
+
+/// This is plain code, which is only fast where fused multiply-adds are enabled.
+#[inline(always)]
+pub fn merge<S: Simd>(
+    _: S,
+    softmax: &mut Partial,
+    total: &mut [f32],
+    piece: Partial,
+    mixed: &[f32],
+) {
+    softmax.merge(total, piece, mixed);
+}
+
+#[inline(always)]
+fn attend_as<S: Simd, const Q8: bool>(
+    s: S,
+    mut cache: Cache<'_>,
+    Queries { values: queries, visible, scale }: Queries<'_>,
+    softmaxes: &mut [Partial],
+    out: &mut [f32],
+) {
     let Cache { size, value_size, rows, .. } = cache;
     let (weights, mixed) = (&mut [[0.0; _]; _], &mut [[0.0; _]; _]);
-    let mut softmaxes = [Partial::EMPTY; KvHead::MAX_QUERIES];
-    for query in 0..queries.visible.len() {
-        softmaxes[query] = queries.start(query);
-    }
-    let Queries { values: queries, visible, scale, .. } = queries;
     let positions = span(visible);
     for index in pieces(&positions) {
         let (own, next) = (cache.piece(index), cache.piece(index + 1));
@@ -50,7 +87,7 @@ pub fn attend<S: Simd>(s: S, mut cache: Cache<'_>, queries: Queries<'_>, out: &m
             }
         };
         let mut piece =
-            Piece { index, keys, values, next_keys, size, value_size, scale, weights, mixed };
+            Piece::<Q8> { index, keys, values, next_keys, size, value_size, scale, weights, mixed };
         let mut first = 0;
         // Each shape keeps 8 or 12 sums in 16 registers, and twice as many in 32.
         macro_rules! tiles_of {
@@ -71,9 +108,6 @@ pub fn attend<S: Simd>(s: S, mut cache: Cache<'_>, queries: Queries<'_>, out: &m
         tiles_of!(4, 2, 4);
         tiles_of!(2, 4, 4);
         tiles_of!(1, 4, 4);
-    }
-    for (softmax, out) in softmaxes.iter().zip(out.chunks_exact_mut(value_size)) {
-        softmax.normalize(out);
     }
 }
 
@@ -114,7 +148,7 @@ fn widen(range: &Range<usize>, step: usize) -> Range<usize> {
     range.start - range.start % step..range.end.next_multiple_of(step)
 }
 
-impl Piece<'_> {
+impl<const Q8: bool> Piece<'_, Q8> {
     /// Merges this piece into `Q` queries' results, `W` registers of lanes at a time.
     #[inline(always)]
     fn tile<S: Simd, const Q: usize, const W: usize>(
@@ -131,7 +165,11 @@ impl Piece<'_> {
         }
         let positions = span(&seen);
         for first in widen(&positions, W * S::LANES).step_by(W * S::LANES) {
-            self.score::<S, Q, W>(s, queries, first);
+            if const { Q8 } {
+                self.score_codes::<S, Q, W>(s, queries, first)
+            } else {
+                self.score::<S, Q, W>(s, queries, first)
+            }
         }
         let mut partials = [Partial::EMPTY; Q];
         for q in 0..Q {
@@ -195,6 +233,64 @@ impl Piece<'_> {
                 }
             }
         }
+        self.store_scores(s, sums, first);
+    }
+
+    /// The same for an 8-bit cache.
+    #[inline(always)]
+    fn score_codes<S: Simd, const Q: usize, const W: usize>(
+        &mut self,
+        s: S,
+        queries: &[f32],
+        first: usize,
+    ) {
+        // A head's size is a multiple of this, and no step crosses from one block to the next.
+        const STEP: usize = KvHead::SIZE_STEP;
+        let (size, row_len) = (self.size, CacheType::Q8_0.row_len(self.size));
+        let values = self.values[first * row_len..].as_ptr();
+        let mut sums = [[s.splat(0.0); W]; Q];
+        for start in (0..size).step_by(STEP) {
+            let mut rows = [&[0.0; STEP]; Q];
+            for q in 0..Q {
+                rows[q] = queries[q * size + start..].first_chunk().unwrap();
+            }
+            let (mut codes, mut scales) = ([&[0; STEP * KEY_TILE]; W], [s.splat(0.0); W]);
+            for w in 0..W {
+                let tile =
+                    &self.keys[(first / KEY_TILE + w * S::LANES / KEY_TILE) * KEY_TILE * row_len..];
+                let halves =
+                    &tile[(size / 2 + start / Q8_BLOCK) * KEY_TILE + w * S::LANES % KEY_TILE..];
+                scales[w] = s.load_f16(bytemuck::cast_slice(halves));
+                codes[w] =
+                    bytemuck::cast_slice::<_, u8>(tile)[start * KEY_TILE..].first_chunk().unwrap();
+            }
+            let ahead = values.wrapping_add(q8_words(start * W * S::LANES));
+            for line in 0..q8_words(STEP * W * S::LANES).div_ceil(32) {
+                s.prefetch(ahead.wrapping_add(32 * line).cast());
+            }
+            for dimension in 0..STEP {
+                let mut keys = [s.splat(0.0); W];
+                for w in 0..W {
+                    let bytes = &codes[w][dimension * KEY_TILE + w * S::LANES % KEY_TILE..];
+                    keys[w] = s.mul(s.load_i8(bytes), scales[w]);
+                }
+                for q in 0..Q {
+                    for w in 0..W {
+                        sums[q][w] = s.fma(s.splat(rows[q][dimension]), keys[w], sums[q][w]);
+                    }
+                }
+            }
+        }
+        self.store_scores(s, sums, first);
+    }
+
+    #[inline(always)]
+    fn store_scores<S: Simd, const Q: usize, const W: usize>(
+        &mut self,
+        s: S,
+        sums: [[S::Float; W]; Q],
+        first: usize,
+    ) {
         for q in 0..Q {
             let scores = &mut self.weights[q][first..][..W * S::LANES];
             for w in 0..W {
@@ -213,15 +309,31 @@ impl Piece<'_> {
     ) {
         let (size, start) = (self.size, self.size - self.value_size + first);
         assert!(positions.end <= PIECE && start <= size && W * S::LANES <= size - start);
-        let next_keys = self.next_keys[first * PIECE..].as_ptr();
-        let rows = self.values[positions.start * size..].chunks_exact(size);
+        let (row_len, passed) = match Q8 {
+            true => (CacheType::Q8_0.row_len(size), q8_words(first * PIECE)),
+            false => (size, first * PIECE),
+        };
+        let next_keys = self.next_keys[passed..].as_ptr();
+        let rows = self.values[positions.start * row_len..].chunks_exact(row_len);
         let mut sums = [[s.splat(0.0); W]; Q];
         for (position, row) in positions.zip(rows) {
-            fetch::<S, W>(s, next_keys.wrapping_add(position * W * S::LANES));
-            let row = &row[start..][..W * S::LANES];
             let mut values = [s.splat(0.0); W];
-            for w in 0..W {
-                values[w] = s.load_f16(bytemuck::cast_slice(&row[w * S::LANES..]));
+            if Q8 {
+                s.prefetch(next_keys.wrapping_add(position * q8_words(W * S::LANES)).cast());
+                let codes = &bytemuck::cast_slice::<_, u8>(row)[start..][..W * S::LANES];
+                let scales =
+                    &row[size / 2 + start / Q8_BLOCK..][..(W * S::LANES).div_ceil(Q8_BLOCK)];
+                for w in 0..W {
+                    let scale =
+                        s.load_f16(bytemuck::cast_slice(&[scales[w * S::LANES / Q8_BLOCK]; 16]));
+                    values[w] = s.mul(s.load_i8(&codes[w * S::LANES..]), scale);
+                }
+            } else {
+                fetch::<S, W>(s, next_keys.wrapping_add(position * W * S::LANES));
+                let row = &row[start..][..W * S::LANES];
+                for w in 0..W {
+                    values[w] = s.load_f16(bytemuck::cast_slice(&row[w * S::LANES..]));
+                }
             }
             for q in 0..Q {
                 for w in 0..W {
@@ -236,6 +348,11 @@ impl Piece<'_> {
             }
         }
     }
+}
+
+/// The 16-bit words that so many numbers of an 8-bit cache take, with their scales.
+const fn q8_words(numbers: usize) -> usize {
+    numbers * (Q8_BLOCK + 2) / (2 * Q8_BLOCK)
 }
 
 /// Fetches as many halves as one step of a loop consumes, so that the next pass finds them cached.

@@ -44,7 +44,7 @@ fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, 
 
 /// `total + scale * (d * products + m * mins)`, as `scalar` rounds it.
 #[inline(always)]
-fn accumulate<S: Dot, B: Unpack>(
+pub(super) fn accumulate<S: Dot, B: Unpack>(
     s: S,
     total: S::Float,
     products: S::Int,
@@ -70,7 +70,7 @@ const fn input_groups<B: Unpack>() -> usize {
 }
 
 /// The blocks of activations that meet one block of weights.
-const fn inputs<B: Unpack>() -> usize {
+pub(super) const fn inputs<B: Unpack>() -> usize {
     B::LEN / B::Input::LEN
 }
 
@@ -306,7 +306,13 @@ fn fill<S: Dot, B: Unpack>(
 
 /// Moves the totals of the tile that starts at `row` to `out`, leaving zeros.
 #[inline(always)]
-fn flush<S: Dot>(s: S, walk: &Walk, totals: &mut [[S::Float; R]], out: &mut Grid<'_>, row: usize) {
+pub(super) fn flush<S: Dot>(
+    s: S,
+    walk: &Walk,
+    totals: &mut [[S::Float; R]],
+    out: &mut Grid<'_>,
+    row: usize,
+) {
     for (token, totals) in totals.iter_mut().enumerate() {
         let out = &mut out.token(token)[row..];
         for register in 0..R {

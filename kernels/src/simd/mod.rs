@@ -12,12 +12,16 @@ pub mod encode;
 pub mod float_matmul;
 mod math;
 pub mod matmul;
+#[cfg(target_arch = "x86_64")]
+pub mod tiles;
 mod unpack;
 pub mod vector;
 mod walk;
 
 use bytemuck::Pod;
 use codebook::{Indices, Quads};
+#[cfg(target_arch = "x86_64")]
+pub use unpack::Unpack;
 
 /// An instruction set's registers, as `LANES` lanes of 32 bits. A value proves that the CPU has it.
 ///
@@ -38,6 +42,7 @@ pub trait Simd: Copy {
 
     fn splat(self, value: f32) -> Self::Float;
     fn load_f16(self, bytes: &[u8]) -> Self::Float;
+    fn load_i8(self, bytes: &[u8]) -> Self::Float;
     fn load_bf16(self, bytes: &[u8]) -> Self::Float;
     fn store_f16(self, halves: &mut [u16], vector: Self::Float);
 

@@ -1,4 +1,4 @@
-//! Eight lanes, with AVX2, FMA and F16C.
+//! Eight lanes, with AVX2, FMA and F16C. AVX-VNNI has the same operations, and another inner loop.
 
 use std::arch::x86_64::*;
 
@@ -6,9 +6,11 @@ use super::look_up::two_octets;
 use crate::simd::codebook::{Indices, Quads};
 use crate::simd::{Simd, read, register_ops, write};
 
-/// Proof that this CPU has AVX2, FMA and F16C.
+/// Proof that this CPU has AVX2, FMA and F16C, and with `VNNI`, AVX-VNNI too.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false>(());
+
+pub type AvxVnni = Avx2<true>;
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
@@ -16,6 +18,10 @@ impl Avx2 {
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
+    }
+
+    pub fn detect_vnni(self) -> Option<AvxVnni> {
+        is_x86_feature_detected!("avxvnni").then_some(Avx2(()))
     }
 }
 
@@ -33,7 +39,7 @@ pub(super) fn pinned(mut register: I) -> I {
     register
 }
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     register_ops! {
         // From the octets of four pairs of lanes to their two quads.
         fn split_octets(pairs: [__m128i; 4]) -> [I; 2] {
@@ -44,9 +50,11 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    /// `vpdpbusd` needs one side unsigned, so signed codes get a bias of 128.
+    const SIGN_FLIP: i8 = if VNNI { i8::MIN } else { 0 };
     type Float = F;
     type Int = I;
 
@@ -57,8 +65,13 @@ impl Simd for Avx2 {
         fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
-        // SAFETY: only `detect` makes an `Avx2`, and it found these features.
-        unsafe { enabled(kernel) }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn enabled_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: only `detect` and `detect_vnni` make an `Avx2`, and they found these features.
+        unsafe { if const { VNNI } { enabled_with_vnni(kernel) } else { enabled(kernel) } }
     }
 
     #[inline(always)]
@@ -70,6 +83,7 @@ impl Simd for Avx2 {
     register_ops! {
         fn splat(value: f32) -> F { _mm256_set1_ps(value) }
         fn load_f16(bytes: &[u8]) -> F { _mm256_cvtph_ps(read(bytes)) }
+        fn load_i8(bytes: &[u8]) -> F { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(bytes)))) }
         fn load_bf16(bytes: &[u8]) -> F {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(read(bytes))))
         }

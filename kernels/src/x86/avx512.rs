@@ -96,6 +96,7 @@ impl Simd for Avx512 {
     register_ops! {
         fn splat(value: f32) -> F { _mm512_set1_ps(value) }
         fn load_f16(bytes: &[u8]) -> F { _mm512_cvtph_ps(read(bytes)) }
+        fn load_i8(bytes: &[u8]) -> F { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read(bytes))) }
         fn load_bf16(bytes: &[u8]) -> F {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(read(bytes))))
         }

@@ -1,27 +1,30 @@
 //! Grouped-query attention (GQA), shared between threads by KV head and by runs of tokens. The
 //! kernel is flash attention: it keeps an online softmax, and never stores all the scores.
 
-use nibmul_kernels::{Activation, Grid, Kernels, KvHead, LatentHead};
+use std::ops::Range;
+
+use nibmul_kernels::{Activation, CacheType, Grid, Kernels, KvHead, LatentHead};
 
 use super::buffers::View;
 use super::cores::Cores;
 use super::heads::HeadPreparer;
+use super::pieces;
 use super::sight::Sight;
-use crate::device::Batch;
+use crate::device::{Batch, ContextParams};
 use crate::program::{Attention, AttentionOp, Program};
 use crate::sys::{Arena, Buffer};
 
 /// What one thread works in.
 pub(super) struct Tile {
     /// Its queries, and as many results.
-    floats: Buffer<f32>,
+    pub floats: Buffer<f32>,
     /// The positions that sparse attention gathers, and the keys that latent attention transposes.
     gathered: Buffer<u16>,
-    transposed: Buffer<u16>,
+    pub transposed: Buffer<u16>,
 }
 
 impl Tile {
-    pub fn new(arena: &mut Arena, program: &Program, context: usize) -> Self {
+    fn new(arena: &mut Arena, program: &Program, context: usize) -> Self {
         let largest = |len: &dyn Fn(&AttentionOp) -> usize| {
             program.attention_ops().map(len).max().unwrap_or(0)
         };
@@ -29,9 +32,32 @@ impl Tile {
             op.attention.latent.map_or(0, |_| LatentHead::buffer_len(op.attention.head_size, 1))
         };
         Self {
-            floats: arena.take(2 * KvHead::MAX_QUERIES * largest(&|op| op.attention.head_size)),
+            floats: arena.take(2 * KvHead::MAX_QUERIES * largest(&|op| op.attention.head_size + 1)),
             gathered: arena.take(largest(&|op| Sight::gathered_len(op, context))),
             transposed: arena.take(largest(&transposed)),
+        }
+    }
+}
+
+pub(super) struct AttentionScratch {
+    /// One for each thread.
+    pub tiles: Vec<Tile>,
+    /// The results of each piece, when threads share out the positions.
+    pub partials: Buffer<f32>,
+}
+
+impl AttentionScratch {
+    pub fn new(
+        arena: &mut Arena,
+        program: &Program,
+        params: &ContextParams,
+        threads: usize,
+    ) -> Self {
+        let partials =
+            program.attention_ops().map(|op| pieces::room(&op.attention, params, threads));
+        Self {
+            tiles: (0..threads).map(|_| Tile::new(arena, program, params.context)).collect(),
+            partials: arena.take(partials.max().unwrap_or(0)),
         }
     }
 }
@@ -59,7 +85,7 @@ impl Cores {
         attention: &Attention,
         Positions { batch, rotations }: Positions<'_>,
         (keys, values): (View<'_>, Option<View<'_>>),
-        caches: &mut [Buffer<u16>],
+        (caches, kind): (&mut [Buffer<u16>], CacheType),
     ) {
         let Self { kernels, weights, pool } = self;
         let &Attention { kv_heads, head_size: size, qk_norm, rope, .. } = attention;
@@ -75,7 +101,9 @@ impl Cores {
                     preparer.prepare(token, keys.part(token, head, size), key);
                     match (values.map(|values| values.part(token, head, size)), value_norm) {
                         (None, _) => kernels.append_latent(buffer, position, key),
-                        (Some(value), None) => kernels.remember(buffer, position, key, value),
+                        (Some(value), None) => {
+                            kernels.append_kv(kind, buffer, position, [key, value])
+                        }
                         (Some(value), Some(norm)) => {
                             normed.copy_from_slice(value);
                             kernels.rms_norm(
@@ -83,7 +111,7 @@ impl Cores {
                                 &[1.0; KvHead::MAX_SIZE][..size],
                                 norm.epsilon,
                             );
-                            kernels.remember(buffer, position, key, normed);
+                            kernels.append_kv(kind, buffer, position, [key, normed]);
                         }
                     }
                 }
@@ -102,7 +130,7 @@ impl Cores {
         Positions { batch, rotations }: Positions<'_>,
         queries: View<'_>,
         caches: &[Buffer<u16>],
-        tiles: &mut [Tile],
+        scratch: &mut AttentionScratch,
         out: &mut [f32],
     ) {
         let Self { kernels, weights, pool } = self;
@@ -112,6 +140,11 @@ impl Cores {
         let sinks = sinks.map(|sinks| weights.vector(sinks));
         let layer = Layer { kernels: *kernels, attention, preparer, sinks, queries, sight, caches };
 
+        if let [span] = *batch.spans
+            && layer.attend_by_pieces(pool, span, scratch, out)
+        {
+            return;
+        }
         let threads = pool.threads().div_ceil(batch.spans.len().max(1));
         let mut out = Grid::new(out, attention.heads * attention.value_size());
         let tasks = batch.span_rows().flat_map(|(span, tokens)| {
@@ -130,72 +163,91 @@ impl Cores {
                 })
             })
         });
-        pool.for_each_with(tiles.iter_mut(), tasks, |tile, task| layer.run(tile, task));
+        pool.for_each_with(&mut scratch.tiles, tasks, |tile, task| layer.run(tile, task));
     }
 }
 
 /// What all the tasks of one layer share.
-struct Layer<'a> {
-    kernels: Kernels,
-    attention: &'a Attention,
+pub(super) struct Layer<'a> {
+    pub kernels: Kernels,
+    pub attention: &'a Attention,
     preparer: HeadPreparer<'a>,
-    sinks: Option<&'a [f32]>,
+    pub sinks: Option<&'a [f32]>,
     queries: View<'a>,
-    sight: Sight<'a>,
+    pub sight: Sight<'a>,
     caches: &'a [Buffer<u16>],
 }
 
 impl Layer<'_> {
+    /// A gated head's query and gate are neighbours.
+    fn raw_query(&self, token: usize, head: usize, part: usize) -> &[f32] {
+        let parts = if self.attention.gated { 2 } else { 1 };
+        self.queries.part(token, parts * head + part, self.attention.head_size)
+    }
+
+    /// Writes one head's query, ready to meet the keys, and returns the positions that it sees.
+    pub fn prepare(
+        &self,
+        token: usize,
+        position: usize,
+        head: usize,
+        query: &mut [f32],
+    ) -> Range<usize> {
+        self.preparer.prepare(token, self.raw_query(token, head, 0), query);
+        if let Some(temperature) = self.attention.temperature {
+            super::cores::scale(query, temperature.factor(position));
+        }
+        self.sight.visible(position + 1)
+    }
+
+    /// The cache that a query `head` reads.
+    pub fn cache(&self, sequence: usize, head: usize) -> &[u16] {
+        let (cache, Attention { heads, kv_heads, .. }) = (&self.caches[sequence], self.attention);
+        let head_len = cache.len() / kv_heads;
+        &cache[head / (heads / kv_heads) * head_len..][..head_len]
+    }
+
+    /// Applies any gate to one head's `result`.
+    pub fn gate(&self, token: usize, head: usize, result: &mut [f32]) {
+        if self.attention.gated {
+            self.kernels.gate(Activation::Sigmoid, self.raw_query(token, head, 1), result);
+        }
+    }
+
     fn run(&self, Tile { floats, gathered, transposed }: &mut Tile, task: Task<'_>) {
-        let Self { kernels, attention, queries, .. } = *self;
+        let Self { kernels, attention, .. } = *self;
         let Task { sequence, first_head, first_token, first_position, mut out } = task;
         let (size, value_size) = (attention.head_size, attention.value_size());
         let sharing = out.width() / value_size;
         let count = out.tokens() * sharing;
         let (tile, results) = floats[..count * (size + value_size)].split_at_mut(count * size);
-        // A gated head's query and gate are neighbours.
-        let parts = if attention.gated { 2 } else { 1 };
         let place = |index: usize| (first_token + index / sharing, first_head + index % sharing);
 
         let mut visible = [const { 0..0 }; KvHead::MAX_QUERIES];
         let mut sinks = [0.0; KvHead::MAX_QUERIES];
         for (index, query) in tile.chunks_mut(size).enumerate() {
-            let ((token, head), position) = (place(index), first_position + index / sharing);
-            self.preparer.prepare(token, queries.part(token, parts * head, size), query);
-            if let Some(temperature) = attention.temperature {
-                super::cores::scale(query, temperature.factor(position));
-            }
-            visible[index] = self.sight.visible(position + 1);
+            let (token, head) = place(index);
+            visible[index] = self.prepare(token, first_position + index / sharing, head, query);
             sinks[index] = self.sinks.map_or(0.0, |sinks| sinks[head]);
         }
 
-        let (cache, scale, visible) = (&self.caches[sequence], attention.scale, &visible[..count]);
-        let kv_head = first_head / (attention.heads / attention.kv_heads);
-        let head_len = cache.len() / attention.kv_heads;
-        let cache = &cache[kv_head * head_len..][..head_len];
+        let (cache, scale, visible) =
+            (self.cache(sequence, first_head), attention.scale, &visible[..count]);
         let cache = self.sight.gather(cache, (sequence, first_token, first_position + 1), gathered);
         let sinks = &sinks[..self.sinks.map_or(0, |_| count)];
+        let plain_head = || KvHead::of_type(self.sight.kind, cache, size);
         if attention.latent.is_some() {
             let head = LatentHead::new(cache, size, value_size);
             kernels.attend_latent(head, tile, visible, (scale, sinks), transposed, results);
         } else if sinks.is_empty() {
-            kernels.attend(KvHead::new(cache, size), tile, visible, scale, results);
+            kernels.attend(plain_head(), tile, visible, scale, results);
         } else {
-            kernels.attend_with_sinks(
-                KvHead::new(cache, size),
-                tile,
-                visible,
-                scale,
-                sinks,
-                results,
-            );
+            kernels.attend_with_sinks(plain_head(), tile, visible, scale, sinks, results);
         }
 
         for (index, result) in results.chunks_mut(value_size).enumerate() {
             let (token, head) = place(index);
-            if attention.gated {
-                kernels.gate(Activation::Sigmoid, queries.part(token, 2 * head + 1, size), result);
-            }
+            self.gate(token, head, result);
             out.token(token - first_token)[(head - first_head) * value_size..][..value_size]
                 .copy_from_slice(result);
         }

@@ -5,7 +5,7 @@
 use nibmul_kernels::{Activation, Encoding, Format, Grid, Input, Kernels, Matrix, exp, sigmoid};
 
 use super::buffers::View;
-use crate::device::Pool;
+use crate::device::pool::{Pool, rows_of_node};
 use crate::error::Result;
 use crate::program::{Embed, Norm};
 use crate::weights::{Vector, Weights};
@@ -22,6 +22,19 @@ pub(super) fn run_tokens(width: usize) -> usize {
 }
 
 impl Cores {
+    /// Moves each NUMA node's rows of the resident weights to it.
+    pub fn new(kernels: Kernels, pool: Pool, weights: Weights) -> Self {
+        for (index, node) in pool.nodes().iter().enumerate() {
+            for (extent, bytes) in weights.resident_tensors() {
+                let rows = rows_of_node(extent.rows, index, pool.nodes().len());
+                node.attract(
+                    &bytes[rows.start * extent.row_bytes()..rows.end * extent.row_bytes()],
+                );
+            }
+        }
+        Self { kernels, pool, weights }
+    }
+
     pub fn embed(&mut self, embed: &Embed, tokens: &[u32], out: &mut [f32]) -> Result<()> {
         for (&token, row) in tokens.iter().zip(out.chunks_mut(embed.table.columns)) {
             self.weights.embedding(&embed.table, token as usize, row)?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use nibmul_kernels::Grid;
 
-use super::attention::{Positions, Tile};
+use super::attention::{AttentionScratch, Positions};
 use super::buffers::{Buffers, View, keep_outputs};
 use super::cores::{self, Cores};
 use super::experts::ExpertScratch;
@@ -14,6 +14,7 @@ use super::routing::{Groups, TopK};
 use super::sight::Sight;
 use super::state::State;
 use super::steps::{Prefetch, Request, Step};
+use crate::device::journal::Journal;
 use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
@@ -29,8 +30,10 @@ pub(super) struct Scratch {
     encoded: Encoded,
     /// The batch's RoPE tables.
     pub rotations: Buffer<f32>,
-    /// One of each for every thread.
-    tiles: Vec<Tile>,
+    /// What the [`Journal`] keeps.
+    journaled: Buffer<f32>,
+    attention: AttentionScratch,
+    /// One for each thread.
     rankings: Vec<Ranking>,
     top_k: TopK,
     groups: Groups,
@@ -49,7 +52,8 @@ impl Scratch {
             buffers: Buffers::new(arena, layout, params),
             encoded: Encoded::new(arena, params.batch, program.widest_matmul_input()),
             rotations: arena.take(params.batch * RopeTables::token_len(&program.ropes())),
-            tiles: (0..threads).map(|_| Tile::new(arena, program, params.context)).collect(),
+            journaled: arena.take(Journal::new(program, params).floats),
+            attention: AttentionScratch::new(arena, program, params, threads),
             rankings: (0..threads).map(|_| Ranking::new(arena, program, params.context)).collect(),
             top_k: TopK::new(program),
             groups: Groups::new(arena, program, params.batch),
@@ -65,6 +69,7 @@ pub(super) struct Executor {
     pub state: State,
     pub rope_tables: RopeTables,
     pub lookup: Option<TableLookup>,
+    pub journal: Journal,
 }
 
 impl Executor {
@@ -75,17 +80,43 @@ impl Executor {
         batch: Batch<'_>,
     ) -> Result<()> {
         self.scratch.buffers.rows = rows;
-        for Scheduled { copy, step } in steps {
-            if let Some((from, to)) = *copy {
-                let ([from], [to]) = self.scratch.buffers.open([from], [to]);
-                to.copy_from_slice(from.values);
+        for scheduled in steps {
+            let Scratch { buffers, journaled, .. } = &mut self.scratch;
+            for entry in
+                scheduled.step.recurrent_op().iter().flat_map(|op| self.journal.to_save(op))
+            {
+                let [from, to] = entry.floats();
+                journaled[to].copy_from_slice(&buffers.read(entry.value).values[from]);
             }
-            self.run_step(step, batch)?;
+            self.run_step(scheduled, batch)?;
         }
         Ok(())
     }
 
-    fn run_step(&mut self, step: &Step, batch: Batch<'_>) -> Result<()> {
+    /// Runs only the recurrent ones of the `steps`, on what the journal has of the `kept` tokens.
+    pub fn run_again(&mut self, steps: &[Scheduled<Step>], kept: Batch<'_>) -> Result<()> {
+        self.scratch.buffers.rows = 0..kept.tokens.len();
+        for scheduled in steps {
+            let Some(op) = scheduled.step.recurrent_op() else { continue };
+            let Scratch { buffers, journaled, .. } = &mut self.scratch;
+            for entry in self.journal.to_restore(&op, kept) {
+                let [to, from] = entry.floats();
+                buffers.write(entry.value)[to].copy_from_slice(&journaled[from]);
+            }
+            self.run_step(scheduled, kept)?;
+        }
+        Ok(())
+    }
+
+    fn run_step(
+        &mut self,
+        Scheduled { copy, step }: &Scheduled<Step>,
+        batch: Batch<'_>,
+    ) -> Result<()> {
+        if let Some((from, to)) = *copy {
+            let ([from], [to]) = self.scratch.buffers.open([from], [to]);
+            to.copy_from_slice(from.values);
+        }
         let Self { cores, state, scratch: Scratch { buffers, encoded, groups, .. }, .. } = self;
         match step {
             Step::Plain(op) => self.run_op(op, batch)?,
@@ -131,7 +162,7 @@ impl Executor {
 
     /// The plain form of each operation.
     fn run_op(&mut self, op: &Op, batch: Batch<'_>) -> Result<()> {
-        let Self { cores, scratch, state, lookup, rope_tables } = self;
+        let Self { cores, scratch, state, lookup, rope_tables, .. } = self;
         let Scratch { buffers, encoded, rotations, top_k, groups, experts, .. } = scratch;
         match *op {
             Op::Embed(ref embed) => cores.embed(embed, batch.tokens, buffers.write(embed.out))?,
@@ -139,6 +170,7 @@ impl Executor {
                 let lookup = lookup.as_mut().expect("it was made for this operation");
                 lookup.run(op, batch, buffers.write(op.out))?;
             }
+            Op::Input { out } => buffers.write(out).copy_from_slice(batch.input),
             Op::RmsNorm { x, norm, groups, out } => {
                 let ([x], [out]) = buffers.open([x], [out]);
                 cores.rms_norm(x, norm, groups, out);
@@ -253,14 +285,15 @@ impl Executor {
 
     fn attend(&mut self, op: &AttentionOp, batch: Batch<'_>) {
         let Self { cores, state, rope_tables, scratch, .. } = self;
-        let Scratch { buffers, rotations, tiles, .. } = scratch;
+        let Scratch { buffers, rotations, attention: room, .. } = scratch;
         let (attention, caches) = (&op.attention, &mut state.kv_caches[op.cache]);
+        let kind = attention.cache_type(state.cache_type);
         let tables =
             attention.rope.map_or(0..0, |rope| rope_tables.locate(&rope, buffers.rows.len()));
         let positions = Positions { batch, rotations: &rotations[tables] };
         if let Some(keys) = op.keys {
             let (keys_and_values, _) = buffers.open_with_optional((keys, op.values), None);
-            cores.append_kv(attention, positions, keys_and_values, caches);
+            cores.append_kv(attention, positions, keys_and_values, (caches, kind));
         }
         if let Some(Compressed { entries, ratio, cache }) = op.compressed {
             cores.append_entries(
@@ -272,7 +305,7 @@ impl Executor {
         }
         let entries = op.compressed.map_or(&[][..], |it| &state.pooled_keys[it.cache]);
         let ((queries, blocks), out) = buffers.open_with_optional((op.queries, op.blocks), op.out);
-        cores.attend(Sight { op, blocks, entries }, positions, queries, caches, tiles, out);
+        cores.attend(Sight { op, kind, blocks, entries }, positions, queries, caches, room, out);
     }
 
     fn index(&mut self, op: &IndexerOp, batch: Batch<'_>) {

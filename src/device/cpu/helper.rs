@@ -65,7 +65,7 @@ impl Helper {
         weights: Weights,
     ) -> Result<Self> {
         let scratch = Arena::allocate(Pages::Huge, |arena| Scratch::new(arena, program, sizes))?;
-        Ok(Self { cores: Cores { kernels, pool, weights }, scratch })
+        Ok(Self { cores: Cores::new(kernels, pool, weights), scratch })
     }
 
     pub fn weights(&self) -> &Weights {

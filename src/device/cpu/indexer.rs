@@ -144,30 +144,23 @@ impl Cores {
             batch.spans.iter().flat_map(|span| std::iter::repeat_n(span.sequence, span.tokens));
         let tokens =
             out.chunks_mut(top_blocks + 1).zip(sequences.zip(batch.positions())).enumerate();
-        pool.for_each_with(
-            rankings.iter_mut(),
-            tokens,
-            |ranking, (token, (blocks, (sequence, position)))| {
-                let (own, whole) = (position / Indexer::BLOCK, (position + 1) / Indexer::BLOCK);
-                blocks
-                    .iter_mut()
-                    .zip(0..)
-                    .for_each(|(block, index)| *block = index.min(own as u32));
-                if whole > top_blocks {
-                    for (head, query) in ranking.queries.chunks_mut(size).take(heads).enumerate() {
-                        preparer.prepare(token, queries.part(token, head, size), query);
-                    }
-                    let pooled = &caches[sequence][..whole * size];
-                    let head_weights = head_weights.map(|all| all.part(token, 0, heads));
-                    ranking.choose(
-                        *kernels,
-                        (indexer, head_weights),
-                        pooled,
-                        &mut blocks[..top_blocks],
-                    );
-                    blocks[top_blocks] = own as u32;
+        pool.for_each_with(rankings, tokens, |ranking, (token, (blocks, (sequence, position)))| {
+            let (own, whole) = (position / Indexer::BLOCK, (position + 1) / Indexer::BLOCK);
+            blocks.iter_mut().zip(0..).for_each(|(block, index)| *block = index.min(own as u32));
+            if whole > top_blocks {
+                for (head, query) in ranking.queries.chunks_mut(size).take(heads).enumerate() {
+                    preparer.prepare(token, queries.part(token, head, size), query);
                 }
-            },
-        );
+                let pooled = &caches[sequence][..whole * size];
+                let head_weights = head_weights.map(|all| all.part(token, 0, heads));
+                ranking.choose(
+                    *kernels,
+                    (indexer, head_weights),
+                    pooled,
+                    &mut blocks[..top_blocks],
+                );
+                blocks[top_blocks] = own as u32;
+            }
+        });
     }
 }

@@ -4,7 +4,7 @@ use nibmul_kernels::{Activation, Encoding, Grid, Input, Kernels, Matrix};
 
 use super::buffers::View;
 use super::cores::{self, Cores, run_tokens};
-use crate::device::Pool;
+use crate::device::pool::{Pool, rows_of_node};
 use crate::error::Result;
 use crate::sys::{Arena, Buffer};
 use crate::weights::{Dense, ExpertMatrices, Weights};
@@ -270,6 +270,26 @@ fn multiply<R: Rows>(
     pool.for_each(claims(pool.threads(), outputs, products), |claim| claim.compute(kernels));
 }
 
+/// The same for whole matrices. The threads of each NUMA node start with the rows that are there.
+fn multiply_whole<R: Rows, const N: usize>(
+    pool: &mut Pool,
+    kernels: Kernels,
+    mut products: [Option<R>; N],
+) {
+    let (threads, nodes) = (pool.threads(), pool.nodes().len().max(1));
+    let mut products =
+        products.each_mut().map(|it| it.as_mut().map(|product| (product.shape().1, product)));
+    let claims_of = |node| {
+        let take = |(rows, product): &mut (usize, &mut R)| {
+            product.take(rows_of_node(*rows, node, nodes).len())
+        };
+        let parts = products.each_mut().map(|product| product.as_mut().map(take));
+        let outputs = parts.iter().flatten().map(|part| part.shape().0 * part.shape().1).sum();
+        claims(threads.div_ceil(nodes), outputs, parts.into_iter().flatten())
+    };
+    pool.for_each_by_node(claims_of, |claim| claim.compute(kernels));
+}
+
 impl Cores {
     /// Leaves `activation(gate x) * up x` in the buffer beside the up matrix.
     pub fn glu(
@@ -293,12 +313,7 @@ impl Cores {
             let (matrix, input) = (weights.resident_rows(dense), encoded.input(x, encoding(dense)));
             Product::of_dense(weights, dense, (matrix, 0), input, Grid::new(out, rows))
         });
-        multiply(
-            pool,
-            *kernels,
-            rows * x.tokens(),
-            std::iter::once(Gated { gate: Some(gate), up, activation }),
-        );
+        multiply_whole(pool, *kernels, [Some(Gated { gate: Some(gate), up, activation })]);
         Ok(())
     }
 
@@ -328,10 +343,19 @@ impl Cores {
             .each_mut()
             .map(|target| target.take_if(|(dense, _)| weights.is_resident(dense)));
         let rows: usize = resident.iter().flatten().map(|(_, out)| out.width()).sum();
-        let products = resident.into_iter().flatten().flat_map(|(dense, out)| {
+        let by_group = |(dense, out)| {
             Product::of_groups(weights, dense, (weights.resident_rows(dense), 0), input, out)
-        });
-        multiply(pool, *kernels, rows * x.tokens(), products);
+        };
+        if groups == 1 {
+            multiply_whole(pool, *kernels, resident.map(|target| by_group(target?).next()));
+        } else {
+            multiply(
+                pool,
+                *kernels,
+                rows * x.tokens(),
+                resident.into_iter().flatten().flat_map(by_group),
+            );
+        }
 
         for (dense, out) in targets.into_iter().flatten() {
             multiply_streamed(pool, *kernels, weights, dense, input, out)?;

@@ -13,6 +13,7 @@ mod heads;
 mod helper;
 mod indexer;
 mod matmul;
+mod pieces;
 mod routing;
 mod scan;
 mod sight;
@@ -31,6 +32,7 @@ use self::executor::{Executor, Scratch};
 pub use self::helper::{Helper, HelperSizes};
 use self::state::State;
 use self::steps::{Lowering, Step};
+use super::journal::Journal;
 use super::lookup::TableLookup;
 use super::{Batch, ContextParams, Device, Pool, Span, pool};
 use crate::error::Result;
@@ -80,7 +82,7 @@ impl<'a> CpuProgram<'a> {
     ) -> Result<Cpu> {
         let Self { program, schedule } = self;
         let state = Arena::allocate(Pages::Small, |arena| State::new(arena, program, params))?;
-        weights.cache.lend(state.untouched_bytes())?;
+        weights.lend(state.untouched_bytes())?;
         let scratch = Arena::allocate(Pages::Huge, |arena| {
             Scratch::new(arena, program, &schedule.layout, params, pool.threads())
         })?;
@@ -88,10 +90,17 @@ impl<'a> CpuProgram<'a> {
             Ok(weights.vector(vector).into())
         })?;
         let lookup = TableLookup::new(weights.disks(), program, params)?;
-        let cores = Cores { kernels, pool, weights };
+        let cores = Cores::new(kernels, pool, weights);
         Ok(Cpu {
             schedule,
-            executor: Executor { cores, scratch, state, rope_tables, lookup },
+            executor: Executor {
+                cores,
+                scratch,
+                state,
+                rope_tables,
+                lookup,
+                journal: Journal::new(program, params),
+            },
             output_spans: Vec::with_capacity(params.sequences),
             outputs_need_positions: program.outputs_need_positions(),
         })
@@ -109,9 +118,10 @@ impl Device for Cpu {
     fn forward(&mut self, batch: Batch<'_>) -> Result<()> {
         let Self { schedule, executor, output_spans, outputs_need_positions } = self;
         if executor.state.reach(batch.spans) {
-            executor.cores.weights.cache.reclaim(executor.state.untouched_bytes());
+            executor.cores.weights.reclaim(executor.state.untouched_bytes());
         }
         executor.rope_tables.fill(batch.positions(), &mut executor.scratch.rotations);
+        executor.journal.begin(batch);
         executor.run(&schedule.all_tokens, 0..batch.tokens.len(), batch)?;
         for &value in &schedule.carried {
             keep_outputs(executor.scratch.buffers.write(value), value.width, batch);
@@ -119,7 +129,7 @@ impl Device for Cpu {
         output_spans.clear();
         output_spans.extend(batch.output_spans());
         // Only the lookups read a token's id, and they are done.
-        let outputs = Batch { tokens: &[], spans: output_spans };
+        let outputs = Batch { spans: output_spans, ..Batch::default() };
         if *outputs_need_positions {
             executor.rope_tables.fill(outputs.positions(), &mut executor.scratch.rotations);
         }
@@ -128,7 +138,7 @@ impl Device for Cpu {
 
     fn logits(&mut self, outputs: Range<usize>) -> Result<&mut [f32]> {
         // The head looks at no token's id or position.
-        self.executor.run(&self.schedule.head, outputs, Batch { tokens: &[], spans: &[] })?;
+        self.executor.run(&self.schedule.head, outputs, Batch::default())?;
         Ok(self.executor.scratch.buffers.write(self.schedule.layout.logits))
     }
 
@@ -138,11 +148,31 @@ impl Device for Cpu {
         Ok(buffers.write(self.schedule.layout.hidden))
     }
 
+    fn limit_logits(&mut self, tokens: usize) {
+        let Schedule { head, layout, .. } = &mut self.schedule;
+        let Some(Step::Linears(linears)) = head.last_mut().map(|last| &mut last.step) else {
+            unreachable!("the head ends with its matrix")
+        };
+        (linears[0].matrix.extent.rows, linears[0].out.width, layout.logits.width) =
+            (tokens, tokens, tokens);
+    }
+
+    fn roll_back(&mut self, snapshot: usize, kept: Batch<'_>) -> Result<()> {
+        let executor = &mut self.executor;
+        executor
+            .state
+            .recurrent
+            .iter_mut()
+            .for_each(|states| states.swap(snapshot, kept.spans[0].sequence));
+        executor.rope_tables.fill(kept.positions(), &mut executor.scratch.rotations);
+        executor.run_again(&self.schedule.all_tokens, kept)
+    }
+
     fn copy_kv(&mut self, from: usize, to: usize, positions: usize) -> Result<()> {
         let Executor { state, cores, lookup, .. } = &mut self.executor;
         lookup.iter_mut().for_each(|lookup| lookup.copy_history(from, to, positions));
-        if state.reach(&[Span { sequence: to, position: 0, tokens: positions, outputs: 0 }]) {
-            cores.weights.cache.reclaim(state.untouched_bytes());
+        if state.reach(&[Span { sequence: to, tokens: positions, ..Span::default() }]) {
+            cores.weights.reclaim(state.untouched_bytes());
         }
         state.copy_kv(from, to, positions);
         Ok(())
@@ -154,7 +184,7 @@ impl Device for Cpu {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) -> Result<()> {
-        self.executor.state.copy(from, to);
+        self.executor.state.copy(&mut self.executor.cores.pool, from, to);
         Ok(())
     }
 

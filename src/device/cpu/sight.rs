@@ -3,17 +3,17 @@
 use std::ops::Range;
 
 use half::f16;
-use nibmul_kernels::{KvHead, LatentHead};
+use nibmul_kernels::{CacheType, KvHead, LatentHead};
 
 use super::buffers::View;
 use crate::program::{Attention, AttentionOp, Indexer};
 use crate::sys::Buffer;
 
-/// The halves in one KV head's cache.
-pub(super) fn head_len(attention: &Attention, positions: usize) -> usize {
+/// The 16-bit words in one KV head's cache.
+pub(super) fn head_len(attention: &Attention, kind: CacheType, positions: usize) -> usize {
     match attention.latent {
         Some(_) => LatentHead::buffer_len(attention.head_size, positions),
-        None => KvHead::buffer_len(attention.head_size, positions),
+        None => kind.buffer_len(attention.head_size, positions),
     }
 }
 
@@ -21,19 +21,20 @@ pub(super) fn head_len(attention: &Attention, positions: usize) -> usize {
 #[derive(Clone, Copy)]
 pub(super) struct Sight<'a> {
     pub op: &'a AttentionOp,
+    pub kind: CacheType,
     pub blocks: Option<View<'a>>,
     /// For compressed attention, the entries of each sequence.
     pub entries: &'a [Buffer<f16>],
 }
 
 impl Sight<'_> {
-    /// The halves that [`Self::gather`] needs.
+    /// The most words that [`Self::gather`] needs.
     pub fn gathered_len(op: &AttentionOp, context: usize) -> usize {
         let keys = match (op.compressed, op.blocks) {
             (Some(_), _) => recent(op, context).len() + op.visible_entries(context),
             (None, blocks) => blocks.map_or(0, |blocks| context.min(blocks.width * Indexer::BLOCK)),
         };
-        head_len(&op.attention, keys)
+        head_len(&op.attention, CacheType::F16, keys)
     }
 
     /// Whether a token's keys must be gathered. An indexer chooses all blocks while they are few.
@@ -70,14 +71,14 @@ impl Sight<'_> {
             let keys = recent(op, end).map(|position| &cache[position * size % cache.len()..]);
             let entries = (0..op.visible_entries(end)).map(|index| &entries[entry(index) * size..]);
             copy_rows(keys.chain(entries), size, room);
-            return &room[..head_len(&op.attention, self.visible(end).len())];
+            return &room[..head_len(&op.attention, self.kind, self.visible(end).len())];
         }
-        let room = &mut room[..head_len(&op.attention, blocks.len() * Indexer::BLOCK)];
+        let room = &mut room[..head_len(&op.attention, self.kind, blocks.len() * Indexer::BLOCK)];
         if op.attention.latent.is_some() {
             let len = Indexer::BLOCK * size;
             copy_rows(blocks.iter().map(|&block| &cache[block as usize * len..]), len, room);
         } else {
-            KvHead::new(cache, size).gather(blocks, room);
+            KvHead::of_type(self.kind, cache, size).gather(blocks, room);
         }
         room
     }

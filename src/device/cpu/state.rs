@@ -1,15 +1,15 @@
 //! Each sequence's KV caches and recurrent states.
 
 use half::f16;
-use nibmul_kernels::KvHead;
+use nibmul_kernels::{CacheType, KvHead};
 
 use super::sight::head_len;
-use crate::device::{ContextParams, Span};
+use crate::device::{ContextParams, Pool, Span};
 use crate::program::{Attention, Op, Program};
 use crate::sys::{self, Arena, Buffer};
 
 pub(super) struct State {
-    /// For each attention layer, the f16 keys and values of each sequence, one KV head after
+    /// For each attention layer, the keys and values of each sequence, one KV head after
     /// another. A layer whose cache is a ring then has those of each snapshot.
     pub kv_caches: Vec<Vec<Buffer<u16>>>,
     /// For each indexer or compressed attention, the pooled keys of each sequence.
@@ -17,6 +17,7 @@ pub(super) struct State {
     /// For each recurrent operation, the state of each sequence and then of each snapshot. A delta
     /// net's is its convolution's last inputs, followed by each head's matrix.
     pub recurrent: Vec<Vec<Buffer<f32>>>,
+    pub cache_type: CacheType,
     /// The layer of each KV cache.
     layers: Vec<Attention>,
     /// The most positions that each sequence has ever held.
@@ -29,9 +30,10 @@ fn take_each<T: bytemuck::Pod>(arena: &mut Arena, count: usize, len: usize) -> V
 
 impl State {
     pub fn new(arena: &mut Arena, program: &Program, params: &ContextParams) -> Self {
-        let ContextParams { context, batch, sequences, snapshots, .. } = *params;
+        let ContextParams { context, batch, sequences, snapshots, cache_type, .. } = *params;
         let kv_caches = |layer: &Attention| {
-            let len = layer.kv_heads * head_len(layer, layer.cached_positions(context, batch));
+            let len = layer.kv_heads
+                * head_len(layer, cache_type, layer.cached_positions(context, batch));
             take_each(arena, params.kv_caches(layer), len)
         };
         let kv_caches = program.kv_caches().map(kv_caches).collect();
@@ -42,6 +44,7 @@ impl State {
             kv_caches,
             pooled_keys,
             recurrent: program.ops().iter().filter_map(Op::state_len).map(states).collect(),
+            cache_type,
             layers: program.kv_caches().copied().collect(),
             reached: vec![0; sequences],
         }
@@ -66,7 +69,8 @@ impl State {
         let layer = |(caches, layer): (&Vec<Buffer<u16>>, &Attention)| {
             let heads = layer.kv_heads;
             let untouched = |(cache, &reached): (&Buffer<u16>, _)| {
-                let halves = (cache.len() / heads).saturating_sub(head_len(layer, reached));
+                let halves =
+                    (cache.len() / heads).saturating_sub(head_len(layer, self.cache_type, reached));
                 (heads * (2 * halves).saturating_sub(shared_pages)) as u64
             };
             caches.iter().zip(&self.reached).map(untouched).sum::<u64>()
@@ -78,7 +82,7 @@ impl State {
         self.recurrent.iter_mut().for_each(|states| states[state].fill(0.0));
     }
 
-    pub fn copy(&mut self, from: usize, to: usize) {
+    pub fn copy(&mut self, pool: &mut Pool, from: usize, to: usize) {
         if from == to {
             return;
         }
@@ -86,26 +90,31 @@ impl State {
         let positions = self.reached.get(to).copied().unwrap_or_else(|| self.reached[from]);
         for (caches, layer) in self.kv_caches.iter_mut().zip(&self.layers) {
             if caches.len() > self.reached.len() {
-                copy_positions(caches, layer, [from, to], positions);
+                copy_positions(caches, (layer, self.cache_type), [from, to], positions);
             }
         }
-        self.recurrent.iter_mut().for_each(|states| copy_between(states, from, to));
+        pool.for_each(self.recurrent.iter_mut(), |states| copy_between(states, from, to));
     }
 
     pub fn copy_kv(&mut self, from: usize, to: usize, positions: usize) {
         for (caches, layer) in self.kv_caches.iter_mut().zip(&self.layers) {
-            copy_positions(caches, layer, [from, to], positions);
+            copy_positions(caches, (layer, self.cache_type), [from, to], positions);
         }
         self.pooled_keys.iter_mut().for_each(|keys| copy_between(keys, from, to));
     }
 }
 
 /// Each head's keys, and any values, are a run of their own that fills from its start.
-fn copy_positions(caches: &mut [Buffer<u16>], layer: &Attention, pair: [usize; 2], count: usize) {
+fn copy_positions(
+    caches: &mut [Buffer<u16>],
+    (layer, kind): (&Attention, CacheType),
+    pair: [usize; 2],
+    count: usize,
+) {
     let [from, to] = caches.get_disjoint_mut(pair).expect("both were planned for");
     let runs_per_head = if layer.latent.is_some() { 1 } else { 2 };
     let run = from.len() / layer.kv_heads / runs_per_head;
-    let len = run.min(head_len(layer, count) / runs_per_head);
+    let len = run.min(head_len(layer, kind, count) / runs_per_head);
     for (to, from) in to.chunks_mut(run).zip(from.chunks(run)) {
         to[..len].copy_from_slice(&from[..len]);
     }
@@ -137,6 +146,7 @@ mod tests {
             kv_caches: Arena::allocate(Pages::Small, caches).unwrap(),
             pooled_keys: vec![],
             recurrent: vec![],
+            cache_type: CacheType::F16,
             layers: vec![Attention::plain(keys, keys, size, 1.0)],
             reached: vec![0; 2],
         };
@@ -148,7 +158,10 @@ mod tests {
             (1, 5, 1, false),
             (0, 256, 2744, true),
         ] {
-            assert_eq!(state.reach(&[Span { sequence, position, tokens, outputs: 0 }]), grows);
+            assert_eq!(
+                state.reach(&[Span { sequence, position, tokens, ..Span::default() }]),
+                grows
+            );
             for head in state.kv_caches[0][sequence].chunks_mut(len / keys) {
                 (position..position + tokens)
                     .for_each(|at| Kernels::best().remember(head, at, &ones, &ones));

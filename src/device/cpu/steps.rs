@@ -33,6 +33,17 @@ pub enum Step {
     Prefetch(Prefetch),
 }
 
+impl Step {
+    /// Its operation, if that has a recurrent state.
+    pub fn recurrent_op(&self) -> Option<Op> {
+        match *self {
+            Self::DeltaNet { op, .. } => Some(Op::DeltaNet(op)),
+            Self::Plain(ref op) if op.is_recurrent() => Some(*op),
+            _ => None,
+        }
+    }
+}
+
 /// Tells the expert cache what an `Experts` operation will need, as soon as that is known.
 pub struct Request {
     pub ids: Value,

@@ -66,6 +66,9 @@ impl Executor {
         let received = host.handover.received.floats()?;
         let x = (!has_hidden).then(|| &received[..rows * source.columns]);
         host.helper.linear(x, matrix, &mut host.handover.answer.floats()?[..rows * columns])?;
+        if let Effect::Store(1.0) = effect {
+            return Ok(self.gpu.send(out, &mut host.handover.answer)?);
+        }
         let values = host.handover.send(&mut self.gpu, rows * columns)?;
         self.gpu.elementwise(
             &cuda::Source { values, rows, columns, norm: None },

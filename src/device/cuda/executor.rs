@@ -9,7 +9,8 @@ use super::host::Host;
 use super::layout::{State, Workspace};
 use super::resident::{LayerSlots, Resident};
 use super::steps::{Product, Source, Step};
-use crate::device::ContextParams;
+use crate::device::journal::Journal;
+use crate::device::{Batch, ContextParams};
 use crate::error::Result;
 use crate::program::{Gating, Route, Routing, Scheduled};
 
@@ -25,6 +26,7 @@ pub struct Executor {
     /// One for each layer of experts.
     pub slots: Vec<LayerSlots>,
     pub params: ContextParams,
+    pub journal: Journal,
     /// Whether passes like this one come again and again, so that its launches are worth graphs.
     pub repeats: bool,
     /// What the CPU computed of the last layer of experts.
@@ -39,9 +41,37 @@ impl Executor {
             if let Some((from, to)) = *copy {
                 self.gpu.copy_rows(self.work.region(to), self.work.region(from), from.width);
             }
+            if let Step::Plain(op) = step {
+                for entry in self.journal.to_save(op) {
+                    let [from, to] = entry.floats();
+                    let (to, from) = (
+                        self.work.journaled.rows(to, 1),
+                        self.work.region(entry.value).rows(from, 1),
+                    );
+                    self.gpu.copy_rows(to, from, entry.value.width);
+                }
+            }
             self.run_step(step)?;
         }
         Ok(())
+    }
+
+    /// Runs only the recurrent ones of the `steps`, on what the journal has of the `kept` tokens.
+    pub fn run_again(&mut self, steps: &[Scheduled<Step>], kept: Batch<'_>) -> Result<()> {
+        self.work.rows = 0..kept.tokens.len();
+        self.feed.send(&mut self.gpu, &self.work, kept)?;
+        for scheduled in steps {
+            if let Step::Plain(op) = &scheduled.step
+                && op.is_recurrent()
+            {
+                for entry in self.journal.to_restore(op, kept) {
+                    let from = self.work.journaled.rows(entry.floats()[1].clone(), 1);
+                    self.gpu.copy_rows(self.work.region(entry.value), from, entry.value.width);
+                }
+                self.run_op(op);
+            }
+        }
+        Ok(self.gpu.start_as_graph()?)
     }
 
     fn run_step(&mut self, step: &Step) -> Result<()> {

@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use nibmul_cuda::{Gpu, Pinned, Region, Span};
 
+use super::HostShare;
 use super::layout::Workspace;
 use crate::device::lookup::TableLookup;
 use crate::device::{Batch, ContextParams};
 use crate::error::Result;
-use crate::program::{Embed, Lookup, Program, Rope, RopeTables};
+use crate::program::{Embed, Lookup, Program, Rope, RopeTables, Value};
 use crate::sys::{Arena, Buffer, Pages};
 use crate::weights::disk::{self, Disk};
 use crate::weights::{Catalog, Resident, VectorSource};
@@ -19,6 +20,7 @@ use crate::weights::{Catalog, Resident, VectorSource};
 pub struct Feed {
     disks: Arc<[Disk]>,
     embed: Embed,
+    input: Option<Value>,
     /// Without this copy of the embeddings, their rows are read singly.
     kept_table: Option<Resident>,
     rope_tables: RopeTables,
@@ -74,7 +76,13 @@ fn header_count(program: &Program) -> usize {
 
 /// The most bytes that go to the GPU at once, and the most that come back.
 fn pinned_bytes(program: &Program, params: &ContextParams) -> [usize; 2] {
-    let looked_up = program.lookups().map(|op| params.batch * op.out.width).max().unwrap_or(0);
+    let looked_up = program
+        .lookups()
+        .map(|op| op.out)
+        .chain(program.input())
+        .map(|it| params.batch * it.width)
+        .max()
+        .unwrap_or(0);
     let input = Feed::header_words(program, params) + params.batch * program.embed().table.columns;
     let incoming = program.hidden.width.max(params.logit_rows * program.logits.width);
     [4 * looked_up.max(input), 4 * incoming]
@@ -102,11 +110,14 @@ impl Feed {
         program: &Program,
         catalog: &Catalog,
         params: &ContextParams,
-        keep_table: bool,
+        share: &HostShare<'_>,
     ) -> Result<Self> {
         let [outgoing, incoming] = pinned_bytes(program, params);
         let embed = *program.embed();
         let read_table = || {
+            if share.placement.is_none() {
+                return Resident::map(catalog);
+            }
             let bytes = disk::buffer_bytes(embed.table.bytes());
             let buffer = Arena::allocate(Pages::Huge, |arena| arena.take(bytes))?;
             Resident::read(disks, vec![(embed.table, buffer)])
@@ -116,7 +127,8 @@ impl Feed {
         let mut feed = Self {
             disks: disks.clone(),
             embed,
-            kept_table: keep_table.then(read_table).transpose()?,
+            input: program.input(),
+            kept_table: share.keeps_table.then(read_table).transpose()?,
             rope_tables: RopeTables::default(),
             outgoing: gpu.pinned(outgoing)?,
             incoming: gpu.pinned(incoming)?,
@@ -151,6 +163,11 @@ impl Feed {
                 reader.run(op, batch, rows)?;
                 gpu.send(work.region(op.out), &mut self.outgoing)?;
             }
+        }
+
+        if let Some(input) = self.input {
+            self.outgoing.floats()?[..batch.input.len()].copy_from_slice(batch.input);
+            gpu.send(work.region(input), &mut self.outgoing)?;
         }
 
         self.current = 0;

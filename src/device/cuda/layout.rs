@@ -8,6 +8,7 @@ use nibmul_cuda::{
 };
 
 use crate::device::ContextParams;
+use crate::device::journal::Journal;
 use crate::program::{
     Attention, AttentionOp, DeltaNet, Indexer, Layout, Linear, Op, Program, Value,
 };
@@ -123,6 +124,8 @@ pub struct Workspace {
     /// A stack of matrices runs as experts that every token chooses in order. For each number of
     /// groups, this has room for those choices.
     pub group_tables: Vec<(usize, Region)>,
+    /// What the [`Journal`] keeps.
+    pub journaled: Region,
     pub scratch: Scratch,
 }
 
@@ -175,6 +178,7 @@ impl Workspace {
                 .iter()
                 .map(|&groups| (groups, arena.take_words(params.batch * groups)))
                 .collect(),
+            journaled: arena.take_words(Journal::new(program, params).floats),
             scratch: Scratch::new(arena, &sizes),
         }
     }

@@ -15,6 +15,7 @@ use super::split::{Home, Split};
 use super::upload::Uploader;
 use super::{Cuda, CudaProgram};
 use crate::device::cpu::Helper;
+use crate::device::journal::Journal;
 use crate::device::{ContextParams, Pool};
 use crate::error::Result;
 use crate::weights::disk::Disk;
@@ -59,7 +60,7 @@ impl CudaProgram<'_> {
         let disks: Arc<[Disk]> =
             catalog.shards.iter().map(|path| Disk::open(path)).collect::<Result<_>>()?;
         catalog.forget_header(&disks[0]);
-        let mut feed = Feed::new(&mut gpu, &disks, program, catalog, params, share.keeps_table)?;
+        let mut feed = Feed::new(&mut gpu, &disks, program, catalog, params, share)?;
         for (vector, &region) in catalog.vectors.iter().zip(&resident.vectors) {
             gpu.upload(region, bytemuck::cast_slice(&feed.read_vector(vector)?))?;
         }
@@ -100,6 +101,7 @@ impl CudaProgram<'_> {
             resident,
             slots,
             params: *params,
+            journal: Journal::new(program, params),
             repeats: false,
             host_outputs: None,
             resident_hits: 0,

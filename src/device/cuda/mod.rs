@@ -81,6 +81,7 @@ impl Device for Cuda {
             host.prepare(&mut executor.gpu, &executor.slots)?;
         }
 
+        executor.journal.begin(batch);
         executor.work.rows = 0..tokens;
         executor.feed.send(&mut executor.gpu, &executor.work, batch)?;
         executor.run(&schedule.all_tokens, 0..tokens)?;
@@ -114,6 +115,22 @@ impl Device for Cuda {
         self.executor.work.rows = output..output + 1;
         let row = self.executor.work.region(self.schedule.layout.hidden);
         Ok(bytemuck::cast_slice(self.receive(row)?))
+    }
+
+    fn limit_logits(&mut self, tokens: usize) {
+        let Schedule { head, layout, .. } = &mut self.schedule;
+        let Some(Step::Multiply { products, .. }) = head.last_mut().map(|last| &mut last.step)
+        else {
+            unreachable!("the head ends with its matrix")
+        };
+        (products[0].matrix.extent.rows, products[0].target.out.width, layout.logits.width) =
+            (tokens, tokens, tokens);
+    }
+
+    fn roll_back(&mut self, snapshot: usize, kept: Batch<'_>) -> Result<()> {
+        let Executor { gpu, state, .. } = &mut self.executor;
+        gpu.copy(state.recurrent_state(kept.spans[0].sequence), state.recurrent_state(snapshot))?;
+        self.executor.run_again(&self.schedule.all_tokens, kept)
     }
 
     /// A GPU copies a whole cache in less time than a copy for each head would take to launch.

@@ -16,7 +16,7 @@ impl Executor {
         let (region, rows) = (|value| self.work.region(value), self.work.rows.len());
         match *op {
             // The host looks these up, and sends them with the batch.
-            Op::Embed(_) | Op::Lookup(_) => {}
+            Op::Embed(_) | Op::Lookup(_) | Op::Input { .. } => {}
             Op::RmsNorm { x, norm, groups, out } => {
                 let source = self.source(Source { x, norm: Some(norm) });
                 self.gpu.grouped_rms_norm(&source, groups, region(out));

@@ -71,6 +71,13 @@ impl<'a> CudaProgram<'a> {
         ]
     }
 
+    /// What the dense weights take if all are resident.
+    pub fn dense_bytes(&self) -> u64 {
+        GpuArena::measure(|arena| {
+            Resident::new(arena, self.catalog, &Split::all_resident(self.catalog))
+        })
+    }
+
     pub fn bytes_of(&self, split: &Split) -> u64 {
         self.weight_bytes(split).iter().sum()
     }

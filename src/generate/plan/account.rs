@@ -14,6 +14,8 @@ pub enum Part {
     /// The KV caches and the recurrent states.
     KvCache,
     Scratch,
+    /// All that drafting with an MTP block takes.
+    MtpBlock,
     ResidentWeights,
     StreamBuffers,
     ExpertCache,
@@ -33,6 +35,7 @@ impl Part {
             Self::IntegratedGpu => "integrated_gpu",
             Self::KvCache => "kv_cache",
             Self::Scratch => "scratch",
+            Self::MtpBlock => "mtp_block",
             Self::ResidentWeights => "resident_weights",
             Self::StreamBuffers => "stream_buffers",
             Self::ExpertCache => "expert_cache",
@@ -56,6 +59,10 @@ impl Account {
     pub fn with(mut self, part: Part, bytes: u64) -> Self {
         self.0.push((part, bytes));
         self
+    }
+
+    pub fn with_any(self, part: Part, bytes: Option<u64>) -> Self {
+        bytes.into_iter().fold(self, |account, bytes| account.with(part, bytes))
     }
 
     pub fn parts(&self) -> impl Iterator<Item = (Part, u64)> {

@@ -37,9 +37,11 @@ impl Planner<'_> {
         let beside_driver = self.on_cpu(HOST_DRIVER_BYTES);
         let refusal = match (self.within_gpu(0, None), &plain, &beside_driver) {
             (Err(error), ..) => Some(error.to_string()),
-            (_, Ok(_), Err(_)) => {
-                Some(format!("{} leaves no room for NVIDIA's driver", Setting::Memory))
-            }
+            (_, Ok(_), Err(_)) => Some(format!(
+                "{} leaves no room for NVIDIA's driver unless the GPU works: try {}",
+                Setting::Memory,
+                Setting::Cuda
+            )),
             _ => None,
         };
         if let Some(why) = refusal {

@@ -13,8 +13,9 @@ const SNAPSHOT_SHARE: u64 = 8;
 #[derive(Clone, Copy)]
 pub(super) struct PagedBatch {
     pub most: usize,
-    /// It takes at most one part in this many of what could hold weights.
+    /// It takes at most one part in this many of what could hold weights, but for the `reserved` bytes.
     pub share: u64,
+    pub reserved: u64,
 }
 
 /// What one memory, the host's or a GPU's, is asked to hold.
@@ -56,8 +57,14 @@ impl Footprint<'_> {
         let allowed = (with_snapshots + for_batch).max(beside_weights);
         let usual = self.grow_batch(fits, wanted.batch, allowed);
         match self.paged_batch {
-            Some(PagedBatch { most, share }) if self.fixed_bytes(&usual) > beside_weights => {
-                self.grow_batch(usual, most, with_snapshots + spare / share)
+            Some(PagedBatch { most, share, reserved })
+                if self.fixed_bytes(&usual) > beside_weights =>
+            {
+                self.grow_batch(
+                    usual,
+                    most,
+                    with_snapshots + spare.saturating_sub(reserved) / share,
+                )
             }
             _ => usual,
         }

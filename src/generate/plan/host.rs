@@ -8,7 +8,10 @@ use super::workload::Workload;
 use super::{PROGRAM_BYTES, Plan, TEXT_ROOM_PER_POSITION};
 use crate::device::cpu::CpuProgram;
 use crate::error::{Error, Result};
+use crate::generate::draft::Mtp;
+use crate::generate::options::Choice;
 use crate::generate::{ModelSpec, Options, sample};
+use crate::model::MtpBlock;
 use crate::setting::Setting;
 use crate::weights::{Placement, Weights};
 
@@ -19,6 +22,7 @@ const BYTES_PER_POSITION: u64 = 64;
 const PAGED_BATCH_SHARE: u64 = 12;
 
 /// What every way of placing a model starts from.
+#[derive(Clone, Copy)]
 pub(super) struct Planner<'a> {
     pub spec: &'a ModelSpec,
     pub options: &'a Options,
@@ -29,9 +33,21 @@ pub(super) struct Planner<'a> {
     pub wanted: Workload,
     /// The longest batch for a model that is paged.
     pub paged_batch: usize,
+    /// The block that drafts, if one does.
+    pub mtp: Option<&'a MtpBlock>,
 }
 
 impl Planner<'_> {
+    pub fn on_chosen_device(&self) -> Result<Plan> {
+        match self.options.device_choice()? {
+            #[cfg(feature = "cuda")]
+            Choice::Cuda(index) => self.on_gpu(index),
+            #[cfg(feature = "cuda")]
+            Choice::Auto => self.on_best_device(),
+            Choice::Cpu => self.on_cpu(0),
+        }
+    }
+
     /// A machine that is filled to the last byte swaps, or ends the process.
     pub fn usable(&self) -> Option<u64> {
         self.available.map(|bytes| bytes - bytes / 10)
@@ -47,7 +63,7 @@ impl Planner<'_> {
         let parts = Account::default()
             .with(Part::Program, program)
             .with(Part::Text, self.spec.header_bytes + text);
-        if driver_bytes > 0 { parts.with(Part::GpuDriver, driver_bytes) } else { parts }
+        parts.with_any(Part::GpuDriver, (driver_bytes > 0).then_some(driver_bytes))
     }
 
     /// A plan whose workload fits the host's budget, and whose account still lacks the weights.
@@ -81,6 +97,7 @@ impl Planner<'_> {
             host: (footprint.fixed)(&workload),
             placement: Placement::all_resident(&self.spec.catalog),
             gpu: None,
+            mtp: None,
             note: None,
             reserved: self.options.reserved,
         })
@@ -89,18 +106,29 @@ impl Planner<'_> {
     pub fn on_cpu(&self, driver_bytes: u64) -> Result<Plan> {
         let (catalog, program) = (&self.spec.catalog, CpuProgram::new(&self.spec.model.program));
         let all_weights = Placement::all_resident(catalog).bytes();
+        let mtp = self.mtp.map(|block| (block, CpuProgram::new(&block.program)));
         let fixed = |workload: &Workload| {
+            let mtp_bytes = mtp.as_ref().map(|(block, program)| {
+                let params = &workload.mtp_params();
+                program.state_bytes(params)
+                    + program.scratch_bytes(params, self.threads)
+                    + Weights::fixed_bytes(&block.catalog)
+                    + Placement::all_resident(&block.catalog).bytes()
+                    + Mtp::bytes(block, params)
+            });
             let params = workload.params();
             let scratch =
                 program.scratch_bytes(&params, self.threads) + Weights::fixed_bytes(catalog);
             self.common_parts(driver_bytes)
                 .with(Part::KvCache, program.state_bytes(&params))
                 .with(Part::Scratch, scratch)
+                .with_any(Part::MtpBlock, mtp_bytes)
         };
         let least_weights = Placement::smallest(catalog).bytes().min(all_weights);
         // A dense model has so much arithmetic for each byte that the usual batch hides its reads.
-        let paged_batch = Some(PagedBatch { most: self.paged_batch, share: PAGED_BATCH_SHARE })
-            .filter(|_| !catalog.experts.is_empty());
+        let paged_batch =
+            Some(PagedBatch { most: self.paged_batch, share: PAGED_BATCH_SHARE, reserved: 0 })
+                .filter(|_| !catalog.experts.is_empty());
         let footprint = Footprint { fixed: &fixed, least_weights, all_weights, paged_batch };
 
         let mut plan = self.fit_host(&self.wanted, &footprint, "")?;

@@ -7,6 +7,7 @@
 mod account;
 #[cfg(feature = "cuda")]
 mod auto;
+mod drafts;
 mod fit;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -14,16 +15,18 @@ mod host;
 mod tiers;
 mod workload;
 
+use std::sync::Arc;
+
 use nibmul_kernels::Kernels;
 
 pub use self::account::Account;
 use self::account::Part;
 use self::host::Planner;
 pub use self::workload::Workload;
-use super::options::Choice;
 use super::vocabulary::{BYTES_TO_ENCODE, Room, check_ids};
 use super::{ModelSpec, Options, draft};
 use crate::error::{Error, Result, fail};
+use crate::model::MtpBlock;
 use crate::setting::Setting;
 use crate::size::MIB;
 use crate::sys;
@@ -54,6 +57,8 @@ pub struct Plan {
     /// Where the weights are on the host. With a GPU, these are only the ones that it lacks.
     pub placement: Placement,
     pub gpu: Option<GpuPlan>,
+    /// The block that drafts, and whether the number of its drafts adapts.
+    pub mtp: Option<(Arc<MtpBlock>, bool)>,
     /// Why a GPU that the user may have expected is not used.
     pub note: Option<String>,
     reserved: u64,
@@ -67,6 +72,12 @@ pub struct GpuPlan {
     /// What was asked for or what is free, whichever is less.
     pub budget: u64,
     pub minimum: u64,
+    /// The host's minimum when the GPU has only that.
+    pub host_minimum: u64,
+    /// Whether it reaches into what is usually left to the desktop.
+    pub takes_margin: bool,
+    /// Whether it has every weight.
+    pub is_whole: bool,
     #[cfg(feature = "cuda")]
     pub split: crate::device::cuda::Split,
     /// The experts that its cache holds, or `None` if it has them all.
@@ -118,7 +129,8 @@ impl Plan {
         let wanted = Workload {
             context,
             batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful).max(sequences),
-            draft: options.draft,
+            draft_rows: if options.draft { draft::MAX_BATCH } else { 0 },
+            cache_type: options.kv_cache_type()?,
             sequences,
             snapshots: options.sharing.max_snapshots,
             recurrent: spec.model.program.recurrent_ops().next().is_some(),
@@ -126,14 +138,9 @@ impl Plan {
         let (kernels, threads) =
             (options.kernel_set()?, options.threads.unwrap_or_else(sys::cores));
         let paged_batch = options.batch.unwrap_or(PAGED_BATCH).min(useful);
-        let planner = Planner { spec, options, available, kernels, threads, wanted, paged_batch };
-        match options.device_choice()? {
-            #[cfg(feature = "cuda")]
-            Choice::Cuda(index) => planner.on_gpu(index),
-            #[cfg(feature = "cuda")]
-            Choice::Auto => planner.on_best_device(),
-            Choice::Cpu => planner.on_cpu(0),
-        }
+        let planner =
+            Planner { spec, options, available, kernels, threads, wanted, paged_batch, mtp: None };
+        planner.with_drafts(planner.on_chosen_device()?)
     }
 
     /// The part of the host's budget that its account has no use for yet.
@@ -177,6 +184,8 @@ impl Plan {
             && self.workload.snapshots >= modest.workload.snapshots
             && is_near(self.workload.batch, modest.workload.batch)
             && on_gpu(self) >= on_gpu(modest)
+            && self.gpu.as_ref().is_none_or(|gpu| !gpu.takes_margin)
+            && self.mtp.is_some() >= modest.mtp.is_some()
             && keeps_experts
     }
 

@@ -17,13 +17,31 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     let embeddings = p.embed(1.0)?;
     let counts = look_up_experts(p)?;
     let streams = p.start_streams(embeddings)?;
-    let streams = p.layers(streams, |p, streams| {
-        let streams = p.hyper_connect(streams, "hc_attn", attention)?;
-        p.hyper_connect(streams, "hc_ffn", |p, x| experts(p, x, counts.get(p.layer).copied()))
-    })?;
+    let streams =
+        p.layers(streams, |p, streams| layer(p, streams, counts.get(p.layer).copied()))?;
+    let x = start_head(p, streams)?;
+    let x = p.rms_norm(x, "output_norm")?;
+    p.logits(x)
+}
+
+pub(super) fn mtp(p: &mut Recorder<'_>) -> Result<Value> {
+    p.clamps_swiglu = true;
+    let streams = p.mtp_input(STREAMS)?;
+    let streams = layer(p, streams, None)?;
+    let x = p.outside_layers(|p| start_head(p, streams))?;
+    p.mtp_norm(x)
+}
+
+fn layer(p: &mut Recorder<'_>, streams: Value, counts: Option<Value>) -> Result<Value> {
+    let streams = p.hyper_connect(streams, "hc_attn", attention)?;
+    p.hyper_connect(streams, "hc_ffn", |p, x| experts(p, x, counts))
+}
+
+/// Mixing the streams is part of the head, because an MTP block takes them unmixed.
+fn start_head(p: &mut Recorder<'_>, streams: Value) -> Result<Value> {
+    p.ops.start_head(streams);
     let weights = p.stream_weights(streams, "output_hc", STREAMS)?;
-    let x = p.ops.remix(streams, weights, None);
-    p.lm_head(x)
+    Ok(p.ops.remix(streams, weights, None))
 }
 
 fn attention(p: &mut Recorder<'_>, x: Value) -> Result<Value> {

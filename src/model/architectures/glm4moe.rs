@@ -12,7 +12,7 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     p.lm_head(residual)
 }
 
-fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
+pub(super) fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
     let mut params = p.attention_params(Pairing::Halves)?;
     // The large models have QK-norm, and Air does not.
     params.qk_norm = p.has("attn_q_norm.weight").then(|| p.qk_norm(&params)).transpose()?;

@@ -17,6 +17,20 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     p.lm_head(mean)
 }
 
+/// The MTP block has a plain residual.
+pub(super) fn mtp(p: &mut Recorder<'_>) -> Result<Value> {
+    p.clamps_swiglu = true;
+    p.mtp_block(|p, residual| {
+        let x = p.rms_norm(residual, "attn_norm")?;
+        let y = sparse_latent_attention(p, x, &mut None)?;
+        let residual = p.add(residual, y);
+
+        let x = p.rms_norm(residual, "ffn_norm")?;
+        let y = p.deepseek_moe(x)?;
+        Ok(p.add(residual, y))
+    })
+}
+
 /// `blocks` are the last indexer's choice, which layers without one use again.
 fn layer(p: &mut Recorder<'_>, streams: Value, blocks: &mut Option<Value>) -> Result<Value> {
     let streams = p.hyper_connect(streams, "hc_attn", |p, x| {
@@ -88,7 +102,9 @@ fn sparse_latent_attention(
     let q = p.linear(low_rank_q, "attn_q_b", heads * query_size)?;
     let q = p.linear_by_head(q, "attn_k_b", heads, rank)?;
 
-    if p.keys.optional_flag("attention.indexer.types", p.layer)? != Some(false) {
+    if p.is_mtp() {
+        // A draft sees every position, since an indexer's state could not take it back.
+    } else if p.keys.optional_flag("attention.indexer.types", p.layer)? != Some(false) {
         *blocks = Some(choose_blocks(p, x, low_rank_q)?);
     } else if blocks.is_none() {
         fail!(InvalidModel, "the model's layer {} shares an indexer that no layer has", p.layer);

@@ -59,3 +59,18 @@ pub(super) fn find(metadata: &Metadata) -> Result<(&'static str, Forward)> {
     };
     Ok(found)
 }
+
+/// The same for a family's MTP block, up to the input of its head's matrix.
+pub(super) fn find_mtp(architecture: &str) -> Option<Forward> {
+    Some(match architecture {
+        "deepseek2" => |p| p.mtp_block(deepseek2::layer),
+        "deepseek4" => deepseek4::mtp,
+        "glm4moe" => |p| p.mtp_block(glm4moe::layer),
+        "glm5-next" => glm5_next::mtp,
+        "nemotron_h_moe" => |p| p.mtp_block(nemotron_h::mtp_layer),
+        "qwen3next" => |p| p.mtp_block(qwen3next::layer),
+        "qwen35" | "qwen35moe" => |p| p.mtp_block(qwen35::layer),
+        "qwen4exp" => qwen4exp::mtp,
+        _ => return None,
+    })
+}

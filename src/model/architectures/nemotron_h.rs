@@ -24,6 +24,17 @@ fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
     Ok(p.add(residual, y))
 }
 
+/// The MTP block has both attention and experts.
+pub(super) fn mtp_layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
+    let x = p.rms_norm(residual, "attn_norm")?;
+    let y = attention(p, x)?;
+    let residual = p.add(residual, y);
+
+    let x = p.rms_norm(residual, "post_attention_norm")?;
+    let y = experts(p, x)?;
+    Ok(p.add(residual, y))
+}
+
 fn attention(p: &mut Recorder<'_>, x: Value) -> Result<Value> {
     let params = Attention { rope: None, ..p.attention_params(Pairing::Halves)? };
     let qkv = p.qkv(x, &params)?;

@@ -12,7 +12,7 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     p.lm_head(residual)
 }
 
-fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
+pub(super) fn layer(p: &mut Recorder<'_>, residual: Value) -> Result<Value> {
     let x = p.rms_norm(residual, "attn_norm")?;
     let y = if p.is_recurrent()? { gated_delta_net(p, x)? } else { gated_attention(p, x)? };
     let residual = p.add(residual, y);

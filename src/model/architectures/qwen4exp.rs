@@ -24,11 +24,21 @@ pub(super) fn forward(p: &mut Recorder<'_>) -> Result<Value> {
     let streams = (1..count).fold(embeddings, |streams, _| p.ops.join(streams, embeddings));
     let streams = p.layers(streams, |p, streams| layer(p, streams, ngrams))?;
 
-    p.ops.start_head(streams);
-    let normed = p.grouped_rms_norm(streams, "output_hc_norm", count)?;
-    let down = p.linear(normed, "output_hc_down", p.size("hyper_connection.low_rank")?)?;
-    let x = mix_streams(p, normed, down, "output_hc_up")?;
+    let x = head_input(p, streams, "output_hc")?;
     p.logits(x)
+}
+
+pub(super) fn mtp(p: &mut Recorder<'_>) -> Result<Value> {
+    let streams = p.mtp_input(p.size("hyper_connection.count")?.min(MOST_STREAMS))?;
+    let streams = layer(p, streams, None)?;
+    head_input(p, streams, "nextn.hc_head")
+}
+
+fn head_input(p: &mut Recorder<'_>, streams: Value, stem: &str) -> Result<Value> {
+    p.ops.start_head(streams);
+    let normed = p.grouped_rms_norm(streams, &format!("{stem}_norm"), streams.width / p.width)?;
+    let down = p.linear(normed, &format!("{stem}_down"), p.size("hyper_connection.low_rank")?)?;
+    mix_streams(p, normed, down, &format!("{stem}_up"))
 }
 
 fn layer(p: &mut Recorder<'_>, mut streams: Value, ngrams: Option<Ngrams>) -> Result<Value> {
@@ -78,7 +88,8 @@ fn gated_delta_net(p: &mut Recorder<'_>, x: Value) -> Result<Value> {
 fn sparse_attention(p: &mut Recorder<'_>, x: Value) -> Result<Value> {
     let params = p.gated_attention_params()?;
     let qkv = p.qkv(x, &params)?;
-    let blocks = choose_blocks(p, x)?;
+    // A draft sees every position, since an indexer's state could not take it back.
+    let blocks = if p.is_mtp() { None } else { choose_blocks(p, x)? };
     let heads = p.ops.attention(qkv, params, blocks);
     p.linear(heads, "attn_output", p.width)
 }

@@ -134,12 +134,12 @@ impl Cache {
     }
 
     /// Lets the RAM's tier use `bytes` that the plan set aside for something else.
-    pub fn lend(&mut self, bytes: u64) -> Result<()> {
+    pub(super) fn lend(&mut self, bytes: u64) -> Result<()> {
         self.ram.as_mut().map_or(Ok(()), |ram| ram.borrow(bytes))
     }
 
     /// Takes back all of that but `bytes`.
-    pub fn reclaim(&mut self, bytes: u64) {
+    pub(super) fn reclaim(&mut self, bytes: u64) {
         self.ram.iter_mut().for_each(|ram| ram.repay(bytes));
     }
 

@@ -121,7 +121,7 @@ pub fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usiz
 
 /// The bits of `set` where `mask` has a one, and those of `clear` elsewhere.
 #[inline(always)]
-fn select<S: Simd>(s: S, mask: u32, set: S::Int, clear: S::Int) -> S::Int {
+pub fn select<S: Simd>(s: S, mask: u32, set: S::Int, clear: S::Int) -> S::Int {
     s.or(s.and(set, s.splat_int(mask as i32)), s.and(clear, s.splat_int(!mask as i32)))
 }
 

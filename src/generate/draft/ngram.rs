@@ -1,21 +1,19 @@
-//! Speculative decoding by n-gram lookup: it drafts what followed the latest tokens the last time.
-//!
-//! A batch gives the same bits as single steps, so a draft changes the speed and nothing else.
+//! Drafting by n-gram lookup: it drafts what followed the latest tokens the last time.
 
-/// The sampled token and the drafts after it.
-pub const MAX_BATCH: usize = 16;
+use super::MAX_BATCH;
+
 /// A shorter match is too often chance.
 const SHORTEST_MATCH: usize = 3;
 const LONGEST_MATCH: usize = 12;
 
 /// Drafts more after a success and less after a failure.
-pub struct Drafter {
+pub struct Ngrams {
     len: usize,
     /// The match that a draft needs. It grows while drafts keep failing.
     needed: usize,
 }
 
-impl Drafter {
+impl Ngrams {
     pub fn new() -> Self {
         Self { len: 3, needed: SHORTEST_MATCH }
     }
@@ -53,7 +51,7 @@ impl Drafter {
 mod tests {
     use super::*;
 
-    fn drafts(drafter: &Drafter, history: &[u32], next: u32, most: usize) -> Vec<u32> {
+    fn drafts(drafter: &Ngrams, history: &[u32], next: u32, most: usize) -> Vec<u32> {
         let mut tokens = [history, &[next]].concat();
         drafter.propose(&mut tokens, most);
         tokens.split_off(history.len() + 1)
@@ -61,7 +59,7 @@ mod tests {
 
     #[test]
     fn it_follows_the_longest_match_and_backs_off() {
-        let (mut drafter, history) = (Drafter::new(), [1, 2, 3, 4, 5, 6, 7, 9, 3, 8, 8, 1, 2]);
+        let (mut drafter, history) = (Ngrams::new(), [1, 2, 3, 4, 5, 6, 7, 9, 3, 8, 8, 1, 2]);
         assert_eq!(drafts(&drafter, &history, 3, 15), [4, 5, 6]);
         assert_eq!(drafts(&drafter, &history, 3, 2), [4, 5]);
         assert_eq!(drafts(&drafter, &[1, 2, 1, 2, 1], 2, 15), [1, 2, 1]);

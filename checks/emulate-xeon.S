@@ -1,4 +1,4 @@
-// The firmware for emulate-avx512. Bochs has already put an initramfs and an
+// The firmware for emulate-xeon. Bochs has already put an initramfs and an
 // uncompressed kernel in RAM, so this only jumps to the kernel's PVH entry point,
 // which saves emulating a BIOS, a boot loader and the decompressor.
 // The script defines ENTRY, INITRD, INITRD_SIZE, RAM_MIB and CMDLINE.

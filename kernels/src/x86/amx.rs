@@ -1,0 +1,104 @@
+//! Intel's matrix unit, AMX. Rust's intrinsics for it are unstable, so these are assembly.
+
+use std::arch::asm;
+use std::arch::x86_64::__cpuid_count;
+use std::sync::OnceLock;
+
+use super::Avx512;
+use crate::simd::tiles::{Config, Tiles};
+
+/// Proof that this CPU has AMX for bytes, and that the process may use it.
+#[derive(Clone, Copy, Debug)]
+pub struct Amx(());
+
+impl Amx {
+    /// A CPU with AVX-512 has the leaf of `cpuid` that tells.
+    pub fn detect(_: Avx512) -> Option<Self> {
+        const TILE_AND_INT8: u32 = 0b11 << 24;
+        static USABLE: OnceLock<bool> = OnceLock::new();
+        let usable =
+            || __cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8 && ask_the_system();
+        USABLE.get_or_init(usable).then_some(Self(()))
+    }
+}
+
+/// Linux saves a thread's tiles only for a process that has asked it to.
+fn ask_the_system() -> bool {
+    const ARCH_PRCTL: i64 = 158;
+    const REQUEST_PERMISSION: u64 = 0x1023;
+    const TILE_DATA: u64 = 18;
+    let mut result = -1;
+    if cfg!(target_os = "linux") {
+        // SAFETY: this system call takes no pointer, and changes only the registers named here.
+        unsafe {
+            asm!(
+                "syscall", inlateout("rax") ARCH_PRCTL => result, in("rdi") REQUEST_PERMISSION,
+                in("rsi") TILE_DATA, lateout("rcx") _, lateout("r11") _, options(nostack)
+            );
+        }
+    }
+    result == 0i64
+}
+
+/// The calling thread's tiles, for as long as they have one configuration.
+pub struct Unit(Config);
+
+impl Tiles for Unit {
+    type Proof = Amx;
+
+    #[inline(always)]
+    fn configure(_: Amx, config: Config) -> Self {
+        // SAFETY: the proof shows that the instruction exists, and it reads the 64 bytes of `config`.
+        unsafe {
+            asm!("ldtilecfg [{}]", in(reg) &config, options(readonly, nostack, preserves_flags))
+        };
+        Self(config)
+    }
+
+    #[inline(always)]
+    fn zero<const T: usize>(&mut self) {
+        // SAFETY: the tiles are configured, and the compiler keeps nothing in them.
+        unsafe { asm!("tilezero tmm{}", const T, options(nomem, nostack, preserves_flags)) };
+    }
+
+    #[inline(always)]
+    fn load<const T: usize>(&mut self, bytes: &[u8], stride: usize) {
+        assert!(bytes.len() >= self.0.extent(T, stride));
+        // SAFETY: as in `zero`, and the assertion covers every row.
+        unsafe {
+            asm!(
+                "tileloadd tmm{}, [{} + {}]", const T, in(reg) bytes.as_ptr(), in(reg) stride,
+                options(readonly, nostack, preserves_flags)
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self) {
+        // SAFETY: as in `zero`.
+        unsafe {
+            asm!("tdpbssd tmm{}, tmm{}, tmm{}", const C, const A, const B, options(nomem, nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
+    fn store<const T: usize>(&mut self, bytes: &mut [u8], stride: usize) {
+        assert!(bytes.len() >= self.0.extent(T, stride));
+        // SAFETY: as in `load`.
+        unsafe {
+            asm!(
+                "tilestored [{} + {}], tmm{}", in(reg) bytes.as_mut_ptr(), in(reg) stride, const T,
+                options(nostack, preserves_flags)
+            );
+        }
+    }
+}
+
+/// Tiles that are in use make every switch of threads save 8 KiB more.
+impl Drop for Unit {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: as in `zero`.
+        unsafe { asm!("tilerelease", options(nomem, nostack, preserves_flags)) };
+    }
+}

@@ -1,0 +1,104 @@
+//! How many drafts pay. That depends on the text, the machine and the budget, so it is measured.
+
+use super::MOST_DRAFTS;
+
+/// Until it is measured, each draft is taken to add this share to a pass.
+const ASSUMED_COST: f64 = 0.2;
+/// The weight of the latest pass, in the acceptance and in the time for its number of drafts.
+const ACCEPTANCE_RATE: f64 = 1.0 / 24.0;
+const TIME_RATE: f64 = 1.0 / 4.0;
+/// One pass in this many tries one draft more or less than seems best.
+const PROBE_PERIOD: usize = 32;
+
+pub struct Pace {
+    /// Recent drafts that had their turn, and those that stood.
+    tried: f64,
+    accepted: f64,
+    /// By its number of drafts, the time of a pass for so many `requests`.
+    seconds: [Option<f64>; MOST_DRAFTS + 1],
+    requests: usize,
+    passes: usize,
+}
+
+impl Pace {
+    pub fn new() -> Self {
+        Self { tried: 2.0, accepted: 2.0, seconds: [None; _], requests: 0, passes: 0 }
+    }
+
+    /// Notes what became of one request's drafts. Those after a failed one had no turn.
+    pub fn note_drafts(&mut self, proposed: usize, accepted: usize) {
+        self.tried = self.tried * (1.0 - ACCEPTANCE_RATE) + proposed.min(accepted + 1) as f64;
+        self.accepted = self.accepted * (1.0 - ACCEPTANCE_RATE) + accepted as f64;
+    }
+
+    /// Notes the time for making and checking so many `drafts` for each of some `requests`.
+    pub fn note_pass(&mut self, requests: usize, drafts: usize, seconds: f64) {
+        if std::mem::replace(&mut self.requests, requests) != requests {
+            self.seconds = [None; _];
+        }
+        // Passes slow down as the context grows. While one number of drafts is in use, the others
+        // are taken to slow down with it.
+        match self.seconds[drafts] {
+            Some(old) if drafts == self.best() => {
+                let factor = 1.0 + TIME_RATE * (seconds / old - 1.0);
+                self.seconds.iter_mut().flatten().for_each(|seconds| *seconds *= factor);
+            }
+            old => self.seconds[drafts] = Some(old.map_or(seconds, |old| old.midpoint(seconds))),
+        }
+        self.passes += 1;
+    }
+
+    /// The drafts for the next pass.
+    pub fn drafts(&self) -> usize {
+        let best = self.best();
+        let tries_fewer = best == MOST_DRAFTS || (self.passes / PROBE_PERIOD % 2 == 1 && best > 0);
+        match self.passes % PROBE_PERIOD == PROBE_PERIOD - 1 {
+            true if tries_fewer => best - 1,
+            true => best + 1,
+            false => best,
+        }
+    }
+
+    fn best(&self) -> usize {
+        let chance = self.accepted / (self.tried + 0.5);
+        let assumed = |drafts: usize| 1.0 + ASSUMED_COST * drafts as f64;
+        let rate = |drafts: usize| {
+            let known = (0..=MOST_DRAFTS).filter_map(|other| Some((other, self.seconds[other]?)));
+            let (other, seconds) =
+                known.min_by_key(|(other, _)| other.abs_diff(drafts)).unwrap_or((0, 1.0));
+            let tokens: f64 = (0..=drafts as i32).map(|standing| chance.powi(standing)).sum();
+            tokens / (seconds * assumed(drafts) / assumed(other))
+        };
+        (0..=MOST_DRAFTS).max_by(|&a, &b| rate(a).total_cmp(&rate(b))).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The speed against that with no drafts, over 2000 passes.
+    fn gain(pace: &mut Pace, chance: f64, cost: f64) -> f64 {
+        let (rng, mut tokens, mut time) = (&mut fastrand::Rng::with_seed(1), 0, 0.0);
+        for _ in 0..2000 {
+            let drafts = pace.drafts();
+            let (accepted, seconds) = (
+                (0..drafts).take_while(|_| rng.f64() < chance).count(),
+                1.0 + cost * drafts as f64,
+            );
+            pace.note_drafts(drafts, accepted);
+            pace.note_pass(1, drafts, seconds * (0.95 + 0.1 * rng.f64()));
+            (tokens, time) = (tokens + 1 + accepted, time + seconds);
+        }
+        tokens as f64 / time
+    }
+
+    #[test]
+    fn drafts_stop_when_they_fail_or_cost_too_much_and_start_again() {
+        let mut pace = Pace::new();
+        assert!(gain(&mut pace, 0.0, 0.25) > 0.985);
+        // Three drafts every time would give 2.27.
+        assert!(gain(&mut pace, 0.8, 0.1) > 2.1);
+        assert!(gain(&mut pace, 0.6, 0.9) > 0.95);
+    }
+}

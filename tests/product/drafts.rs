@@ -1,0 +1,192 @@
+//! Drafting with a model's own MTP block.
+
+use serde_json::Value;
+
+use crate::gguf::{File, Tensor, int, ints};
+use crate::logits::tokens;
+use crate::models::{Random, VOCABULARY, model};
+use crate::program::Fixture;
+
+const WIDTH: usize = 64;
+/// Each family that has such a block, its number of layers, and those that the block is a copy of.
+const FAMILIES: [(&str, usize, &[usize]); 9] = [
+    ("qwen35", 4, &[3]),
+    ("qwen35moe", 4, &[3]),
+    ("qwen3next", 4, &[3]),
+    ("qwen4exp", 4, &[3]),
+    ("glm4moe", 3, &[2]),
+    ("deepseek2", 3, &[2]),
+    ("deepseek4", 3, &[2]),
+    ("glm5-next", 3, &[1]),
+    ("nemotron_h_moe", 4, &[1, 2]),
+];
+/// A predictable model goes round these letters.
+const CYCLE: &[u8] = b"cdefghijklmnopq";
+
+fn set(file: &mut File, name: &str, shape: &[usize], mut value: impl FnMut(usize, usize) -> f32) {
+    let places = (0..shape.iter().product()).map(|at: usize| (at / shape[0], at % shape[0]));
+    let data = places.flat_map(|(row, column)| value(row, column).to_le_bytes()).collect();
+    file.tensors.insert(format!("{name}.weight"), Tensor { shape: shape.into(), kind: 0, data });
+}
+
+/// The preset with a block of random weights, and the start of that block's own names.
+pub fn with_block(preset: &'static str) -> (File, String) {
+    let (_, layers, sources) = FAMILIES.into_iter().find(|family| family.0 == preset).unwrap();
+    let (mut file, block, mut random) =
+        (model(preset), format!("blk.{layers}"), Random::new("mtp"));
+    for (name, tensor) in file.tensors.clone() {
+        let own = sources.iter().find_map(|layer| name.strip_prefix(&format!("blk.{layer}.")));
+        let head = name.strip_prefix("output_hc_").map(|rest| format!("nextn.hc_head_{rest}"));
+        file.tensors
+            .extend(own.map(String::from).or(head).map(|rest| (format!("{block}.{rest}"), tensor)));
+    }
+    let mut uniform =
+        |low: f32, high: f32| low + (high - low) * (random.bits() % 1000) as f32 / 1000.0;
+    for norm in ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm", "post_attention_norm"] {
+        set(&mut file, &format!("{block}.{norm}"), &[WIDTH], |_, _| uniform(0.6, 1.5));
+    }
+    set(&mut file, &format!("{block}.nextn.eh_proj"), &[2 * WIDTH, WIDTH], |_, _| {
+        uniform(-0.2, 0.2)
+    });
+
+    let mut keys = vec![("block_count", int(layers + 1)), ("nextn_predict_layers", int(1))];
+    keys.extend(match preset {
+        "deepseek4" => vec![("attention.compress_ratios", ints([0, 16, 4, 0]))],
+        "nemotron_h_moe" => vec![
+            ("attention.head_count_kv", ints([0, 0, 2, 0, 2])),
+            ("feed_forward_length", ints([0, 64, 0, 64, 64])),
+            ("moe_latent_size", ints([0, 0, 0, 32, 0])),
+        ],
+        _ => vec![],
+    });
+    keys.into_iter().for_each(|(key, value)| file.set(&format!("{preset}.{key}"), value));
+    (file, format!("{block}.nextn"))
+}
+
+/// A model whose embeddings outweigh its layers, so that it recites the cycle, although every logit
+/// still depends on its state. Its block guesses from the hidden state alone, and is right but for
+/// the letters that are `missed`.
+pub fn predictable(preset: &'static str, missed: &[u8]) -> File {
+    let (mut file, block) = with_block(preset);
+    // Letter `n` of the cycle lies along axis `n`.
+    let is_after = |token: usize, steps: usize, axis: usize| {
+        axis < CYCLE.len() && token == usize::from(CYCLE[(axis + steps) % CYCLE.len()])
+    };
+    set(&mut file, "token_embd", &[WIDTH, VOCABULARY], |token, axis| {
+        300.0 * f32::from(is_after(token, 0, axis))
+    });
+    set(&mut file, "output", &[WIDTH, VOCABULARY], |token, axis| is_after(token, 1, axis).into());
+    // Where a later draft takes the block's normed state, any other state would have the wrong sign.
+    let sign = if matches!(preset, "qwen4exp" | "deepseek4") { 1.0 } else { -1.0 };
+    set(&mut file, &format!("{block}.shared_head_norm"), &[WIDTH], |_, _| sign);
+    set(&mut file, &format!("{block}.eh_proj"), &[2 * WIDTH, WIDTH], |axis, column| {
+        let Some(from) = column.checked_sub(WIDTH).filter(|&from| from < CYCLE.len()) else {
+            return 0.0;
+        };
+        let is_missed = missed.contains(&CYCLE[(from + 2) % CYCLE.len()]);
+        40.0 * sign * f32::from(axis == (from + 1 + usize::from(is_missed)) % CYCLE.len())
+    });
+    file
+}
+
+const RECITE: &str = "run --raw cdefg --temp 0";
+
+fn counts(answer: &Value) -> [u64; 2] {
+    ["proposed", "accepted"].map(|name| answer["drafts"][name].as_u64().unwrap())
+}
+
+#[test]
+fn drafts_that_are_right_give_four_tokens_a_pass() {
+    for (preset, ..) in FAMILIES {
+        let answer =
+            Fixture::new(&predictable(preset, &[])).json(&format!("{RECITE} -n 41 --draft mtp"));
+        let expected =
+            String::from_utf8(CYCLE.iter().copied().cycle().skip(5).take(41).collect()).unwrap();
+        assert_eq!(
+            (answer["text"].as_str().unwrap(), counts(&answer)),
+            (&*expected, [30, 30]),
+            "{preset}"
+        );
+    }
+}
+
+/// Each turn of the cycle has passes in which 0, 1, 2 and all 3 drafts stand.
+#[cfg(feature = "serve")]
+pub fn assert_drafts_change_no_logit(preset: &'static str, flags: &str, len: usize) {
+    use crate::serve::client::{Reply, Server};
+
+    let fixture = Fixture::new(&predictable(preset, b"cdfi"));
+    let [proposed, accepted] =
+        counts(&fixture.json(&format!("{RECITE} -n 17 --draft mtp {flags}")));
+    assert!((8..=10).contains(&accepted) && proposed >= 17, "{preset}: {accepted} of {proposed}");
+
+    let requests = ["cdefghijklmnopqcdefghijklmnopqc", "g", "cdefghijklmnopqcdefghijk"]
+        .map(|prompt| serde_json::json!({"prompt": prompt, "n_predict": len, "temperature": 0, "n_probs": 3}));
+    let odds = |answer: Value| answer["completion_probabilities"].as_array().unwrap().clone();
+    let plain = Server::start(&fixture, &format!("--draft none {flags}"));
+    let expected = requests.each_ref().map(|body| odds(plain.post("/completion", body)));
+    let server = Server::start(&fixture, &format!("--draft mtp --parallel 3 -b 14 {flags}"));
+    let sent =
+        requests.each_ref().map(|body| server.send("POST /completion", "", &body.to_string()));
+    assert!(
+        sent.map(|stream| odds(Reply::read(stream).ok().json())) == expected,
+        "{preset} together"
+    );
+    assert!(odds(server.post("/completion", &requests[0])) == expected[0], "{preset} alone");
+}
+
+#[cfg(feature = "serve")]
+#[test]
+fn drafts_that_stand_or_fail_at_any_position_change_no_logit() {
+    FAMILIES.iter().for_each(|family| assert_drafts_change_no_logit(family.0, "", 34));
+}
+
+#[cfg(feature = "serve")]
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn nor_do_they_on_the_gpu() {
+    ["qwen35", "deepseek4"]
+        .into_iter()
+        .for_each(|preset| assert_drafts_change_no_logit(preset, "--device cuda", 9));
+}
+
+#[test]
+fn no_sampling_or_budget_makes_drafts_change_a_token() {
+    let fixture = Fixture::new(&predictable("qwen35moe", b"cdfi"));
+    let tightest = format!("--memory {}", fixture.minimum("--draft mtp --ctx 60"));
+    for flags in ["--temp 3 --top-k 2 --min-p 0", &tightest] {
+        let answer = |draft| {
+            fixture.json(&format!(
+                "run --raw cdefg --seed 3 --ctx 60 --ignore-eos --draft {draft} {flags}"
+            ))
+        };
+        let (plain, drafted) = (answer("none"), answer("mtp"));
+        assert_eq!(
+            (&drafted["tokens"], &drafted["stop_reason"]),
+            (&plain["tokens"], &"context".into())
+        );
+        assert!(plain["drafts"].is_null() && counts(&drafted)[1] > 0);
+    }
+}
+
+#[test]
+fn auto_drafts_if_there_is_a_block_and_room_and_stops_if_they_fail() {
+    let fixture = Fixture::new(&predictable("qwen35", CYCLE));
+    let [proposed, accepted] = counts(&fixture.json(&format!("{RECITE} -n 400")));
+    assert!((1..60).contains(&proposed) && accepted == 0, "{proposed}");
+    let minimum = fixture.minimum("");
+    assert_eq!(minimum, fixture.minimum("--draft none"));
+    assert!(fixture.json(&format!("{RECITE} -n 2 --memory {minimum}"))["drafts"].is_null());
+
+    let without = Fixture::new(&model("qwen35"));
+    assert!(without.json("run hi -n 2")["drafts"].is_null());
+    without.refuses("run hi --draft mtp", "no MTP block");
+}
+
+#[test]
+fn the_first_draft_matches_float64_at_any_batch() {
+    let fixture = Fixture::new(&with_block("qwen35").0);
+    crate::logits::assert_is_near_record(&fixture, "qwen35-mtp", "--draft mtp");
+    let logits = |flags: &str| fixture.logits(&tokens(20), &format!("--draft mtp {flags}"));
+    assert!(logits("-b 7") == logits(""));
+}
