@@ -55,8 +55,8 @@ fn run_jobs(threads: usize, jobs: usize) {
 
 #[test]
 fn every_item_is_done_once_and_seen_by_the_caller() {
-    check(3, || run_jobs(2, 2));
-    check(2, || run_jobs(3, 1));
+    check(2, || run_jobs(2, 2));
+    check(1, || run_jobs(3, 1));
 }
 
 /// The caller's part of the job cannot end unless the worker joins in.

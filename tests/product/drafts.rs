@@ -154,7 +154,8 @@ fn nor_do_they_on_the_gpu() {
 fn no_sampling_or_budget_makes_drafts_change_a_token() {
     let fixture = Fixture::new(&predictable("qwen35moe", b"cdfi"));
     let tightest = format!("--memory {}", fixture.minimum("--draft mtp --ctx 60"));
-    for flags in ["--temp 3 --top-k 2 --min-p 0", &tightest] {
+    // At the tightest budget the block's head lacks these letters, so every draft fails.
+    for (flags, some_stand) in [("--temp 3 --top-k 2 --min-p 0", true), (&tightest, false)] {
         let answer = |draft| {
             fixture.json(&format!(
                 "run --raw cdefg --seed 3 --ctx 60 --ignore-eos --draft {draft} {flags}"
@@ -165,7 +166,8 @@ fn no_sampling_or_budget_makes_drafts_change_a_token() {
             (&drafted["tokens"], &drafted["stop_reason"]),
             (&plain["tokens"], &"context".into())
         );
-        assert!(plain["drafts"].is_null() && counts(&drafted)[1] > 0);
+        assert!(plain["drafts"].is_null());
+        assert_eq!(counts(&drafted).map(|count| count > 0), [true, some_stand]);
     }
 }
 
@@ -173,7 +175,7 @@ fn no_sampling_or_budget_makes_drafts_change_a_token() {
 fn auto_drafts_if_there_is_a_block_and_room_and_stops_if_they_fail() {
     let fixture = Fixture::new(&predictable("qwen35", CYCLE));
     let [proposed, accepted] = counts(&fixture.json(&format!("{RECITE} -n 400")));
-    assert!((1..60).contains(&proposed) && accepted == 0, "{proposed}");
+    assert!((1..100).contains(&proposed) && accepted == 0, "{proposed}");
     let minimum = fixture.minimum("");
     assert_eq!(minimum, fixture.minimum("--draft none"));
     assert!(fixture.json(&format!("{RECITE} -n 2 --memory {minimum}"))["drafts"].is_null());

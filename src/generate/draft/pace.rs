@@ -7,6 +7,8 @@ const ASSUMED_COST: f64 = 0.2;
 /// The weight of the latest pass, in the acceptance and in the time for its number of drafts.
 const ACCEPTANCE_RATE: f64 = 1.0 / 24.0;
 const TIME_RATE: f64 = 1.0 / 4.0;
+/// A draft that is less likely to stand gains less than the noise in those times.
+const LEAST_CHANCE: f64 = 0.1;
 /// One pass in this many tries one draft more or less than seems best.
 const PROBE_PERIOD: usize = 32;
 
@@ -69,7 +71,8 @@ impl Pace {
             let tokens: f64 = (0..=drafts as i32).map(|standing| chance.powi(standing)).sum();
             tokens / (seconds * assumed(drafts) / assumed(other))
         };
-        (0..=MOST_DRAFTS).max_by(|&a, &b| rate(a).total_cmp(&rate(b))).unwrap_or(0)
+        let likely = (0..=MOST_DRAFTS).filter(|&drafts| chance.powi(drafts as i32) >= LEAST_CHANCE);
+        likely.max_by(|&a, &b| rate(a).total_cmp(&rate(b))).unwrap_or(0)
     }
 }
 
