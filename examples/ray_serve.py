@@ -5,6 +5,7 @@
 
 Ray's port 8000 then has all of nibmul's routes. The program and the model must be on every node.
 If clients call it by another name than localhost, add flags="--allow-host NAME".
+An answer fails if its replica dies; later requests go to the others.
 """
 
 import asyncio

@@ -3,12 +3,14 @@
 use clap::Command;
 
 /// A command's page has all that call it, and the program's has the first few.
-const EXAMPLES: [&str; 20] = [
+const EXAMPLES: [&str; 27] = [
     r#"nibmul run hf:ibm-granite/granite-3.1-1b-a400m-instruct --memory 384M "Hello, who are you?""#,
     "nibmul inspect model.gguf --memory 1G --ctx 2048",
     "nibmul chat model.gguf --memory 1G",
     r#"nibmul run model.gguf --raw "Once upon a time" -n 100 --temp 0"#,
     r#"nibmul run model.gguf --system "Summarise this." --json < article.txt"#,
+    r#"nibmul run model.gguf -f - "What is wrong here?" < error.log"#,
+    r#"nibmul run model.gguf --json-schema-file person.json "Invent a person.""#,
     r#"nibmul chat ollama:qwen3:4b --system "Be brief." --think off"#,
     "nibmul serve model.gguf --memory 1G --parallel 2 --port 8080",
     "nibmul bench model.gguf --memory none,512M,256M --cold --plot budgets.svg",
@@ -16,6 +18,11 @@ const EXAMPLES: [&str; 20] = [
     "nibmul inspect model.gguf --json",
     "nibmul pull hf:ibm-granite/granite-3.1-1b-a400m-instruct",
     "nibmul pull hf:HuggingFaceTB/SmolLM2-135M-Instruct:q8_0",
+    "nibmul list",
+    "nibmul list --json",
+    "nibmul rm hf:ibm-granite/granite-3.1-1b-a400m-instruct --keep-conversion",
+    "nibmul rm hf:HuggingFaceTB/SmolLM2-135M-Instruct:q8_0",
+    "nibmul rm hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "nibmul convert safetensors-folder model.gguf",
     "nibmul convert model-f16.gguf model-q8.gguf --type q8_0",
     "nibmul tokenize model.gguf < prompt.txt",

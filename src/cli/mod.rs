@@ -8,6 +8,7 @@ mod convert;
 mod examples;
 mod input;
 mod inspect;
+mod list;
 mod load;
 mod logits;
 mod out_file;
@@ -17,7 +18,10 @@ mod perplexity;
 mod progress;
 mod pull;
 mod replay;
+mod rm;
 mod run;
+#[cfg(feature = "serve")]
+mod schema;
 mod screen;
 #[cfg(feature = "serve")]
 mod serve;
@@ -44,7 +48,7 @@ enum Command {
     Run(run::Run),
     /// Hold a conversation in the terminal
     Chat(chat::Chat),
-    /// Serve a model to llama-server, OpenAI, Anthropic and Ollama clients
+    /// Serve a model to browsers, and to llama-server, OpenAI, Anthropic and Ollama clients
     #[cfg(feature = "serve")]
     Serve(Box<serve::Serve>),
     /// Measure speed and memory, at one budget or several
@@ -53,6 +57,10 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Download a model, convert it if needed, and print the GGUF's path
     Pull(pull::Pull),
+    /// Show the models in the Hugging Face and Ollama stores, their sizes, and whether they run
+    List(list::List),
+    /// Remove a downloaded model, and what was converted from it
+    Rm(rm::Rm),
     /// Quantize a safetensors folder, or an F16, BF16 or F32 GGUF
     Convert(convert::Convert),
     /// Turn stdin, byte for byte, into a JSON array of token ids
@@ -83,6 +91,8 @@ impl Command {
             Self::BenchWorker { model } => crate::bench::worker::serve(&model),
             Self::Inspect(command) => command.execute(),
             Self::Pull(command) => command.execute(),
+            Self::List(command) => command.execute(),
+            Self::Rm(command) => command.execute(),
             Self::Convert(command) => command.execute(),
             Self::Tokenize(command) => command.execute(),
             Self::Logits(command) => command.execute(),

@@ -23,6 +23,12 @@ impl OutFile {
         {
             fail!(InvalidInput, "{} is the model itself: name another file", path.display());
         }
+        Self::replacing(path)
+    }
+
+    /// The same, for a caller that has made sure of what is at `path`.
+    pub fn replacing(path: &Path) -> Result<Self> {
+        let target = path.canonicalize().ok();
         let (staged, file) = if path.metadata().is_ok_and(|stat| !stat.is_file()) {
             (None, File::options().write(true).open(path).map_err(Error::io("write", path))?)
         } else {
@@ -30,6 +36,10 @@ impl OutFile {
                 .map(|(staged, file)| (Some(staged), file))?
         };
         Ok(Self { path: path.into(), file, staged })
+    }
+
+    pub fn file(&mut self) -> &mut File {
+        &mut self.file
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {

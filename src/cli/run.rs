@@ -2,20 +2,26 @@
 
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::answer::{Persona, SamplingFlags};
 use super::input;
 use super::load::{self, Drafting, Load};
-use super::output::{note, print, print_json};
+use super::output::{note, print, print_json, warn};
 use super::overlay::{Overlay, TemplateFlags};
+#[cfg(feature = "serve")]
+use super::schema::SchemaFlags;
 use super::screen::Screen;
 use crate::error::Result;
-use crate::generate::{Answer, DraftCounts, ModelSpec, Request, Session, StopReason, Vocabulary};
+use crate::generate::{
+    Answer, ChatPrompt, DraftCounts, ModelSpec, Request, Session, StopReason, Vocabulary,
+};
+#[cfg(feature = "serve")]
+use crate::serve::{LoneSchema, on_deep_stack};
 use crate::size::Size;
 use crate::sys;
 use crate::text::{Message, Parts, ReplyParser};
@@ -26,8 +32,8 @@ pub struct Run {
     load: Load,
     /// What to ask; read from stdin if absent
     prompt: Option<String>,
-    /// Read the prompt from a file
-    #[arg(short, long, value_name = "PROMPT_FILE", conflicts_with = "prompt")]
+    /// Read the prompt from a file, or with - from stdin. A PROMPT is added after that text
+    #[arg(short, long, value_name = "PROMPT_FILE")]
     file: Option<PathBuf>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "think", "chat_template", "chat_template_file"])]
@@ -48,6 +54,9 @@ pub struct Run {
     stop: Vec<String>,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[cfg(feature = "serve")]
+    #[command(flatten)]
+    schema: SchemaFlags,
     #[command(flatten)]
     drafting: Drafting,
     /// Print one JSON object instead of streaming
@@ -57,35 +66,69 @@ pub struct Run {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
+        #[cfg(feature = "serve")]
+        if let Some(schema) = self.schema.read(self.load.budget.memory.map(|size| size.0))? {
+            return on_deep_stack(|| self.answer(Some(schema)));
+        }
+        self.answer(None)
+    }
+
+    fn answer(&self, schema: Option<Value>) -> Result<()> {
+        let has_schema = schema.is_some();
         let mut options = self.load.options()?;
         self.drafting.apply(&mut options);
         let overlay = Overlay::new(&self.load, &self.template, &mut options)?;
+        let with_schema = |_spec: &ModelSpec| {
+            #[cfg(feature = "serve")]
+            if has_schema {
+                return LoneSchema::add_share(_spec, &options);
+            }
+            options.clone()
+        };
         let path = self.load.resolve(|spec| {
             if !self.raw {
                 overlay.require_template(spec)?;
             }
-            load::check_fits(spec, &options)
+            load::check_fits(spec, &with_schema(spec))
         })?;
         let started = Instant::now();
         let mut spec = ModelSpec::new(overlay.header(&path)?)?;
         let header_time = started.elapsed();
 
+        #[cfg_attr(not(feature = "serve"), expect(unused_mut))]
+        let mut options = with_schema(&spec);
         load::prepare_for_text(&mut spec, &options)?;
         let text = self.prompt_text(options.memory)?;
         let started = Instant::now();
-        let (prompt, parser) = self.prompt(text, &overlay, &spec.vocabulary)?;
+        let (prompt, chat) = self.prompt(text, &overlay, &spec.vocabulary)?;
+        #[cfg(feature = "serve")]
+        let schema = schema
+            .map(|schema| {
+                LoneSchema::new(&schema, &spec, chat.as_ref(), &mut options, prompt.len())
+            })
+            .transpose()?;
+        // Scripts expect `<think>` in the output, unless that must be JSON. No reader knows the
+        // other formats' tags.
+        let format = spec.vocabulary.format.reasoning;
+        let chat = chat.filter(|_| has_schema || !format.is_think());
+        let parser = chat.map(|chat| ReplyParser::after(chat.split().0, format));
         let plan = load::plan(&spec, &options, Some(prompt.len()))?;
         plan.check_prompt(&prompt, spec.model.vocabulary_len())?;
         overlay.warn(&spec, self.raw);
         let penalties = self.sampling.penalties(&overlay.modelfile, &spec.penalties)?;
         let mut job = overlay.job(self.request(&overlay, &spec), penalties, &spec.vocabulary);
-        if parser.is_some() {
+        if parser.is_some() || has_schema {
             job.spelled.extend(&spec.vocabulary.markup);
         }
         let mut parser = parser.unwrap_or_else(ReplyParser::plain);
         let token_bytes = spec.token_bytes();
         let mut session = Session::load(spec, plan)?;
+        #[cfg(feature = "serve")]
+        if let Some(schema) = schema {
+            job.steering.constraints.push(schema.compile(session.engine.vocabulary.clone())?);
+        }
         let load_time = header_time + started.elapsed();
+        let has_warned = self.warn_of_unused_input();
 
         let (mut screen, mut parts, mut written) = (Screen::default(), Parts::default(), Ok(()));
         let on_text = |text: &str| {
@@ -111,38 +154,61 @@ impl Run {
         if answer.stop_reason == StopReason::Context {
             note("the answer was cut off because the context is full: raise --ctx");
         }
+        if has_schema && answer.stop_reason != StopReason::Eos {
+            warn("the answer was cut off, so its JSON may be incomplete");
+        }
+        // The program before the pipe may have been slower than the loading.
+        if !has_warned {
+            self.warn_of_unused_input();
+        }
         note(&report.line());
         Ok(())
     }
 
-    /// The prompt's tokens, and a parser unless the answer is to be printed as it is written.
+    /// The prompt's tokens, and unless it is raw, what the chat template made.
     fn prompt(
         &self,
         text: String,
         overlay: &Overlay,
         vocabulary: &Vocabulary,
-    ) -> Result<(Vec<u32>, Option<ReplyParser>)> {
+    ) -> Result<(Vec<u32>, Option<ChatPrompt>)> {
         if self.raw {
             return Ok((vocabulary.raw_prompt(&text)?, None));
         }
         let mut messages = self.persona.opening(&overlay.modelfile);
         messages.push(Message::user(text));
         let text = vocabulary.chat_text(&messages, self.persona.thinking())?;
-        // Scripts expect `<think>` in the output, but no reader knows the other formats' tags.
-        let format = vocabulary.format.reasoning;
-        let parser = (!format.is_think()).then(|| ReplyParser::after(text.split().0, format));
-        Ok((vocabulary.chat_tokens(&text)?, parser))
+        Ok((vocabulary.chat_tokens(&text)?, Some(text)))
     }
 
     fn prompt_text(&self, memory: Option<u64>) -> Result<String> {
-        if let Some(prompt) = &self.prompt {
+        if let (Some(prompt), None) = (&self.prompt, &self.file) {
             return Ok(prompt.clone());
         }
-        if self.file.is_none() && std::io::stdin().is_terminal() {
+        let path = self.file.as_deref().filter(|&path| path != "-");
+        if path.is_none() && std::io::stdin().is_terminal() {
             note("type a prompt, then Ctrl-D");
         }
         let read = if self.raw { input::read_text } else { input::read_passage };
-        read(self.file.as_deref(), memory)
+        let mut text = read(path, memory)?;
+        // A question is answered better after a long text than before it.
+        if let Some(prompt) = &self.prompt {
+            let gap = if self.raw || text.is_empty() || prompt.is_empty() { "" } else { "\n\n" };
+            text.reserve_exact(gap.len() + prompt.len());
+            text.extend([gap, prompt]);
+        }
+        Ok(text)
+    }
+
+    /// Reading stdin unasked would take the lines of a script's loop, so it is only pointed out.
+    fn warn_of_unused_input(&self) -> bool {
+        let is_stdin = |path: &Path| path == "-" || path == "/dev/stdin";
+        let reads_stdin = self.file.as_deref().map_or(self.prompt.is_none(), is_stdin);
+        let is_unused = !reads_stdin && sys::has_unread_input();
+        if is_unused {
+            warn("the text on stdin is not used: `-f -` puts it before the prompt");
+        }
+        is_unused
     }
 
     fn request(&self, overlay: &Overlay, spec: &ModelSpec) -> Request {
@@ -175,7 +241,7 @@ impl Report<'_> {
         if chosen > 1 { (chosen - 1) as f64 / self.answer.decode_time.as_secs_f64() } else { 0.0 }
     }
 
-    fn json(&self, parts: Parts) -> serde_json::Value {
+    fn json(&self, parts: Parts) -> Value {
         let plan = &self.session.engine.plan;
         let mut report = json!({
             "text": parts.content,

@@ -111,7 +111,7 @@ struct LlamaFlags {
     /// Does nothing: the routes for embeddings are always there
     #[arg(long, alias = "embedding")]
     embeddings: bool,
-    /// Does nothing: there is no web page
+    /// Do not give browsers the page at /
     #[arg(long)]
     no_webui: bool,
     /// Does nothing: the context is never shifted
@@ -188,6 +188,7 @@ impl Serve {
             origins: self.allow_origin,
             hosts: self.allow_host,
             modelfile: overlay.modelfile.clone(),
+            has_page: !self.llama.no_webui,
         };
         let path = self
             .load

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use nibmul_kernels::Format;
 
-use super::{encode, save, tokenizer};
+use super::{encode, open, save, tokenizer};
 use crate::gguf::{Metadata, TensorInfo};
-use crate::{Error, Options, Result, Session};
+use crate::{Options, Result};
 
 const ARCHITECTURES: [&str; 7] =
     ["llama", "granitemoe", "qwen3moe", "qwen35moe", "smallthinker", "qwen2", "gemma3"];
@@ -36,7 +36,7 @@ pub fn run(input: &[u8], folder: &Path) -> Result<()> {
         file[position] = byte;
     }
     let path = save(folder, "model", &file);
-    let mut options = Options {
+    let options = Options {
         threads: Some(1),
         kernels: Some("scalar".into()),
         context: Some(4 + recipe.below(40)),
@@ -44,16 +44,7 @@ pub fn run(input: &[u8], folder: &Path) -> Result<()> {
         draft: recipe.below(2) == 1,
         ..Options::default()
     };
-    if let spare @ 1.. = recipe.below(256) as u64 {
-        options.memory = Some(0);
-        match Session::open(&path, &options).expect_err("nothing runs in no memory") {
-            Error::BudgetTooSmall { minimum, .. } => {
-                options.memory = Some(minimum + ((spare - 1) << 11))
-            }
-            error => return Err(error),
-        }
-    }
-    let mut session = Session::open(&path, &options)?;
+    let mut session = open(&path, options, recipe.below(256) as u8)?;
     let mut request = session.request();
     (request.max_tokens, request.ignore_eos, request.sampling.seed) = (Some(2), true, Some(1));
     session.generate(&[2, 3, 2], &request, |_| ControlFlow::Continue(())).map(drop)

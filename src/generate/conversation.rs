@@ -51,12 +51,12 @@ impl ChatPrompt {
 
 impl Vocabulary {
     /// The prompt for plain `messages`, which reach the template as they are.
-    pub fn chat_text(
+    pub fn chat_text<'a>(
         &self,
-        messages: &[Message],
+        messages: impl IntoIterator<Item = &'a Message>,
         thinking: Option<Thinking>,
     ) -> Result<ChatPrompt> {
-        let messages = messages.iter().map(|message| json!(message)).collect();
+        let messages = messages.into_iter().map(|message| json!(message)).collect();
         let mut conversation = Conversation { messages, thinking, ..Conversation::default() };
         self.quote(&mut conversation)?;
         self.write_prompt(conversation)

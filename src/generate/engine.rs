@@ -84,7 +84,7 @@ impl Engine {
         plan.check_prompt(prompt, tokenizer.vocabulary_len())?;
         let (fresh, room) =
             (job.fresh, job.context.unwrap_or(plan.workload.context) - prompt.len() + 1);
-        let mut task = Task::new(job, room, tokenizer.vocabulary_len());
+        let mut task = Task::new(job, room, tokenizer);
         let index = self.place(prompt, fresh)?;
         task.reused_tokens = self.slots[index].sequence.position();
         self.slots[index].task = Some(task);

@@ -31,4 +31,4 @@ pub use spec::ModelSpec;
 pub use steer::{Constraint, Logprobs, Penalties, Steering};
 pub use task::Job;
 pub use transcript::Piece;
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{BYTES_TO_RENDER, Vocabulary};

@@ -26,6 +26,11 @@ pub struct Job {
     pub spelled: Vec<u32>,
     /// Asks for the prompt's embedding in place of an answer. The job must be `fresh`.
     pub embedder: Option<Arc<Embedder>>,
+    /// Whether another job goes on with this answer if it fills the context. What is held back
+    /// then, such as half of a character, is left for that job to show.
+    pub may_go_on: bool,
+    /// The tokens of the answer that this job goes on with. The prompt must end with them.
+    pub begun: Vec<u32>,
 }
 
 pub struct Task {
@@ -45,11 +50,11 @@ pub struct Task {
 
 impl Task {
     /// The context has `room` for so many tokens.
-    pub fn new(job: Job, room: usize, vocabulary_len: usize) -> Self {
+    pub fn new(job: Job, room: usize, tokenizer: &Tokenizer) -> Self {
         Self {
             started: Instant::now(),
-            chooser: Chooser::new(&job.request, job.steering, vocabulary_len),
-            transcript: Transcript::new(&job.request, job.spelled, room),
+            transcript: Transcript::new(&job, room, tokenizer),
+            chooser: Chooser::new(&job.request, job.steering, tokenizer.vocabulary_len()),
             ngrams: Ngrams::new(),
             drafts: DraftCounts::default(),
             prefill_time: None,

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::{Logprobs, Request, StopReason};
+use super::{Job, Logprobs, StopReason};
 use crate::text::{TextStream, Tokenizer};
 
 /// A token, and the text that it made certain. What was held back at the end comes with no token.
@@ -23,17 +23,27 @@ pub struct Transcript {
     pub tokens: Vec<u32>,
     /// The most tokens, and what it means to reach them.
     limit: (usize, StopReason),
+    may_go_on: bool,
+}
+
+fn shown<'a>(tokenizer: &'a Tokenizer, spelled: &[u32], token: u32) -> &'a [u8] {
+    let is_hidden = tokenizer.is_control(token) && !spelled.contains(&token);
+    if is_hidden { &[] } else { tokenizer.piece(token) }
 }
 
 impl Transcript {
     /// The context has `room` for so many tokens.
-    pub fn new(request: &Request, spelled: Vec<u32>, room: usize) -> Self {
-        let limit = match request.max_tokens {
+    pub fn new(job: &Job, room: usize, tokenizer: &Tokenizer) -> Self {
+        let limit = match job.request.max_tokens {
             Some(most) if most <= room => (most, StopReason::Length),
             _ => (room, StopReason::Context),
         };
         let (text, tokens) = (String::with_capacity(8 * limit.0), Vec::with_capacity(limit.0));
-        Self { stream: TextStream::new(&request.stop), spelled, text, tokens, limit }
+        let (mut stream, spelled) = (TextStream::new(&job.request.stop), job.spelled.clone());
+        for &token in &job.begun {
+            stream.push(shown(tokenizer, &spelled, token));
+        }
+        Self { stream, spelled, text, tokens, limit, may_go_on: job.may_go_on }
     }
 
     /// The tokens that can still be added.
@@ -58,8 +68,7 @@ impl Transcript {
                 return Some(self.flush(listener, StopReason::Eos));
             }
             self.tokens.push(token);
-            let hidden = tokenizer.is_control(token) && !self.spelled.contains(&token);
-            let text = self.stream.push(if hidden { &[] } else { tokenizer.piece(token) });
+            let text = self.stream.push(shown(tokenizer, &self.spelled, token));
             self.text.push_str(text);
             if listener(Piece { token: Some(token), text, logprobs }).is_break()
                 || self.stop_string().is_some()
@@ -72,6 +81,9 @@ impl Transcript {
 
     /// Shows what was held back.
     fn flush(&mut self, listener: &mut Listener<'_>, reason: StopReason) -> StopReason {
+        if self.may_go_on && reason == StopReason::Context {
+            return reason;
+        }
         let text = self.stream.finish();
         if !text.is_empty() {
             self.text.push_str(text);

@@ -13,7 +13,7 @@ use crate::text::{
 
 /// The memory that a byte of text takes: as tokens, in a template, and while its word is merged.
 pub const BYTES_TO_ENCODE: u64 = 16;
-const BYTES_TO_RENDER: u64 = 48;
+pub const BYTES_TO_RENDER: u64 = 48;
 const BYTES_TO_MERGE: u64 = 64;
 
 /// The part of a budget that is free for working on text.

@@ -10,6 +10,7 @@ use super::Job;
 use super::listing::{Listing, RemoteFile, is_conversion_input, is_hex};
 use super::reference::Reference;
 use super::settings::{Settings, required};
+use super::stored::conversions_under;
 use crate::convert::{Target, json};
 use crate::error::{Error, Result};
 use crate::transfer::Staged;
@@ -28,8 +29,18 @@ impl Cache {
         Ok(Self { folder, locks, model_name: reference.name.clone() })
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
+    }
+
+    /// The snapshot that a file is in.
+    pub fn snapshot_of(&self, file: &Path) -> PathBuf {
+        let snapshots = self.folder.join("snapshots");
+        file.ancestors().find(|path| path.parent() == Some(&snapshots)).unwrap_or(file).into()
     }
 
     pub fn blob(&self, hash: &str) -> PathBuf {
@@ -40,14 +51,42 @@ impl Cache {
         self.locks.join(format!("{hash}.lock"))
     }
 
-    /// Named by its inputs, so that a commit which changes only the README costs no conversion.
+    /// Every file whose lock means that a download or a conversion is under way.
+    pub fn lock_files(&self) -> Vec<PathBuf> {
+        let mut files = [children(&self.locks), descendants(&self.folder.join("nibmul"))].concat();
+        files.retain(|path| path.extension().is_some_and(|end| end == "lock"));
+        files
+    }
+
+    pub fn partial_downloads(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        let blobs = children(&self.folder.join("blobs")).into_iter();
+        blobs.filter(|path| path.extension().is_some_and(|end| end == "incomplete"))
+    }
+
+    /// Of all revisions.
+    pub fn conversions(&self) -> Vec<PathBuf> {
+        conversions_under(&self.folder.join("nibmul"))
+    }
+
+    /// Those that have a snapshot, the main branch's first.
+    pub fn commits(&self) -> Vec<String> {
+        let (snapshots, main) = (children(&self.folder.join("snapshots")), self.main_commit());
+        let mut commits = Vec::from_iter(snapshots.iter().map(|path| file_name(path)));
+        commits.sort_by_key(|commit| Some(commit) != main.as_ref());
+        commits
+    }
+
     pub fn converted(&self, listing: &Listing, target: Target) -> PathBuf {
+        self.converted_folder(listing).join(converted_name(&self.model_name, target))
+    }
+
+    /// Named by its inputs, so that a commit which changes only the README costs no conversion.
+    pub fn converted_folder(&self, listing: &Listing) -> PathBuf {
         let inputs = listing.files.iter().filter(|file| is_conversion_input(&file.path));
         let mut lines: Vec<_> =
             inputs.map(|file| format!("{} {}\n", file.hash, file.path)).collect();
         lines.sort();
-        let folder = self.folder.join("nibmul").join(digest(lines.concat().as_bytes()));
-        folder.join(converted_name(&self.model_name, target))
+        self.folder.join("nibmul").join(digest(lines.concat().as_bytes()))
     }
 
     pub fn main_commit(&self) -> Option<String> {
@@ -114,6 +153,27 @@ impl Cache {
         walk(&self.snapshot(&commit), "", &mut files);
         Listing { commit, files }
     }
+}
+
+/// A folder's entries in order, or none if it cannot be read.
+pub fn children(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths = Vec::from_iter(entries.map(|entry| entry.path()));
+    paths.sort();
+    paths
+}
+
+/// The files and the links at any depth of a folder.
+pub fn descendants(folder: &Path) -> Vec<PathBuf> {
+    let expand = |path: PathBuf| match path.symlink_metadata().is_ok_and(|stat| stat.is_dir()) {
+        true => descendants(&path),
+        false => vec![path],
+    };
+    children(folder).into_iter().flat_map(expand).collect()
+}
+
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 pub fn converted_name(model_name: &str, target: Target) -> String {

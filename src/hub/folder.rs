@@ -4,18 +4,27 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use super::settings::required;
+use super::settings::{Settings, required};
 use super::{Job, cache};
 use crate::convert::folder::{DESCRIPTION_FILES, check_is_model, weight_files};
 use crate::convert::{Target, convert_named};
 use crate::error::{Error, Result};
 
+/// Where the conversions of all local folders are kept.
+pub fn store(settings: &Settings) -> Result<PathBuf> {
+    Ok(required(&settings.assets_cache)?.join("nibmul").join("folders"))
+}
+
+/// Where those of one folder are.
+pub fn versions(folder: &Path, settings: &Settings) -> Result<PathBuf> {
+    let resolved = folder.canonicalize().map_err(Error::io("open", folder))?;
+    Ok(store(settings)?.join(cache::digest(resolved.as_os_str().as_encoded_bytes())))
+}
+
 /// The GGUF of a local folder as it is now. The folder is never written to.
 pub fn converted(folder: &Path, name: &str, target: Target, job: Job) -> Result<PathBuf> {
     check_is_model(folder)?;
-    let resolved = folder.canonicalize().map_err(Error::io("open", folder))?;
-    let versions = (required(&job.settings.assets_cache)?.join("nibmul").join("folders"))
-        .join(cache::digest(resolved.as_os_str().as_encoded_bytes()));
+    let versions = versions(folder, job.settings)?;
     let version = versions.join(cache::digest(state(folder)?.as_bytes()));
     let out = version.join(cache::converted_name(name, target));
     if !out.is_file() {

@@ -47,6 +47,11 @@ pub fn locate(reference: &Reference, revision: Revision, job: Job) -> Result<Loc
     }
 }
 
+/// The file that a reference means, if the cache has it.
+pub fn cached(reference: &Reference, job: Job) -> Option<PathBuf> {
+    Repository { reference, cache: Cache::new(reference, job.settings).ok()?, job }.cached()
+}
+
 struct Repository<'a> {
     reference: &'a Reference,
     cache: Cache,
@@ -60,9 +65,8 @@ impl Repository<'_> {
         let unlisted = main.filter(|main| listings.iter().all(|listing| listing.commit != *main));
         // Of another client's download we know only a part, so a second choice would be a guess.
         let from_other_client = unlisted.and_then(|commit| {
-            let Reference { owner, name, quant } = self.reference;
-            let quant = quant.clone().or(Some(select::DEFAULT_QUANTS[0].into()));
-            let exact = Reference { owner: owner.clone(), name: name.clone(), quant };
+            let quant = self.reference.quant.as_deref().unwrap_or(select::DEFAULT_QUANTS[0]);
+            let exact = self.reference.with_quant(quant);
             self.finished(&self.cache.downloaded(commit), &exact)
         });
         from_other_client
@@ -183,7 +187,14 @@ impl Repository<'_> {
             }
         }
         self.cache.record(listing)?;
-        self.convert(listing, target).map(Located::File)
+        let path = self.convert(listing, target)?;
+        if !is_converted {
+            self.job.progress.note(&format!(
+                "the safetensors are no longer needed: `nibmul rm hf:{} --keep-conversion` frees them",
+                client.repository
+            ));
+        }
+        Ok(Located::File(path))
     }
 
     fn convert(&self, listing: &Listing, target: Target) -> Result<PathBuf> {

@@ -10,8 +10,10 @@ mod listing;
 mod modelfile;
 mod ollama;
 mod reference;
+mod remove;
 mod select;
 mod settings;
+mod stored;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,7 @@ use crate::transfer::{Limits, Progress, ReleaseOnDrop};
 pub use modelfile::Modelfile;
 use reference::Reference;
 use settings::Settings;
+pub use stored::{Kind, Stored};
 
 /// What a model is wanted for, which decides whether its weights are worth downloading.
 #[derive(Clone, Copy)]
@@ -87,6 +90,20 @@ pub fn modelfile(model: &OsStr) -> Result<Modelfile> {
     }
 }
 
+/// The models in the Hugging Face cache, the conversions of local folders, and Ollama's models.
+pub fn list(progress: &dyn Progress) -> Vec<Stored> {
+    stored::all(Job::local(&Settings::from_env(), progress))
+}
+
+/// Removes a download and its conversions, or if it `keeps_conversion` only the safetensors.
+pub fn remove(
+    model: &OsStr,
+    keeps_conversion: bool,
+    progress: &dyn Progress,
+) -> Result<remove::Removed> {
+    remove::remove(model, keeps_conversion, Job::local(&Settings::from_env(), progress))
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Revision {
     Cached,
@@ -102,7 +119,13 @@ struct Job<'a> {
     progress: &'a dyn Progress,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    /// For work that neither downloads nor converts.
+    fn local(settings: &'a Settings, progress: &'a dyn Progress) -> Self {
+        let limits = &Limits { memory: None, threads: 1 };
+        Self { settings, purpose: Purpose::Describe, limits, progress }
+    }
+
     fn locate(self, model: &OsStr, revision: Revision) -> Result<Located> {
         let _release = ReleaseOnDrop;
         let (path, text) = (Path::new(model), model.to_string_lossy());

@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::Modelfile;
+use super::cache::descendants;
 use super::listing::is_hex;
 use super::modelfile::Parameters;
+use super::settings::Settings;
+use super::stored::{Kind, Stored};
 use crate::convert::json;
 use crate::error::{Error, Result, excerpt, fail};
 use crate::size::{MIB, Size};
@@ -106,6 +109,37 @@ impl<'a> Model<'a> {
             has_template: self.layer("template").or(self.layer("prompt")).is_some(),
         })
     }
+}
+
+/// Every model of the stores. Of two with one name, only the first can be run.
+pub fn stored(settings: &Settings) -> Vec<Stored> {
+    let mut models: Vec<Stored> = Vec::new();
+    for root in settings.ollama_stores.iter().map(|store| store.join("manifests")) {
+        for manifest in descendants(&root) {
+            let Some(reference) = manifest.strip_prefix(&root).ok().and_then(short_name) else {
+                continue;
+            };
+            let name = format!("ollama:{reference}");
+            if models.iter().all(|model| model.name != name) {
+                let model = Model::find(&reference, &settings.ollama_stores);
+                let blob = model.as_ref().ok().and_then(|it| it.blob("model", "weights").ok()?);
+                let path = model.and_then(|model| model.modelfile().and_then(|_| model.weights()));
+                models.push(Stored { name, kind: Kind::Gguf, path, files: Vec::from_iter(blob) });
+            }
+        }
+    }
+    models
+}
+
+/// The name that `ollama list` shows for the manifest at `HOST/NAMESPACE/NAME/TAG`.
+fn short_name(manifest: &Path) -> Option<String> {
+    let parts: Vec<_> = manifest.iter().map(|part| part.to_str()).collect::<Option<_>>()?;
+    let [host, namespace, name, tag] = parts[..] else { return None };
+    let left_out =
+        [host, namespace].iter().zip(&DEFAULT_PREFIX).take_while(|(a, b)| a == b).count();
+    // A file manager may leave a hidden file among the tags.
+    (!tag.starts_with('.'))
+        .then(|| format!("{}:{tag}", [host, namespace, name][left_out..].join("/")))
 }
 
 fn read_system(path: &Path) -> Result<String> {

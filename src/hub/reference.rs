@@ -25,6 +25,10 @@ impl Reference {
         }
     }
 
+    pub fn with_quant(&self, quant: &str) -> Self {
+        Self { owner: self.owner.clone(), name: self.name.clone(), quant: Some(quant.into()) }
+    }
+
     pub fn repository(&self) -> String {
         format!("{}/{}", self.owner, self.name)
     }

@@ -64,7 +64,7 @@ fn target(reference: &Reference) -> Option<Target> {
 }
 
 /// Vision projectors, importance matrices and draft heads are GGUF files too.
-fn is_model(path: &str) -> bool {
+pub fn is_model(path: &str) -> bool {
     let spelled = path.rsplit('/').next().unwrap_or(path);
     let name = spelled.to_lowercase();
     let is_companion = name.contains("mmproj")
@@ -94,10 +94,25 @@ fn split_shard(path: &str) -> Option<(&str, u32, u32)> {
     Some((stem, parse(number)?, parse(count)?))
 }
 
+/// The path of the shard that stands for this one's model. A model in one file is its own.
+pub fn first_shard(path: &str) -> String {
+    split_shard(path).map_or(path.into(), |(stem, _, count)| shard_path(stem, 1, count))
+}
+
+fn shard_path(stem: &str, number: u32, count: u32) -> String {
+    format!("{stem}-{number:05}-of-{count:05}.gguf")
+}
+
+/// The last word of a GGUF's name, which is usually its quant.
+pub fn quant_in(path: &str) -> &str {
+    let stem = split_shard(path).map_or(path.trim_end_matches(".gguf"), |(stem, ..)| stem);
+    stem.rsplit(['-', '.', '/']).find(|word| !word.is_empty()).unwrap_or(path)
+}
+
 fn shards<'a>(listing: &'a Listing, file: &'a RemoteFile) -> Result<Shards<'a>> {
     let Some((stem, _, count)) = split_shard(&file.path) else { return Ok(vec![file]) };
     let shard = |number: u32| {
-        let path = format!("{stem}-{number:05}-of-{count:05}.gguf");
+        let path = shard_path(stem, number, count);
         match listing.file(&path) {
             Some(file) => Ok(file),
             None => fail!(Hub, "the repository lacks the shard {path}: choose another quant"),

@@ -180,15 +180,8 @@ impl Chat {
         prompt: &'a ChatPrompt,
         schema: Option<&'a Value>,
     ) -> Shape<'a> {
-        let (format, (opening, begun)) = (vocabulary.format, prompt.split());
-        let reasoning = match format.reasoning.is_opened_by(opening) {
-            true => Reasoning::Open,
-            false if prompt.skips_reasoning || format.reasoning.is_closed_by(opening) => {
-                Reasoning::None
-            }
-            false if format.reasons => Reasoning::Possible,
-            false => Reasoning::None,
-        };
+        let (format, begun) = (vocabulary.format, prompt.split().1);
+        let reasoning = Reasoning::after(prompt, format);
         let (functions, required) = (self.functions(), self.requires_call());
         let strict = functions.iter().any(|function| function["strict"] == true);
         // The grammar of a schema must leave room for calls.

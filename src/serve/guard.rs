@@ -35,11 +35,26 @@ impl Guard {
     pub fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
         let Some(origin) = headers.get(ORIGIN) else { return Ok(None) };
         let matches = |allowed: &String| allowed == "*" || origin == allowed.trim_end_matches('/');
-        if self.origins.iter().any(matches) {
+        if self.origins.iter().any(matches) || self.is_own_page(origin, headers) {
             Ok(Some(origin.clone()))
         } else {
             Err(forbidden("origin", origin))
         }
+    }
+
+    /// Another site can also be same-origin, by pointing its name at us. So the name must be one
+    /// that `check_host` has passed or that no site can own, unless a key keeps such a site out.
+    fn is_own_page(&self, origin: &HeaderValue, headers: &HeaderMap) -> bool {
+        let Some(host) = headers.get(HOST).and_then(|host| host.to_str().ok()) else {
+            return false;
+        };
+        let is_same =
+            ["http", "https"].iter().any(|scheme| *origin == format!("{scheme}://{host}"));
+        let has_no_owner = host.parse::<Authority>().is_ok_and(|authority| {
+            let name = authority.host().trim_matches(['[', ']']);
+            name == "localhost" || name.parse::<IpAddr>().is_ok()
+        });
+        is_same && (has_no_owner || self.hosts.is_some() || self.api_key.is_some())
     }
 
     pub fn check_key(&self, headers: &HeaderMap) -> Result<()> {
@@ -63,4 +78,21 @@ impl Guard {
 fn forbidden(what: &str, value: &HeaderValue) -> Failure {
     let message = format!("the {what} {value:?} is not allowed: see --allow-{what}");
     Failure::new(StatusCode::FORBIDDEN, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_an_open_address_a_name_is_our_own_origin_only_behind_a_key() {
+        let passes = |api_key: Option<&str>, host: &str| {
+            let guard = Guard { api_key: api_key.map(Into::into), origins: vec![], hosts: None };
+            let headers = [(HOST, host.into()), (ORIGIN, format!("http://{host}"))];
+            let headers = headers.map(|(name, value)| (name, value.parse().unwrap()));
+            guard.check_origin(&HeaderMap::from_iter(headers)).is_ok()
+        };
+        assert!(passes(None, "192.0.2.1:8080") && passes(None, "[2001:db8::1]:8080"));
+        assert!(!passes(None, "other.test:8080") && passes(Some("key"), "other.test:8080"));
+    }
 }

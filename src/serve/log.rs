@@ -53,7 +53,7 @@ impl Log {
         Arc::new(Record {
             log: self.clone(),
             request: format!("{:.16} {path:.80}", method.as_str()),
-            is_probe: matches!(path, "/health" | "/v1/health" | "/metrics"),
+            is_probe: matches!(path, "/health" | "/v1/health" | "/metrics" | "/status"),
             began: Instant::now(),
             status: OnceLock::new(),
             ending: OnceLock::new(),

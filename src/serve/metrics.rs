@@ -6,6 +6,7 @@ use super::Server;
 use super::scheduler::Outcome;
 use crate::sys;
 use crate::weights::CacheStats;
+use crate::weights::cache::ExpertMap;
 
 #[derive(Clone, Default)]
 pub struct Status {
@@ -19,6 +20,10 @@ pub struct Status {
     pub waiting: usize,
     pub steps: u64,
     pub experts: CacheStats,
+    pub expert_map: ExpertMap,
+    /// The tokens after each answer's first, and the time of their passes. Both grow with every pass.
+    pub decoded: usize,
+    pub decoding_time: Duration,
     evaluated: usize,
     reused: usize,
     generated: usize,

@@ -18,6 +18,7 @@ mod infill;
 mod lark;
 mod llama;
 mod log;
+mod lone_schema;
 mod loose_schema;
 mod memory;
 mod message;
@@ -26,6 +27,7 @@ mod model_files;
 mod notation;
 mod ollama;
 mod openai;
+mod page;
 mod planned;
 mod reasoning_limit;
 mod reply;
@@ -50,6 +52,7 @@ use self::failure::Failure;
 use self::grammar::Grammars;
 use self::guard::Guard;
 use self::log::Log;
+pub use self::lone_schema::LoneSchema;
 use self::memory::{Limits, Pool};
 use self::metrics::Status;
 use self::model_files::ModelFiles;
@@ -80,6 +83,8 @@ pub struct Settings {
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
     pub modelfile: Modelfile,
+    /// Whether a browser gets the page at `/`.
+    pub has_page: bool,
 }
 
 /// What holds for a request that does not say.
@@ -101,6 +106,9 @@ struct Server {
     about: About,
     files: ModelFiles,
     plan: Plan,
+    /// How many experts each layer has, of those that have any.
+    experts: Vec<usize>,
+    has_page: bool,
     vocabulary: Arc<Vocabulary>,
     defaults: Defaults,
     /// Only its turns and its stop strings are not in `defaults`.
@@ -164,6 +172,8 @@ pub fn serve(
         about,
         files,
         plan,
+        experts: catalog.experts.iter().map(|layer| layer.count).collect(),
+        has_page: settings.has_page,
         grammars: Grammars::new(vocabulary.clone(), limits.grammar_scale, memory.clone()),
         vocabulary,
         defaults,
@@ -184,14 +194,18 @@ pub fn serve(
         let (vocabulary, plan) = (server.vocabulary.clone(), server.plan.clone());
         Engine::load_shared(&model.program, &catalog, vocabulary, plan)
     };
-    let work = || {
+    on_deep_stack(|| {
         let scheduler = Scheduler::new(server.clone(), load)?;
         connection::listen(listener, server.clone()).map_err(network)?;
         on_ready(address, limits.body);
         scheduler.run(inbox);
         server.log.flush();
         Ok(())
-    };
+    })
+}
+
+/// Runs `work` on a thread whose stack has room for any grammar.
+pub fn on_deep_stack(work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     thread::scope(|scope| {
         let worker = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
         worker

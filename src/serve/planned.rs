@@ -51,10 +51,7 @@ impl Planned {
 
         // Only this first plan can refuse a budget. All that follows spends what it leaves.
         let mut modest = Plan::new(&spec, &settings.add_share(&spec, &options, 0), None)?;
-        let mut spare = match modest.budget.filter(|_| modest.is_short_of_memory()) {
-            Some(budget) => budget.saturating_sub(modest.minimum) / 16,
-            None => modest.spare_bytes() / 4,
-        };
+        let mut spare = modest.share_of_spare();
         let plan = |context, spare| {
             let options = Options { context: Some(context), ..options.clone() };
             Plan::new(&spec, &settings.add_share(&spec, &options, spare), None).ok()

@@ -181,6 +181,10 @@ pub fn text(text: String) -> Response {
     response("text/plain; charset=utf-8", Either::Left(text.into()))
 }
 
+pub fn html(page: &'static str) -> Response {
+    response("text/html; charset=utf-8", Either::Left(page.into()))
+}
+
 pub fn json(value: Value, memory: &Pool) -> Result<Response> {
     let text = value.to_string();
     // A short answer fits in its connection's share, so `/health` answers however full we are.

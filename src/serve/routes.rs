@@ -13,12 +13,14 @@ use super::fields::Fields;
 use super::log::Record;
 use super::memory::Lease;
 use super::reply::{self, Handled, Response};
-use super::{Server, about, anthropic, embeddings, llama, metrics, ollama, openai, responses};
+use super::{
+    Server, about, anthropic, embeddings, llama, metrics, ollama, openai, page, responses,
+};
 
 type Adapter = fn(&Server, Fields) -> Result<Handled>;
 
 enum Route {
-    /// The one route that needs no key.
+    /// It needs no key.
     Health,
     Get(fn(&Server) -> Value),
     Text(fn(&Server) -> String),
@@ -29,6 +31,7 @@ fn route(path: &str) -> Option<Route> {
     Some(match path {
         "/health" | "/v1/health" => Route::Health,
         "/props" => Route::Get(about::props),
+        "/status" => Route::Get(page::status),
         "/metrics" => Route::Text(metrics::text),
         "/completion" | "/completions" => Route::Post(llama::completion),
         "/infill" => Route::Post(llama::infill),
@@ -103,6 +106,13 @@ async fn dispatch(
     record: &Arc<Record>,
 ) -> Result<Response> {
     let (path, method) = (request.uri().path(), request.method());
+    // The page holds nothing secret, and is where a browser's user types the key.
+    if (path, method) == ("/", &Method::GET)
+        && server.has_page
+        && page::is_wanted(request.headers())
+    {
+        return Ok(page::response());
+    }
     let route = route(path);
     if !matches!(route, Some(Route::Health)) {
         server.guard.check_key(request.headers())?;

@@ -132,6 +132,7 @@ struct Running {
     order: Order,
     prompt: Vec<u32>,
     load_time: Duration,
+    has_first_token: bool,
 }
 
 pub struct Scheduler<L> {
@@ -258,7 +259,10 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
         let slot = engine.start(&prompt, job);
         self.server.release_freed_memory();
         match slot {
-            Ok(slot) => self.slots[slot] = Some(Running { order, prompt, load_time }),
+            Ok(slot) => {
+                self.slots[slot] =
+                    Some(Running { order, prompt, load_time, has_first_token: false })
+            }
             Err(error) => self.ended.push((order, Err(error.into()))),
         }
     }
@@ -307,7 +311,11 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
                 engine.pause(slot, events.is_closed() || events.capacity() < EVENTS_PER_STEP);
             }
         }
+        let (began, mut decoded) = (Instant::now(), 0);
         let ran = engine.step(|slot, piece| {
+            if let Some(running) = slots[slot].as_mut().filter(|_| piece.token.is_some()) {
+                decoded += usize::from(std::mem::replace(&mut running.has_first_token, true));
+            }
             let event = Event::Piece {
                 token: piece.token,
                 text: piece.text.into(),
@@ -331,7 +339,7 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
         for (slot, running) in slots.iter_mut().enumerate() {
             let is_over =
                 |running: &mut Running| engine.is_over(slot) || running.order.events.is_closed();
-            let Some(Running { order, prompt, load_time }) = running.take_if(is_over) else {
+            let Some(Running { order, prompt, load_time, .. }) = running.take_if(is_over) else {
                 continue;
             };
             // The client has had the text, and may be slow to take the rest.
@@ -340,7 +348,12 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
                 .map(|answer| Outcome { prompt, answer, load_time, reasoning_tokens: 0 }.into());
             self.ended.push((order, outcome.map_err(Failure::from)));
         }
-        self.server.status().steps += u64::from(ran);
+        let mut status = self.server.status();
+        status.steps += u64::from(ran);
+        if decoded > 0 {
+            status.decoded += decoded;
+            status.decoding_time += began.elapsed();
+        }
         ran
     }
 
@@ -369,7 +382,8 @@ impl<L: FnMut() -> crate::Result<Engine>> Scheduler<L> {
         (status.running, status.waiting) = (self.running(), self.queue.len());
         status.is_broken = self.retry.is_some();
         if let Some(engine) = &self.engine {
-            status.experts = engine.cache_stats().unwrap_or_default();
+            let traffic = engine.device.traffic();
+            (status.experts, status.expert_map) = (traffic.experts, traffic.expert_map);
         }
     }
 }

@@ -6,8 +6,9 @@ use super::failure::Result;
 use super::lark::{Lark, Source, quote};
 use super::loose_schema::loosen;
 use super::notation;
+use crate::generate::ChatPrompt;
 use crate::text::schema::{Signature, Types, constants};
-use crate::text::{CallFormat, Pairs, Piece, ReasoningFormat};
+use crate::text::{CallFormat, Pairs, Piece, ReasoningFormat, ReplyFormat};
 
 /// Reasoning is never constrained.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -18,6 +19,18 @@ pub enum Reasoning {
     Possible,
     /// The template has opened it.
     Open,
+}
+
+impl Reasoning {
+    pub fn after(prompt: &ChatPrompt, format: ReplyFormat) -> Self {
+        let opening = prompt.split().0;
+        match format.reasoning.is_opened_by(opening) {
+            true => Self::Open,
+            false if prompt.skips_reasoning || format.reasoning.is_closed_by(opening) => Self::None,
+            false if format.reasons => Self::Possible,
+            false => Self::None,
+        }
+    }
 }
 
 pub struct Calls<'a> {

@@ -6,6 +6,22 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
+/// Whether stdin is a pipe or a file with bytes that are not read yet. This takes none of them.
+pub fn has_unread_input() -> bool {
+    #[cfg(unix)]
+    let has_bytes = {
+        let mut count: libc::c_int = 0;
+        // SAFETY: FIONREAD writes one `int`, and `count` outlives the call.
+        unsafe {
+            libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &raw mut count) == 0 && count != 0
+        }
+    };
+    // Windows has no one call that tells for both.
+    #[cfg(windows)]
+    let has_bytes = true;
+    has_bytes && !io::IsTerminal::is_terminal(&io::stdin())
+}
+
 /// Makes a symbolic link.
 pub fn link_file(target: &Path, link: &Path) -> io::Result<()> {
     #[cfg(unix)]

@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod chat_log;
 mod file;
 mod habits;
 pub mod history;
@@ -12,12 +13,15 @@ mod template;
 mod thinking;
 mod tokenizer;
 
+pub use chat_log::ChatLog;
 pub use file::decode_file;
 pub use habits::Habits;
 pub use message::Message;
 pub use quote::{Author, Quoted, Quoter};
 pub use reply::format::{CallFormat, Pairs, Piece, ReasoningFormat, ReplyFormat};
 pub use reply::{Call, CallReader, Parts, ReplyParser};
+#[cfg(any(test, fuzzing))]
+pub use reply::{samples, table};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use thinking::{Thinking, skip_reasoning};

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use nibmul_kernels::Matrix;
 
-use cache::{Buffers, Cache, Expert, Ram};
+use cache::{Buffers, Cache, Expert, ExpertMap, Ram};
 pub use cache::{CacheStats, SizeClass, Wave};
 pub use catalog::{Catalog, Found};
 use disk::Disk;
@@ -30,14 +30,15 @@ pub use tensors::{Dense, ExpertMatrices, ExpertPart, ExpertWeights, Extent, Vect
 use crate::error::Result;
 use crate::sys::{Arena, Buffer, Pages};
 
-/// What has been asked of the disk since loading.
-#[derive(Clone, Copy, Debug, Default)]
+/// What has been asked of the disk since loading, and where that has left the experts.
+#[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub experts: CacheStats,
     /// The bytes of the experts that were missed. Reading ahead in vain adds nothing to it.
     pub missed_bytes: u64,
     /// The bytes of dense matrices that were streamed.
     pub streamed_bytes: u64,
+    pub expert_map: ExpertMap,
 }
 
 pub struct Weights {
@@ -262,6 +263,7 @@ impl Weights {
             experts: self.cache.stats(),
             missed_bytes: self.cache.ram.as_ref().map_or(0, |ram| ram.missed_bytes),
             streamed_bytes: self.stream.as_ref().map_or(0, |stream| stream.readers.bytes_read),
+            expert_map: self.cache.map(),
         }
     }
 }

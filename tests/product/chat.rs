@@ -6,7 +6,7 @@ use crate::program::Fixture;
 
 const FLAGS: &str = "-n 6 --temp 0 --system S";
 
-fn chat(fixture: &Fixture, flags: &str, input: &str) -> (String, String) {
+pub fn chat(fixture: &Fixture, flags: &str, input: &str) -> (String, String) {
     let output = fixture.pipe(&format!("chat {FLAGS} {flags}"), input.as_bytes());
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

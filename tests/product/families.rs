@@ -1,7 +1,7 @@
 //! The keys and tensors of each architecture's presets, besides those that `sized` gives them all.
 
+use super::super::gguf::{Tensor, flag, flags, float, int, ints, text};
 use super::{Builder, END, Random, VOCABULARY};
-use crate::gguf::{Tensor, flag, flags, float, int, ints, text};
 
 type Family = fn(&mut Builder);
 

@@ -24,7 +24,7 @@ pub fn tokens(len: usize) -> Vec<u32> {
 fn write_presets() {
     let folder = scratch_folder().join("presets");
     std::fs::create_dir_all(&folder).unwrap();
-    crate::drafts::with_block("qwen35").0.write(&folder.join("qwen35-mtp.gguf"));
+    crate::mtp_blocks::with_block("qwen35").0.write(&folder.join("qwen35-mtp.gguf"));
     let presets = [PRESETS, &["qwen35-mtp"]].concat();
     let inputs =
         serde_json::json!({"presets": presets, "tokens": tokens(280), "positions": POSITIONS});

@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod budget;
 mod chat;
+mod chat_commands;
 #[cfg(unix)]
 mod drafts;
 mod faults;
@@ -21,13 +22,16 @@ mod logits;
 #[path = "../../src/hub/tests/mock.rs"]
 mod mock;
 mod models;
+mod mtp_blocks;
 mod odd_keys;
 mod ollama;
 mod program;
 mod remote;
 mod reuse;
+mod run_input;
 mod scene;
 #[cfg(feature = "serve")]
 mod serve;
+mod stores;
 mod tiers;
 mod warnings;

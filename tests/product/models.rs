@@ -6,7 +6,7 @@ mod families;
 use half::f16;
 use nibmul_kernels::Format::{self, *};
 
-use crate::gguf::{File, Tensor, Value, flag, float, int, ints, text, texts};
+use super::gguf::{File, Tensor, Value, flag, float, int, ints, text, texts};
 
 /// Every byte, one merge, and the end token.
 pub const VOCABULARY: usize = 258;

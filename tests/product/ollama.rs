@@ -12,7 +12,7 @@ use crate::program::Fixture;
 const TURNS: &str = r#"[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]"#;
 
 /// Someone whose Ollama store has one model, with these layers besides its weights.
-fn store(layers: &[(&str, &str)]) -> Fixture {
+pub fn store(layers: &[(&str, &str)]) -> Fixture {
     let mut user = Fixture::new(&File::default());
     let (weights, folder) =
         (with_end_think("llama").bytes(), "manifests/registry.ollama.ai/library/m");

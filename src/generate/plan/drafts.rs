@@ -13,12 +13,12 @@ const MTP_SHARE: u64 = 4;
 
 impl Planner<'_> {
     /// Adds the block to the `plain` plan, if it is asked for or if there is room for it.
-    pub fn with_drafts(&self, plain: Plan) -> Result<Plan> {
+    pub fn with_drafts(&self, plain: Result<Plan>) -> Result<Plan> {
         let is_required = self.options.mtp == Some(true);
         let blocks = match &self.spec.mtp {
             Err(why) if is_required => return Err(Error::Unsupported(why.clone())),
             Ok(blocks) if self.options.mtp.unwrap_or(!self.options.draft) => blocks,
-            _ => return Ok(plain),
+            _ => return plain,
         };
         let Sharing { sequences, min_batch, scores_drafts, .. } = self.options.sharing;
         let draft_rows = ((1 + MOST_DRAFTS) * sequences).min(MAX_BATCH);
@@ -29,6 +29,11 @@ impl Planner<'_> {
             let plan = Planner { options, wanted, mtp: Some(&blocks[block]), ..*self }
                 .on_chosen_device()?;
             Ok(Plan { mtp: Some((blocks[block].clone(), !is_required)), ..plan })
+        };
+        let plain = match plain {
+            // The refusal must name the minimum of the plan that was asked for.
+            Err(_) if is_required || scores_drafts => return with(usize::from(!scores_drafts)),
+            plain => plain?,
         };
         let roomy = |block| with(block).ok().filter(|plan: &Plan| plan.has_room_beside(&plain));
         match (scores_drafts, is_required) {

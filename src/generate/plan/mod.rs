@@ -140,7 +140,7 @@ impl Plan {
         let paged_batch = options.batch.unwrap_or(PAGED_BATCH).min(useful);
         let planner =
             Planner { spec, options, available, kernels, threads, wanted, paged_batch, mtp: None };
-        planner.with_drafts(planner.on_chosen_device()?)
+        planner.with_drafts(planner.on_chosen_device())
     }
 
     /// The part of the host's budget that its account has no use for yet.
@@ -161,6 +161,15 @@ impl Plan {
     /// The part of the host's budget that the plan has no use for.
     pub fn spare_bytes(&self) -> u64 {
         self.budget.map_or(0, |budget| budget.saturating_sub(self.host.total()))
+    }
+
+    /// What requests may have of the memory above the minimum: much if no weight needs it, and
+    /// little if it comes out of a cache. It is 0 without a budget.
+    pub fn share_of_spare(&self) -> u64 {
+        match self.budget.filter(|_| self.is_short_of_memory()) {
+            Some(budget) => budget.saturating_sub(self.minimum) / 16,
+            None => self.spare_bytes() / 4,
+        }
     }
 
     /// Whether more of the host's memory would hold more of the weights.

@@ -4,6 +4,7 @@ mod faults;
 mod headers;
 mod local;
 mod mock;
+mod removal;
 mod repositories;
 
 use std::collections::BTreeMap;

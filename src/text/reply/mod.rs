@@ -4,9 +4,9 @@ mod arguments;
 mod calls;
 mod cursor;
 pub mod format;
-#[cfg(test)]
-mod samples;
-mod table;
+#[cfg(any(test, fuzzing))]
+pub mod samples;
+pub mod table;
 #[cfg(test)]
 mod tests;
 mod write;

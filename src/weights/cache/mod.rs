@@ -4,11 +4,13 @@
 //! every expert that the GPU lacks has been handed over. One policy and one set of counters serve
 //! both tiers.
 
+mod map;
 mod policy;
 mod ram;
 mod slots;
 mod tier;
 
+pub use map::{ExpertMap, Place};
 pub use policy::Policy;
 pub use ram::{Ram, THREADS};
 pub use slots::{Buffers, SizeClass};
@@ -146,6 +148,11 @@ impl Cache {
     pub(super) fn cancel(&mut self) {
         self.requested.clear();
         self.ram.iter_mut().for_each(Ram::cancel);
+    }
+
+    pub(super) fn map(&self) -> ExpertMap {
+        let ram = self.ram.as_ref().map(|ram| ram.tier.occupancy.clone());
+        ExpertMap { gpu: self.gpu.occupancy.clone(), ram }
     }
 
     pub(super) fn stats(&self) -> CacheStats {

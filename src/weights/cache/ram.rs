@@ -31,7 +31,7 @@ struct Wanted {
 
 pub struct Ram {
     layers: Vec<ExpertWeights>,
-    tier: Tier,
+    pub(super) tier: Tier,
     /// The memory of the tier's slots, in the same order.
     slots: Slots,
     pub(super) readers: Readers,

@@ -3,6 +3,7 @@
 //! The GPU's tier and the RAM's are both this type. Their owners move the bytes.
 
 use super::Policy;
+use super::map::Occupancy;
 
 /// One expert of a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub struct Tier {
     layers: Vec<(usize, Vec<Option<usize>>)>,
     /// For each size class, the slots that hold no expert.
     empty: Vec<usize>,
+    pub(super) occupancy: Occupancy,
     pub evictions: u64,
 }
 
@@ -43,7 +45,8 @@ impl Tier {
     pub fn new(layers: impl Iterator<Item = (usize, usize)>) -> Self {
         let layers: Vec<_> = layers.map(|(class, count)| (class, vec![None; count])).collect();
         let classes = layers.iter().map(|(class, _)| class + 1).max().unwrap_or(0);
-        Self { slots: Vec::new(), layers, empty: vec![0; classes], evictions: 0 }
+        let occupancy = Occupancy::new(layers.iter().map(|(_, slots)| slots.len()));
+        Self { slots: Vec::new(), layers, empty: vec![0; classes], occupancy, evictions: 0 }
     }
 
     pub fn add_slots(&mut self, class: usize, count: usize) {
@@ -101,6 +104,7 @@ impl Tier {
         self.empty[class] -= 1;
         self.slots[slot].owner = Some(expert);
         self.layers[expert.layer].1[expert.index] = Some(slot);
+        self.occupancy.set(expert, true);
         Admission { slot, evicted }
     }
 
@@ -111,6 +115,7 @@ impl Tier {
         let owner = owner.take()?;
         self.empty[*class] += 1;
         self.layers[owner.layer].1[owner.index] = None;
+        self.occupancy.set(owner, false);
         Some(owner)
     }
 
@@ -144,6 +149,7 @@ mod tests {
             let expert = Expert { layer, index };
             let owned = (0..tier.slots.len()).filter(|&at| tier.slots[at].owner == Some(expert));
             assert_eq!(Vec::from_iter(owned), Vec::from_iter(tier.slot_of(expert)));
+            assert_eq!(tier.occupancy.has(expert), tier.slot_of(expert).is_some());
             assert!(tier.slot_of(expert).is_none_or(|at| tier.slots[at].class == layer % 2));
         }
         for (class, &empty) in tier.empty.iter().enumerate() {

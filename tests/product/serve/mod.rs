@@ -9,6 +9,7 @@ mod formats;
 mod guards;
 mod load;
 mod operating;
+mod page;
 mod protocols;
 mod refusals;
 mod reuse;

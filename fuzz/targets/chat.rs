@@ -1,0 +1,3 @@
+#![no_main]
+
+nibmul_fuzz::target!(chat);
