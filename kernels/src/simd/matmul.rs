@@ -1,6 +1,6 @@
 //! Quantized matrix products.
 //!
-//! One token is multiplied as the blocks are unpacked, in registers. Several tokens share a
+//! One token, or a few, are multiplied as the blocks are unpacked, in registers. More tokens share a
 //! *panel*: 256 columns of a few registers of rows, unpacked once into the first-level cache.
 
 use super::dot::{Dot, Group, Magnitudes};
@@ -25,6 +25,17 @@ pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out:
 
 #[inline(always)]
 fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, mut out: Grid<'_>) {
+    macro_rules! if_direct {
+        ($($count:literal)*) => {$(
+            if const { S::SHARES_UNPACKING && $count <= B::DIRECT_TOKENS } && input.tokens() == $count {
+                return s.enter(
+                    #[inline(always)]
+                    move || direct::<S, B, $count>(s, blocks, (input, 0), &mut out),
+                );
+            }
+        )*};
+    }
+    if_direct!(2 3 4);
     let tiled_rows =
         if input.tokens() > 1 { out.width() - out.width() % (R * S::LANES) } else { 0 };
     let (tiled, rest) = blocks.split_at(tiled_rows * row_len);
@@ -37,7 +48,7 @@ fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, 
     }
     if !rest.is_empty() {
         for token in 0..input.tokens() {
-            one_token(s.alone(), rest, input.token(token), out.token(token));
+            direct::<_, B, 1>(s.alone(), rest, (input, token), &mut out);
         }
     }
 }
@@ -93,7 +104,7 @@ const fn steps_at_span<S: Dot, B: Unpack>() -> usize {
     if B::LOOPS { groups::<B>() * group_steps::<S, B>() } else { 0 }
 }
 
-/// The same for one token. A small block's must divide a turn, so that finding their lanes is cheap.
+/// The same without a panel. A small block's must divide a turn, so that finding their lanes is cheap.
 const fn direct_steps<S: Dot, B: Unpack>() -> usize {
     if B::LEN == PANEL_COLUMNS {
         group_steps::<S, B>()
@@ -102,16 +113,16 @@ const fn direct_steps<S: Dot, B: Unpack>() -> usize {
     }
 }
 
-/// Multiplies each group by one token as it is unpacked.
-struct Direct<'a, S: Dot, B: Unpack> {
+/// Multiplies each group by `T` tokens as it is unpacked.
+struct Direct<'a, S: Dot, B: Unpack, const T: usize> {
     s: S,
-    x: &'a [B::Input],
-    products: [[S::Int; 1]; 1],
-    total: S::Float,
+    x: [&'a [B::Input]; T],
+    products: [[S::Int; 1]; T],
+    totals: [S::Float; T],
     ahead: &'a mut Prefetcher,
 }
 
-impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
+impl<S: Dot, B: Unpack, const T: usize> Sink<S> for Direct<'_, S, B, T> {
     #[inline(always)]
     fn group<const Q: usize>(
         &mut self,
@@ -131,9 +142,13 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
             Some(scales) => Some([s.prepare_scales(scales)]),
             None => None,
         };
-        let (x, index) = (&self.x[index / input_groups::<B>()], index % input_groups::<B>());
+        let mut x = [&self.x[0][0]; T];
+        for token in 0..T {
+            x[token] = &self.x[token][index / input_groups::<B>()];
+        }
+        let index = index % input_groups::<B>();
         let group = Group { kind: B::CODES, index, quads: quads.as_chunks().0, scales };
-        s.dot(&mut self.products, group, [x]);
+        s.dot(&mut self.products, group, x);
     }
 
     #[inline(always)]
@@ -145,8 +160,8 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
         scales: S::Int,
     ) {
         // Such a block meets one block of activations, and prefetches at the end of its span.
-        debug_assert!(inputs::<B>() == 1 && B::LOOPS);
-        match s.dot_magnitudes(self.products[0][0], index, group, scales, &self.x[0]) {
+        debug_assert!(inputs::<B>() == 1 && B::LOOPS && T == 1);
+        match s.dot_magnitudes(self.products[0][0], index, group, scales, &self.x[0][0]) {
             Some(sum) => self.products[0][0] = sum,
             None => self.group(index, group.codes(s), Some(scales)),
         }
@@ -155,35 +170,55 @@ impl<S: Dot, B: Unpack> Sink<S> for Direct<'_, S, B> {
     #[inline(always)]
     fn span(&mut self, index: usize, factors: Factors<S>, mins: &[S::Int]) {
         self.ahead.advance(self.s, steps_at_span::<S, B>());
-        let products = std::mem::replace(&mut self.products[0][0], self.s.splat_int(0));
-        let x = &self.x[index * B::SPAN / B::Input::LEN];
-        self.total = accumulate::<S, B>(self.s, self.total, products, &factors, mins, x);
+        for token in 0..T {
+            let products = std::mem::replace(&mut self.products[token][0], self.s.splat_int(0));
+            let (x, total) =
+                (&self.x[token][index * B::SPAN / B::Input::LEN], &mut self.totals[token]);
+            *total = accumulate::<S, B>(self.s, *total, products, &factors, mins, x);
+        }
     }
 }
 
+/// Multiplies `T` tokens of the input, from the `first` on, with no panel.
 #[inline(always)]
-fn one_token<S: Dot, B: Unpack>(s: S, blocks: &[B], x: &[B::Input], out: &mut [f32]) {
-    let row_len = x.len() / inputs::<B>();
+fn direct<S: Dot, B: Unpack, const T: usize>(
+    s: S,
+    blocks: &[B],
+    (input, first): (Input<'_>, usize),
+    out: &mut Grid<'_>,
+) {
+    let mut tokens: [&[B::Input]; T] = [&[]; T];
+    for token in 0..T {
+        tokens[token] = input.token(first + token);
+    }
+    let row_len = tokens[0].len() / inputs::<B>();
     let row_bytes = row_len * size_of::<B>();
     let step = group_bytes::<S, B>().div_ceil(direct_steps::<S, B>());
     let mut done = 0;
-    while done < out.len() {
+    while done < out.width() {
         // A last few rows have runs of 0: they go one at a time, each filling every lane.
-        let walk = Walk::new::<S>(out.len() - done, row_bytes, 1, true);
+        let walk = Walk::new::<S>(out.width() - done, row_bytes, 1, true);
         let run = walk.lane;
         walk.start(s, blocks[done * row_len..].as_ptr().cast(), lead::<S>());
         for row in done..done + run.max(1) {
             let tile = &blocks[row * row_len..];
             let next = tile.as_ptr().cast::<u8>().wrapping_add(lead::<S>());
             let ahead = &mut walk.prefetcher::<S>(next, step);
-            let mut total = s.splat(0.0);
-            for (index, x) in x.chunks_exact(inputs::<B>()).enumerate() {
-                let mut sink = Direct::<S, B> { s, x, products: [[s.splat_int(0)]], total, ahead };
+            let mut totals = [s.splat(0.0); T];
+            for index in 0..row_len {
+                let mut x = tokens;
+                for token in 0..T {
+                    x[token] = &tokens[token][index * inputs::<B>()..][..inputs::<B>()];
+                }
+                let mut sink =
+                    Direct::<S, B, T> { s, x, products: [[s.splat_int(0)]; T], totals, ahead };
                 B::unpack(s, Blocks::new(s, &tile[index..], run * row_len), &mut sink);
-                total = sink.total;
+                totals = sink.totals;
                 ahead.rebase::<S>();
             }
-            scatter(s, &mut out[row..], run, total);
+            for token in 0..T {
+                scatter(s, &mut out.token(first + token)[row..], run, totals[token]);
+            }
         }
         done += (S::LANES * run).max(1);
     }

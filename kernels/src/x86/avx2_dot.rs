@@ -30,6 +30,7 @@ impl Avx2 {
 
 impl Dot for Avx2 {
     const TOKENS: usize = 4;
+    const SHARES_UNPACKING: bool = true;
     type Alone = Self;
 
     #[inline(always)]

@@ -56,7 +56,7 @@ fn a_token_does_not_depend_on_its_batch() {
         let problem = Problem::new(rng.u64(..), format, 67, 5);
         let alone: Vec<_> =
             (0..5).map(|token| problem.product(Kernels::SCALAR, Some(&[token]))).collect();
-        for batch in [2, 5, 13, 33, rng.usize(129..300)] {
+        for batch in [2, 3, 4, 5, 13, 33, rng.usize(129..300)] {
             let picks: Vec<_> = (0..batch).map(|_| rng.u32(..5)).collect();
             let expected: Vec<_> =
                 picks.iter().flat_map(|&token| alone[token as usize].clone()).collect();

@@ -50,6 +50,7 @@ impl Unpack for Q2K {
     const CODES: Codes = Codes::Unsigned;
     const QUADS: usize = 4;
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
@@ -83,6 +84,7 @@ impl Unpack for Q3K {
     const CODES: Codes = Codes::Biased { shift: 2 };
     const QUADS: usize = 4;
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 2;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
@@ -121,6 +123,7 @@ impl Unpack for Q4K {
     const CODES: Codes = Codes::Unsigned;
     const QUADS: usize = 8; // 16 * 15 * 127 = 30,480
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
@@ -146,6 +149,7 @@ impl Unpack for Q5K {
     const CODES: Codes = Codes::Unsigned;
     const QUADS: usize = 4; // 8 * 31 * 127 = 31,496
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 2;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
@@ -178,6 +182,7 @@ impl Unpack for Q6K {
     const CODES: Codes = Codes::Biased { shift: 5 };
     const QUADS: usize = 4; // 8 * 32 * 127 = 32,512
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 2;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {

@@ -100,6 +100,8 @@ pub trait Unpack: Quantized {
     const SCALED: bool;
     /// Whether its groups come from a loop, where working out an address to prefetch is dear.
     const LOOPS: bool = false;
+    /// Up to so many tokens, its unpacking and their sums fit the registers, and a panel is slower.
+    const DIRECT_TOKENS: usize = 1;
 
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>);
 
