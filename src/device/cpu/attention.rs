@@ -118,8 +118,8 @@ impl Cores {
             };
             let cache = &mut caches[span.sequence];
             let head_len = cache.len() / kv_heads;
-            let buffers = cache.chunks_mut(head_len).enumerate();
-            if span.tokens == 1 { buffers.for_each(append) } else { pool.for_each(buffers, append) }
+            // Even one token is worth a barrier, as each of a transposed key's numbers misses the cache.
+            pool.for_each(cache.chunks_mut(head_len).enumerate(), append);
         }
     }
 
