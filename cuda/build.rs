@@ -9,7 +9,7 @@ use std::{env, fs};
 
 fn main() {
     let mut paths = Vec::new();
-    for folder in ["kernels", "kernels/formats"] {
+    for folder in ["kernels", "kernels/formats", "kernels/variants"] {
         println!("cargo::rerun-if-changed={folder}");
         paths.extend(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
     }

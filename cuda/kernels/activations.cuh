@@ -24,6 +24,9 @@ struct alignas(16) Encoded {
     DEVICE Sums sums() const { return {pair_sums, large.first_sums}; }
 };
 
+// It is copied in pieces of 16 bytes.
+constexpr int ENCODED_PIECES = sizeof(Encoded) / 16;
+
 // Rows of floats, and the weights of the norm that they are to pass through, if any.
 ARGUMENTS Source {
     const float* values;

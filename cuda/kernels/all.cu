@@ -1,12 +1,14 @@
-// The one module that the driver loads.
+// The module of the default kernels. The others are in variants/.
 
 #include "argmax.cu"
 #include "arrange.cu"
 #include "attention.cu"
+#include "bandwidth.cu"
 #include "delta.cu"
 #include "elementwise.cu"
 #include "encode.cu"
 #include "experts.cu"
+#include "few.cu"
 #include "groups.cu"
 #include "indexer.cu"
 #include "matmul.cu"

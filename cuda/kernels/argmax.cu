@@ -13,6 +13,7 @@ ARGUMENTS Argmax {
 // A block for each row.
 extern "C" __global__ void __launch_bounds__(1024) argmax(const Argmax job) {
     __shared__ unsigned long long warps_best[32];
+    await_inputs();
     const float* values = job.values + (size_t)blockIdx.x * job.len;
     unsigned long long best = 0;
     bool damaged = false;

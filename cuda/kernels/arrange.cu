@@ -39,7 +39,8 @@ template <class L> DEVICE void arrange_chunk(const Arrange& job, int tile, int c
 }
 
 // A warp for each chunk.
-extern "C" __global__ void __launch_bounds__(256) arrange(const Arrange job) {
+extern "C" __global__ void __launch_bounds__(256, 4) arrange(const Arrange job) {
+    await_inputs();
     int chunks = chunks_in(job.columns), index = blockIdx.x * 8 + warp(), tile = index / chunks;
     if (tile * TILE_ROWS >= job.rows) return;
     with_layout(job.format, [&](auto layout) { arrange_chunk<decltype(layout)>(job, tile, index % chunks); });

@@ -5,20 +5,23 @@
 // So the result is the same whether one block takes all the pieces, as in prefill, or many blocks
 // share them and the last to finish merges them, as in decode.
 //
+// A long prompt takes tall tiles, of several bands of 16 queries. The bands share each load of keys and
+// values, and each has the arithmetic of a tile of its own, so the bits are the same again.
+//
 // In sparse attention, a tile has one token, and its positions are counted among those it chose.
 // Compressed attention is a kind of that.
 
 #include "kv_cache.cuh"
 
-constexpr int PIECE = 128, QUERIES = 16, WARPS = 8;
+constexpr int PIECE = 128, BAND = 16, WARPS = 8;
 // A head is worked on in slices of this many dimensions, which is what the registers hold.
 constexpr int SLICE = 256;
 // A warp's fragments: 2 of keys for the scores, and 4 of a slice's dimensions for the result.
 constexpr int KEY_FRAGMENTS = PIECE / 8 / WARPS, VALUE_FRAGMENTS = SLICE / 8 / WARPS;
 
 // Each kind of attention is a kernel of its own, so that the usual one stays lean.
-template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE> struct Kind {
-    static constexpr int LARGEST_KEY = KEY_SIZE, VALUE_SLICES = KEY_SIZE / SLICE;
+template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE, int TILE_BANDS = 1> struct Kind {
+    static constexpr int LARGEST_KEY = KEY_SIZE, VALUE_SLICES = KEY_SIZE / SLICE, BANDS = TILE_BANDS, QUERIES = BANDS * BAND;
     static constexpr bool LATENT = IS_LATENT, SPARSE = IS_SPARSE;
 
     // The dimension in one column of one of this warp's fragments of values.
@@ -30,6 +33,7 @@ template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE> struct Kind {
 
 // A warp for each token and key head.
 extern "C" __global__ void __launch_bounds__(32) append_kv(const Attend job) {
+    await_inputs();
     append_token(job, span_of(job.spans, blockIdx.x), blockIdx.x, blockIdx.y);
 }
 
@@ -58,10 +62,15 @@ struct Merge {
 
 // This block's queries. They run through a span by token, then by head within the group.
 template <class K> struct Tile {
+    static constexpr int QUERIES = K::QUERIES;
     Span span;
     // The heads in a group, and the places that each token takes.
     int group, stride;
     int first, count;
+    // The pieces that any of them sees, and the end of the last.
+    int first_piece, pieces, last_end;
+
+    Tile() = default;
 
     DEVICE Tile(const Attend& job) : group(job.query_heads / job.kv_heads), first(blockIdx.x * QUERIES) {
         stride = K::SPARSE ? (group + QUERIES - 1) & ~(QUERIES - 1) : group;
@@ -72,6 +81,8 @@ template <class K> struct Tile {
             first -= (span.tokens * stride + QUERIES - 1) & ~(QUERIES - 1);
         }
         count = min(K::SPARSE ? group - first % stride : count, QUERIES);
+        last_end = end(job, count - 1), first_piece = max(end(job, 0) - job.window, 0) / PIECE;
+        pieces = (last_end - 1) / PIECE + 1 - first_piece;
     }
 
     DEVICE int token(int query) const { return span.first + (first + query) / stride; }
@@ -166,21 +177,35 @@ template <class K> struct Piece {
 
 // The rows' padding spreads each access over all banks.
 template <class K> struct Shared {
-    alignas(16) uint16_t queries[QUERIES][K::LARGEST_KEY + 32];
-    alignas(16) uint16_t weights[QUERIES][PIECE + 32];
-    alignas(16) float scores[QUERIES][PIECE + 8];
-    Partial pieces[QUERIES];
+    alignas(16) uint16_t queries[K::QUERIES][K::LARGEST_KEY + 32];
+    alignas(16) uint16_t weights[K::QUERIES][PIECE + 32];
+    alignas(16) float scores[K::QUERIES][PIECE + 8];
+    Partial pieces[K::QUERIES];
+    // In registers, this would make `attend` spill.
+    Tile<K> tile;
 };
 
-// c[n] += a b[n], from column `first` of `a` on, where a lane has 8 of each 32 halves. The order
+extern __shared__ uint4 tall_tile[];
+
+// A tall tile needs more than a kernel may declare.
+template <class K> DEVICE Shared<K>& shared_memory() {
+    if constexpr (K::BANDS > 1) {
+        return *(Shared<K>*)tall_tile;
+    } else {
+        __shared__ Shared<K> shared;
+        return shared;
+    }
+}
+
+// c[n] += a b[n], for a band of `a` from column `first` on, where a lane has 8 of each 32 halves. The order
 // within the 32 is not the instruction's own, but it is the same on both sides.
 template <int STRIDE, int N, int STEPS>
-DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (&a)[QUERIES][STRIDE], int first, const uint4 (&b)[N][STEPS], int steps) {
+DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (*a)[STRIDE], int first, const uint4 (&b)[N][STEPS], int steps) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
         if (step >= steps) break;
-        uint4 upper = *(const uint4*)&a[lane() / 4][first + 32 * step + lane() % 4 * 8];
-        uint4 lower = *(const uint4*)&a[lane() / 4 + 8][first + 32 * step + lane() % 4 * 8];
+        uint4 upper = *(const uint4*)&a[fragment_row(0)][first + 32 * step + lane() % 4 * 8];
+        uint4 lower = *(const uint4*)&a[fragment_row(1)][first + 32 * step + lane() % 4 * 8];
 #pragma unroll
         for (int n = 0; n < N; n++) {
             mma_halves(c[n], {upper.x, lower.x}, {upper.y, lower.y}, b[n][step].x, b[n][step].y);
@@ -189,14 +214,10 @@ DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (&a)[QUERIES][STRI
     }
 }
 
-// Of a C fragment's four numbers, each half has one query and two columns.
-DEVICE int fragment_query(int half) { return lane() / 4 + 8 * half; }
-DEVICE int fragment_column() { return lane() % 4 * 2; }
-
 template <class K> DEVICE void score_piece(const Attend& job, Shared<K>& shared, const Piece<K>& piece) {
     int size = job.heads.padded_size(), first_key = warp() * KEY_FRAGMENTS * 8;
     if (first_key >= piece.filled) return;
-    FragmentC<float> c[KEY_FRAGMENTS] = {};
+    FragmentC<float> c[K::BANDS][KEY_FRAGMENTS] = {};
 #pragma unroll 1
     for (int first = 0; first < K::LARGEST_KEY; first += SLICE) {
         uint4 b[KEY_FRAGMENTS][SLICE / 32];
@@ -206,12 +227,13 @@ template <class K> DEVICE void score_piece(const Attend& job, Shared<K>& shared,
 #pragma unroll
             for (int step = 0; step < SLICE / 32; step++) b[n][step] = first + 32 * step < size ? key[4 * step] : uint4{};
         }
-        multiply(c, shared.queries, first, b, (size - first) / 32);
+#pragma unroll
+        for (int band = 0; band < K::BANDS; band++) multiply(c[band], shared.queries + band * BAND, first, b, (size - first) / 32);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * KEY_FRAGMENTS; i++) {
-        int n = i / 2, half = i % 2, key = first_key + 8 * n + fragment_column();
-        *(float2*)&shared.scores[fragment_query(half)][key] = {c[n].at[2 * half], c[n].at[2 * half + 1]};
+    for (int i = 0; i < 2 * K::BANDS * KEY_FRAGMENTS; i++) {
+        int band = i / 2 / KEY_FRAGMENTS, n = i / 2 % KEY_FRAGMENTS, half = i % 2, key = first_key + 8 * n + fragment_column();
+        *(float2*)&shared.scores[band * BAND + fragment_row(half)][key] = {c[band][n].at[2 * half], c[band][n].at[2 * half + 1]};
     }
 }
 
@@ -233,12 +255,6 @@ template <class K> DEVICE void weigh_piece(const Attend& job, Shared<K>& shared,
     }
     sum = sum_lanes(sum);
     if (lane() == 0) shared.pieces[query] = {largest, sum};
-}
-
-DEVICE void write_result(const Attend& job, size_t index, int dimension, float total, float sum) {
-    float value = total * (1.0f / sum);
-    if (job.gated) value *= sigmoid(__ldg(job.queries + (2 * index + 1) * job.heads.size + dimension));
-    job.out[index * job.value_size + dimension] = value;
 }
 
 // A piece's weighted values, followed by its `Partial`.
@@ -275,55 +291,55 @@ template <class K> DEVICE void merge_partials(const Attend& job, const Tile<K>& 
             }
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) write_result(job, index, dimension + i, total[i], all.sum);
+        for (int i = 0; i < 4; i++) job.write_result(index, dimension + i, total[i], all.sum);
     }
 }
 
 // Writes the tile's queries as halves. The rows that it does not fill become zeros.
 template <class K> DEVICE void prepare_queries(const Attend& job, Shared<K>& shared, const Tile<K>& tile) {
 #pragma unroll 1
-    for (int query = warp(); query < QUERIES; query += WARPS) {
+    for (int query = warp(); query < K::QUERIES; query += WARPS) {
         uint16_t* out = shared.queries[query];
         if (query >= tile.count) {
             for (int at = lane(); at < K::LARGEST_KEY / 8; at += 32) ((uint4*)out)[at] = {};
             ((uint2*)shared.weights[query])[lane()] = {};
             continue;
         }
-        const float* raw = job.queries + tile.index(job, query) * job.heads.size * (job.gated ? 2 : 1);
-        float factor = 1.0f;
-        if (job.temperature != 0.0f) factor += job.temperature * logf(1 + tile.position(query) / job.temperature_period);
-        job.heads.prepare(head_at(raw), job.query_norm, tile.token(query), [&](int at, float x) { out[at] = to_finite_half(x * factor); });
+        job.prepare_query(tile.index(job, query), tile.token(query), tile.position(query), [&](int at, float x) { out[at] = to_finite_half(x); });
     }
 }
 
-// x is the tile, y the key head, and z shares out the pieces.
+// x is the tile, y the key head, and z shares out the pieces, unless the tiles are tall.
 template <class K> DEVICE void attention(const Attend& job) {
-    __shared__ Shared<K> shared;
-    Tile<K> tile(job);
-    int end = tile.end(job, tile.count - 1);
-    int first_piece = max(tile.end(job, 0) - job.window, 0) / PIECE, pieces = (end - 1) / PIECE + 1 - first_piece;
-    int blocks = min(pieces, (int)gridDim.z);
+    Shared<K>& shared = shared_memory<K>();
+    await_inputs();
+    Tile<K> own_tile(job);
+    int blocks = K::BANDS > 1 ? 1 : min(own_tile.pieces, (int)gridDim.z);
     if (blockIdx.z >= blocks) return;
 
-    if (job.appends && warp() == WARPS - 1 && (pieces - 1) % blocks == blockIdx.z)
-        append_token(job, tile.span, tile.span.first, blockIdx.y);
-    prepare_queries(job, shared, tile);
+    if (K::BANDS == 1 && job.appends && warp() == WARPS - 1 && (own_tile.pieces - 1) % blocks == blockIdx.z)
+        append_token(job, own_tile.span, own_tile.span.first, blockIdx.y);
+    prepare_queries(job, shared, own_tile);
+    if (threadIdx.x == 0) shared.tile = own_tile;
     __syncthreads();
 
-    Cache cache(job, tile.span.sequence, blockIdx.y);
-    Partial all[2];
+    const Tile<K>& tile = shared.tile;
+    // A lane has two queries in each band.
+    auto query_of = [](int own) { return own / 2 * BAND + fragment_row(own % 2); };
+    Partial all[2 * K::BANDS];
 #pragma unroll
-    for (int half = 0; half < 2; half++) all[half] = initial_softmax(job, tile.index(job, fragment_query(half)));
-    FragmentC<float> totals[K::VALUE_SLICES][VALUE_FRAGMENTS] = {};
+    for (int own = 0; own < 2 * K::BANDS; own++) all[own] = initial_softmax(job, tile.index(job, query_of(own)));
+    FragmentC<float> totals[K::BANDS][K::VALUE_SLICES][VALUE_FRAGMENTS] = {};
     // Calls `use` with each of this lane's results for one query and slice: its fragment, its place there, and its dimension.
-    auto for_each_result = [&](int slice, int half, auto use) {
+    auto for_each_result = [&](int slice, int own, auto use) {
 #pragma unroll
-        for (int i = 0; i < 2 * VALUE_FRAGMENTS; i++) use(i / 2, 2 * half + i % 2, K::dimension(slice, i / 2, fragment_column() + i % 2));
+        for (int i = 0; i < 2 * VALUE_FRAGMENTS; i++) use(i / 2, own % 2 * 2 + i % 2, K::dimension(slice, i / 2, fragment_column() + i % 2));
     };
 #pragma unroll 1
-    for (int index = blockIdx.z; index < pieces; index += blocks) {
-        int start = (first_piece + index) * PIECE;
-        Piece<K> piece = {job, cache, tile.token(0), tile.position(0), start, min(end - start, PIECE)};
+    for (int index = blockIdx.z; index < tile.pieces; index += blocks) {
+        int start = (tile.first_piece + index) * PIECE;
+        Cache cache(job, tile.span.sequence, blockIdx.y);
+        Piece<K> piece = {job, cache, tile.token(0), tile.position(0), start, min(tile.last_end - start, PIECE)};
         score_piece(job, shared, piece);
 
         // The first values travel during the softmax.
@@ -336,25 +352,26 @@ template <class K> DEVICE void attention(const Attend& job) {
         __syncthreads();
 
 #pragma unroll
-        for (int slice = 0; slice < K::VALUE_SLICES; slice++) {
-            if (slice > 0) piece.load_values(slice, b);
+        for (int task = 0; task < K::VALUE_SLICES * K::BANDS; task++) {
+            int slice = task / K::BANDS, band = task % K::BANDS;
+            if (slice > 0 && band == 0) piece.load_values(slice, b);
             FragmentC<float> mixed[VALUE_FRAGMENTS] = {};
-            multiply(mixed, shared.weights, 0, b, (piece.filled + 31) / 32);
+            multiply(mixed, shared.weights + band * BAND, 0, b, (piece.filled + 31) / 32);
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                int query = fragment_query(half);
+            for (int own = 2 * band; own < 2 * band + 2; own++) {
+                int query = query_of(own);
                 if (query >= tile.count) continue;
                 if (blocks == 1) {
                     // Every slice is merged by the same factors, so only the last advances the softmax.
-                    Partial merged = all[half];
+                    Partial merged = all[own];
                     Merge merge(merged, shared.pieces[query]);
-                    if (slice == K::VALUE_SLICES - 1) all[half] = merged;
-                    for_each_result(slice, half, [&](int n, int at, int) { merge(totals[slice][n].at[at], mixed[n].at[at]); });
+                    if (slice == K::VALUE_SLICES - 1) all[own] = merged;
+                    for_each_result(slice, own, [&](int n, int at, int) { merge(totals[band][slice][n].at[at], mixed[n].at[at]); });
                     continue;
                 }
                 float* partial = partial_of(job, tile.index(job, query), index);
                 if (slice == 0 && warp() == 0 && lane() % 4 == 0) *(Partial*)(partial + job.value_size) = shared.pieces[query];
-                for_each_result(slice, half, [&](int n, int at, int dimension) {
+                for_each_result(slice, own, [&](int n, int at, int dimension) {
                     if (dimension < job.value_size) partial[dimension] = mixed[n].at[at];
                 });
             }
@@ -362,17 +379,17 @@ template <class K> DEVICE void attention(const Attend& job) {
     }
 
     if (blocks > 1) {
-        if (arrives_last(job.arrivals + blockIdx.x * gridDim.y + blockIdx.y, blocks)) merge_partials(job, tile, pieces);
+        if (arrives_last(job.arrivals + blockIdx.x * gridDim.y + blockIdx.y, blocks)) merge_partials(job, tile, tile.pieces);
         return;
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-        if (fragment_query(half) >= tile.count) continue;
-        size_t index = tile.index(job, fragment_query(half));
+    for (int own = 0; own < 2 * K::BANDS; own++) {
+        if (query_of(own) >= tile.count) continue;
+        size_t index = tile.index(job, query_of(own));
 #pragma unroll
         for (int slice = 0; slice < K::VALUE_SLICES; slice++)
-            for_each_result(slice, half, [&](int n, int at, int dimension) {
-                if (dimension < job.value_size) write_result(job, index, dimension, totals[slice][n].at[at], all[half].sum);
+            for_each_result(slice, own, [&](int n, int at, int dimension) {
+                if (dimension < job.value_size) job.write_result(index, dimension, totals[own / 2][slice][n].at[at], all[own].sum);
             });
     }
 }
@@ -385,3 +402,8 @@ ATTEND(attend_sparse, 1, 256, false, true)
 ATTEND(attend_wide, 1, 512, false, false)
 ATTEND(attend_latent, 1, 576, true, false)
 ATTEND(attend_latent_sparse, 1, 576, true, true)
+// The shared memory of sm_75 is too small for these.
+#if __CUDA_ARCH__ >= 800
+ATTEND(attend_tall, 1, 256, false, false, 4)
+ATTEND(attend_latent_tall, 1, 576, true, false, 2)
+#endif

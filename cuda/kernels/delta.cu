@@ -4,32 +4,9 @@
 // four lanes share each column. Every value head keeps its own copy of the history of its query
 // and key, so no block reads what another writes.
 
-#include "math.cuh"
-#include "warp.cuh"
+#include "recurrence.cuh"
 
-constexpr int TAPS = 4, ROUND_TOKENS = 16;
-
-ARGUMENTS DeltaNet {
-    // For each token: the queries, keys and values; the gates; and one alpha and beta for each head.
-    const float* channels;
-    const float* gates;
-    const float* alphas;
-    const float* betas;
-    float* out;
-    const float* taps;
-    const float* decay_rates;
-    const float* alpha_biases;
-    const float* norm;
-    const Span* spans;
-    // Within a sequence, each head's matrix and then its history.
-    float* states;
-    size_t sequence_len;
-    float epsilon;
-    int key_heads, value_heads, tiled;
-    // The activation of the output gate.
-    Effect gate;
-    int unused;
-};
+constexpr int ROUND_TOKENS = 16;
 
 template <int SIZE> struct DeltaHead {
     static constexpr int THREADS = 4 * SIZE, WARPS = THREADS / 32, QUADS = SIZE / 16, PER_LANE = SIZE / 32;
@@ -163,6 +140,7 @@ template <int SIZE> struct DeltaHead {
 // x is the value head and y the span.
 template <int SIZE> DEVICE void delta_net(const DeltaNet& job) {
     __shared__ typename DeltaHead<SIZE>::Round round;
+    await_inputs();
     Span span = job.spans[blockIdx.y];
     float* state = job.states + span.sequence * job.sequence_len + (size_t)blockIdx.x * SIZE * (SIZE + 3 * (TAPS - 1));
     DeltaHead<SIZE>{job, round, span, (int)blockIdx.x, state}.run();
@@ -188,6 +166,7 @@ ARGUMENTS Convolve {
 // A thread for each channel, in x, of each span, in y. Positions that are `dilation` apart make an
 // ordinary convolution of their own.
 extern "C" __global__ void __launch_bounds__(128) convolve(const Convolve job) {
+    await_inputs();
     int channel = blockIdx.x * 128 + threadIdx.x;
     if (channel >= job.channels) return;
     Span span = job.spans[blockIdx.y];

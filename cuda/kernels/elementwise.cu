@@ -16,6 +16,7 @@ ARGUMENTS Elementwise {
 
 // A block takes one row.
 extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) elementwise(const Elementwise job) {
+    await_inputs();
     int row = blockIdx.x, columns = job.source.columns;
     float norm_scale = job.source.scale(row);
 #pragma unroll 1
@@ -40,6 +41,7 @@ ARGUMENTS Map {
 
 // A thread for each value.
 extern "C" __global__ void __launch_bounds__(256) map(const Map job) {
+    await_inputs();
     size_t index = (size_t)blockIdx.x * 256 + threadIdx.x;
     if (index >= job.len) return;
     float value = job.values[index];
@@ -55,6 +57,7 @@ ARGUMENTS CopyRows {
 
 // A thread copies one column from the top down, so rows may move up within one buffer.
 extern "C" __global__ void __launch_bounds__(128) copy_rows(const CopyRows job) {
+    await_inputs();
     int column = blockIdx.x * 128 + threadIdx.x;
     if (column >= job.columns) return;
 #pragma unroll 1
@@ -72,6 +75,7 @@ ARGUMENTS LayerNorm {
 
 // A warp for each row.
 extern "C" __global__ void __launch_bounds__(32) layer_norm(const LayerNorm job) {
+    await_inputs();
     size_t start = (size_t)blockIdx.x * job.columns;
     const float* row = job.values + start;
     float sum = 0.0f, squares = 0.0f;

@@ -12,6 +12,7 @@ ARGUMENTS Encode {
 
 // A block for each row.
 extern "C" __global__ void __launch_bounds__(SOURCE_THREADS) encode(const Encode job) {
+    await_inputs();
     int row = blockIdx.x, columns = job.source.columns, chunks = chunks_in(columns);
     float scale = job.source.scale(row);
     for (int chunk = warp(); chunk < chunks; chunk += SOURCE_WARPS) {

@@ -3,7 +3,10 @@
 #include "routing.cuh"
 
 // A block for each token.
-extern "C" __global__ void __launch_bounds__(128) route(const Route job) { choose_experts(job, blockIdx.x); }
+extern "C" __global__ void __launch_bounds__(128) route(const Route job) {
+    await_inputs();
+    choose_experts(job, blockIdx.x);
+}
 
 ARGUMENTS Group {
     const int* chosen;
@@ -15,6 +18,7 @@ ARGUMENTS Group {
 
 // A warp for each expert lists its choices.
 extern "C" __global__ void __launch_bounds__(32) group(const Group job) {
+    await_inputs();
     int expert = blockIdx.x, choices = job.tokens * job.used, count = 0;
 #pragma unroll 4
     for (int first = 0; first < choices; first += 32) {
@@ -38,6 +42,7 @@ ARGUMENTS SetSlots {
 
 // The changes travel as arguments, so the host need not wait for a copy.
 extern "C" __global__ void __launch_bounds__(128) set_slots(const __grid_constant__ SetSlots job) {
+    await_inputs();
     for (int expert = threadIdx.x; expert < job.cleared; expert += 128) job.table[expert] = -1;
     __syncthreads();
     if (threadIdx.x < job.count) job.table[job.experts[threadIdx.x]] = job.slots[threadIdx.x];
@@ -61,6 +66,7 @@ ARGUMENTS Combine {
 
 // A thread for each value adds the experts in the router's order.
 extern "C" __global__ void __launch_bounds__(128) combine(const Combine job) {
+    await_inputs();
     size_t token = blockIdx.x;
     int column = blockIdx.y * 128 + threadIdx.x;
     if (column >= job.width) return;

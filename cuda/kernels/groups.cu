@@ -22,6 +22,7 @@ ARGUMENTS Concat {
 };
 
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS) concat(const Concat job) {
+    await_inputs();
     int column = own_column(), width = job.first.len + job.second.len;
     if (column >= width) return;
     job.out[(size_t)blockIdx.x * width + column] =
@@ -36,6 +37,7 @@ ARGUMENTS Rotate {
 
 // A block for each row, in x, and each head, in y. Here it is a head's last dimensions that turn.
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS) rotate(const Rotate job) {
+    await_inputs();
     size_t start = ((size_t)blockIdx.x * gridDim.y + blockIdx.y) * job.heads.size;
     int kept = job.heads.size - job.heads.rotated;
     auto turning = head_at(job.values + start + kept);
@@ -56,6 +58,7 @@ ARGUMENTS Streams {
 };
 
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS) mean_of_streams(const Streams job) {
+    await_inputs();
     int column = own_column();
     if (column >= job.width) return;
     float sum = job.streams[job.at(0, column)];
@@ -65,6 +68,7 @@ extern "C" __global__ void __launch_bounds__(GROUP_THREADS) mean_of_streams(cons
 
 // Adds `other` to each stream by its gate. With no streams, it adds to zeros.
 extern "C" __global__ void __launch_bounds__(GROUP_THREADS) inject(const Streams job) {
+    await_inputs();
     int column = own_column();
     if (column >= job.width) return;
     float value = job.other[(size_t)blockIdx.x * job.width + column];
@@ -77,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(GROUP_THREADS) inject(const Streams
 
 // A warp for each row, in x, and each group, in y.
 extern "C" __global__ void __launch_bounds__(32) similarity(const Streams job) {
+    await_inputs();
     float product = 0.0f;
 #pragma unroll 4
     for (int column = lane(); column < job.width; column += 32)

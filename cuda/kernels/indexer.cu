@@ -28,8 +28,9 @@ ARGUMENTS Index {
 };
 
 // A block for each span, and a warp for each pool that it touches.
-extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) pool_keys(const Index job) {
+extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS, 1) pool_keys(const Index job) {
     __shared__ float carried[LARGEST_INDEX_HEAD], means[INDEX_WARPS][LARGEST_INDEX_HEAD];
+    await_inputs();
     Span span = job.spans[blockIdx.x];
     int size = job.key_heads.size, end = span.position + span.tokens;
     float* sum = job.sums + span.sequence * job.sequence_len;
@@ -111,8 +112,9 @@ DEVICE void list_best(const uint32_t* scores, int pools, int top, int* out) {
 }
 
 // A block takes one token at a time.
-extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS) choose_blocks(const Index job) {
+extern "C" __global__ void __launch_bounds__(32 * INDEX_WARPS, 2) choose_blocks(const Index job) {
     __shared__ float queries[MOST_INDEX_QUERIES];
+    await_inputs();
     int size = job.query_heads.size, top = job.top_pools;
     uint32_t* scores = job.scores + (size_t)blockIdx.x * job.capacity;
 #pragma unroll 1
@@ -167,6 +169,7 @@ struct Pooled {
 
 // A thread for each channel, in x, of each span, in y. A token that does not finish a pool gets zeros.
 extern "C" __global__ void __launch_bounds__(128) compress(const Compress job) {
+    await_inputs();
     int channel = blockIdx.x * 128 + threadIdx.x, width = job.series * job.size;
     if (channel >= job.size) return;
     Span span = job.spans[blockIdx.y];

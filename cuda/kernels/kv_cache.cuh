@@ -38,6 +38,20 @@ ARGUMENTS Attend {
     int top_blocks, gated, latent, norms_values;
     // Whether `attend` does the work of `append_kv` too. Each span must then be one token and one tile.
     int appends, unused;
+
+    // A warp normalizes, rotates and scales query head number `index` of the batch. See `Heads::prepare` for `store`.
+    template <class Store> DEVICE void prepare_query(size_t index, int token, int position, Store store) const {
+        float factor = 1.0f;
+        if (temperature != 0.0f) factor += temperature * logf(1 + position / temperature_period);
+        heads.prepare(head_at(queries + index * heads.size * (gated ? 2 : 1)), query_norm, token, [&](int at, float x) { store(at, x * factor); });
+    }
+
+    // `total` is a weighted sum of values, and `sum` that of the weights.
+    DEVICE void write_result(size_t index, int dimension, float total, float sum) const {
+        float value = total * (1.0f / sum);
+        if (gated) value *= sigmoid(__ldg(queries + (2 * index + 1) * heads.size + dimension));
+        out[index * value_size + dimension] = value;
+    }
 };
 
 // One KV head's halves. In keys and values alike, a B fragment is 16 bytes in each lane.

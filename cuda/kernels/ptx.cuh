@@ -14,6 +14,22 @@ template <class T> struct FragmentC { T at[4]; };
 // Bytes 4t to 4t + 3 of 16, in row g and in row g + 8.
 struct FragmentA { uint32_t upper, lower; };
 
+// Of a C fragment's four numbers, each half has one row and two columns.
+DEVICE int fragment_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
+DEVICE int fragment_column() { return threadIdx.x % 4 * 2; }
+
+// Programmatic dependent launch (PDL) lets a launch start before the earlier ones have ended. Until
+// a thread has waited for those, it may read only weights, and write only shared memory. The
+// instructions are comments, which the host uncovers if it is to launch that way.
+DEVICE void let_next_launch_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_earlier_launches() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+
+// The first thing that a kernel does, unless it has weights to ask for meanwhile.
+DEVICE void await_inputs() {
+    let_next_launch_start();
+    wait_for_earlier_launches();
+}
+
 // 16 bytes that are read once, and so are the first to leave the caches.
 DEVICE uint4 load_once(const void* address) {
     uint4 v;
@@ -58,6 +74,20 @@ DEVICE void start_copy(uint4* shared, const uint4* global) {
 DEVICE void finish_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Makes a group of the copies that this thread has started since the last group.
+DEVICE void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's `LATEST` groups of copies.
+template <int LATEST> DEVICE void finish_copy_groups_but() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" :: "n"(LATEST) : "memory");
 #endif
 }
 
@@ -110,6 +140,21 @@ DEVICE void mma_halves(FragmentC<float>& c, FragmentA a0, FragmentA a1, uint32_t
     eight_deep(a1, b1);
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+// The same on BF16.
+DEVICE void mma_bf16(FragmentC<float>& c, FragmentA a0, FragmentA a1, uint32_t b0, uint32_t b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])
+                 : "r"(a0.upper), "r"(a0.lower), "r"(a1.upper), "r"(a1.lower), "r"(b0), "r"(b1));
+}
+
+DEVICE uint16_t to_bf16(float value) {
+    uint16_t bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#endif
 
 // The half in the low 16 bits.
 DEVICE float from_half(uint32_t bits) {

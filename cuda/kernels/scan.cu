@@ -3,30 +3,9 @@
 // A head's state is a matrix from keys to values, whose columns are independent. A block takes 32
 // of them for one span, and holds them in registers throughout: four lanes share each column.
 
-#include "math.cuh"
-#include "warp.cuh"
+#include "recurrence.cuh"
 
-constexpr int SCAN_COLUMNS = 32, SCAN_WARPS = 4, SCAN_ROUND = 16;
-
-ARGUMENTS Scan {
-    const float* queries;
-    const float* keys;
-    const float* values;
-    // For each token and head, the logit of its decay and of its rate. KDA has a decay for each dimension of a key.
-    const float* decays;
-    const float* rates;
-    float* out;
-    const float* decay_rates;
-    const float* decay_biases;
-    // Mamba-2 adds this much of each head's value to its result. KDA has none.
-    const float* skips;
-    const Span* spans;
-    float* states;
-    size_t sequence_len;
-    // KDA's least logarithm of a decay, and the epsilon in the lengths of its queries and keys.
-    float lower_bound, epsilon;
-    int heads, key_heads, value_size, unused;
-};
+constexpr int SCAN_WARPS = 4, SCAN_ROUND = 16;
 
 template <int SIZE> struct ScanRound {
     float queries[SCAN_ROUND][SIZE], keys[SCAN_ROUND][SIZE], decays[SCAN_ROUND][SIZE], rates[SCAN_ROUND];
@@ -56,6 +35,7 @@ template <int SIZE> struct ScanRound {
 // x is a run of a head's columns, y the span, and z the head. The last run may have columns to spare.
 template <int SIZE> DEVICE void scan(const Scan& job) {
     __shared__ ScanRound<SIZE> round;
+    await_inputs();
     Span span = job.spans[blockIdx.y];
     int column = blockIdx.x * SCAN_COLUMNS + threadIdx.x / 4, head = blockIdx.z;
     float* state = job.states + span.sequence * job.sequence_len + (size_t)(head * gridDim.x + blockIdx.x) * SCAN_COLUMNS * SIZE + threadIdx.x;

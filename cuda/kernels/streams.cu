@@ -20,6 +20,7 @@ ARGUMENTS StreamWeights {
 
 // A warp for each token. Each of its halves holds the whole matrix, one number in each lane.
 extern "C" __global__ void __launch_bounds__(32) stream_weights(const StreamWeights job) {
+    await_inputs();
     size_t start = (size_t)blockIdx.x * job.width;
     auto logit = [&](int at) { return job.logits[start + at] * job.scales[min(at / STREAMS, 2)] + job.biases[at]; };
     if (lane() < min(job.width, 2 * STREAMS)) {
@@ -53,6 +54,7 @@ ARGUMENTS Remix {
 
 // x is the token, and y and the thread are a column.
 extern "C" __global__ void __launch_bounds__(REMIX_THREADS) remix(const Remix job) {
+    await_inputs();
     size_t token = blockIdx.x;
     int column = blockIdx.y * REMIX_THREADS + threadIdx.x;
     if (column >= job.width) return;

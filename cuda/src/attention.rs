@@ -8,7 +8,7 @@ use crate::launch::Shape;
 use crate::raw;
 use crate::region::Owner;
 use crate::spans::Batch;
-use crate::{Gpu, Region, Scratch, Span};
+use crate::{Gpu, Region, Scratch, Span, Variant};
 
 const PIECE: usize = 128;
 const TILE_QUERIES: usize = 16;
@@ -18,6 +18,25 @@ const UNLIMITED: usize = 1 << 30;
 const USUAL_SIZE: usize = 256;
 /// Up to this many tokens, several blocks share out the positions that a query sees.
 pub(crate) const SPLIT_TOKENS: usize = 8;
+
+/// A kernel whose tiles have more queries, and the largest key that it takes.
+#[derive(Clone, Copy)]
+struct Tall {
+    kernel: &'static CStr,
+    queries: usize,
+    key_size: usize,
+}
+
+impl Tall {
+    const USUAL: Self = Self { kernel: c"attend_tall", queries: 64, key_size: USUAL_SIZE };
+    const LATENT: Self =
+        Self { kernel: c"attend_latent_tall", queries: 32, key_size: LatentHead::MAX_SIZE };
+
+    /// The size of the kernel's `Shared`: each query's halves, weights, scores and softmax, and the tile.
+    fn shared_bytes(&self) -> usize {
+        self.queries * (2 * (self.key_size + 32) + 2 * (PIECE + 32) + 4 * (PIECE + 8) + 8) + 48
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
@@ -157,6 +176,20 @@ pub struct Compressed {
 }
 
 impl Gpu {
+    /// The launch with tall tiles, if there are enough of them to give each multiprocessor one.
+    fn tall_shape(&self, shape: &KvShape) -> Option<Shape> {
+        let tall = if shape.latent.is_some() { Tall::LATENT } else { Tall::USUAL };
+        let queries = |span: &Span| span.tokens as usize * shape.query_heads / shape.kv_heads;
+        let spans = self.spans.list();
+        let whole_tiles: usize = spans.iter().map(|span| queries(span) / tall.queries).sum();
+        let tiles = spans.iter().map(|span| queries(span).div_ceil(tall.queries)).sum();
+        let fills = whole_tiles * shape.kv_heads >= self.info.multiprocessors;
+        let launch = Shape::new(tall.kernel, [tiles, shape.kv_heads, 1], 256);
+        let fits = shape.size <= tall.key_size && tall.shared_bytes() <= self.shared_room();
+        (fills && fits && !self.variants.has(Variant::ShortTiles))
+            .then(|| Shape { shared_bytes: tall.shared_bytes(), ..launch })
+    }
+
     /// Adds the keys and values to the cache, and attends to it.
     pub fn attend(
         &mut self,
@@ -184,8 +217,10 @@ impl Gpu {
             (query_heads / kv_heads).next_multiple_of(if is_sparse { TILE_QUERIES } else { 1 });
         let tiles_of = |span: &Span| (span.tokens as usize * stride).div_ceil(TILE_QUERIES);
         let tiles: usize = spans.iter().map(tiles_of).sum();
+        let is_plain = self.variants.has(Variant::PlainAttention);
         // Then no block needs a key that another block has to prepare.
-        let appends = keys.is_some() && !is_sparse && tiles == batch.spans && tokens == tiles;
+        let appends =
+            keys.is_some() && !is_sparse && !is_plain && tiles == batch.spans && tokens == tiles;
         let (split_tokens, splits) = match tokens <= SPLIT_TOKENS {
             true => (tokens, 2 * self.info.multiprocessors / (tiles * kv_heads).max(1)),
             false => (0, 1),
@@ -236,6 +271,12 @@ impl Gpu {
             self.pending.push(Shape::new(c"append_kv", [tokens, kv_heads, 1], 32), &job);
         }
         let grid = [tiles, kv_heads, splits.clamp(1, shape.most_pieces() - 1)];
-        self.pending.push(Shape::new(shape.kernel(is_sparse), grid, 256), &job);
+        let short = Shape::new(shape.kernel(is_sparse), grid, 256);
+        let launch = match self.tall_shape(&shape) {
+            _ if is_plain => Shape::variant(c"plain_attend", [tokens, query_heads, 1], 32),
+            Some(tall) if !is_sparse && tokens > SPLIT_TOKENS => tall,
+            _ => short,
+        };
+        self.pending.push(launch, &job);
     }
 }

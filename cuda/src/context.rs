@@ -8,6 +8,8 @@ use crate::error::{Check, Error, Result};
 /// The PTX is version 8.1, which came with CUDA 12.1.
 const OLDEST_DRIVER: i32 = 12_010;
 const OLDEST_CAPABILITY: (usize, usize) = (7, 5);
+/// Graphs have held dependent launches since CUDA 12.3.
+const OLDEST_DEPENDENT_DRIVER: i32 = 12_030;
 
 /// What a GPU is, and has to offer.
 #[derive(Clone, Debug)]
@@ -24,6 +26,8 @@ pub struct Info {
     pub bytes_per_second: f64,
     /// Whether its memory is the host's, as on a Jetson or a DGX Spark.
     pub is_integrated: bool,
+    /// Whether it and its driver can run [`Variant::DependentLaunch`](crate::Variant).
+    pub has_dependent_launch: bool,
     pub(crate) multiprocessors: usize,
     pub(crate) l2_bytes: usize,
     /// The most shared memory that a block can ask for.
@@ -138,6 +142,7 @@ impl Context {
             // Two transfers a cycle.
             bytes_per_second: 2e3 * kilohertz as f64 * bits as f64 / 8.0,
             is_integrated: self.attribute(Attribute::Integrated)? != 0,
+            has_dependent_launch: capability >= (9, 0) && self.driver >= OLDEST_DEPENDENT_DRIVER,
             multiprocessors: self.attribute(Attribute::Multiprocessors)?,
             l2_bytes: self.attribute(Attribute::L2Bytes)?,
             shared_bytes: self.attribute(Attribute::MostSharedBytes)?,

@@ -7,7 +7,7 @@ use nibmul_kernels::{Activation, Kernels};
 use crate::launch::Shape;
 use crate::raw;
 use crate::spans::Batch;
-use crate::{Effect, Gpu, Region};
+use crate::{Effect, Gpu, Region, Variant};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaShape {
@@ -100,7 +100,12 @@ impl Gpu {
             unused: 0,
         };
         let kernel = net.shape.kernel().expect("the size was checked with `is_supported`");
-        self.pending.push(Shape::new(kernel, [value_heads, batch.spans, 1], 4 * size), &job);
+        let grid = [value_heads, batch.spans, 1];
+        let shape = match self.variants.has(Variant::PlainRecurrence) {
+            true => Shape::variant(c"plain_delta_net", grid, size),
+            false => Shape::new(kernel, grid, 4 * size),
+        };
+        self.pending.push(shape, &job);
     }
 
     /// Convolves each span of `values`, and advances its state.

@@ -1,6 +1,6 @@
 //! The functions of NVIDIA's driver that we call, found in its library when first needed.
 
-#![allow(non_snake_case, clippy::too_many_arguments, reason = "these mirror `cuda.h`")]
+#![allow(non_snake_case, reason = "these mirror `cuda.h`")]
 
 use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
@@ -114,16 +114,41 @@ functions! {
     cuModuleUnload(module: Handle);
     cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
     cuFuncSetAttribute(function: Handle, attribute: u32, value: i32);
-    cuLaunchKernel(
-        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared_bytes: u32, stream: Handle, arguments: *const *const c_void, extra: *const c_void
-    );
+    cuLaunchKernelEx(config: &LaunchConfig, function: Handle, arguments: *const *const c_void, extra: *const c_void);
     cuStreamBeginCapture_v2(stream: Handle, mode: u32);
     cuStreamEndCapture(stream: Handle, graph: &mut Handle);
     cuGraphInstantiateWithFlags(instance: &mut Handle, graph: Handle, flags: u64);
     cuGraphLaunch(instance: Handle, stream: Handle);
     cuGraphDestroy(graph: Handle);
     cuGraphExecDestroy(instance: Handle);
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+/// A `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+impl LaunchAttribute {
+    /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, turned on.
+    pub const DEPENDENT: Self = {
+        let mut value = [0; 16];
+        value[0] = 1;
+        Self { id: 6, padding: 0, value }
+    };
 }
 
 // The values of the flags and attributes that we pass.

@@ -1,21 +1,19 @@
 //! One GPU: its memory, and the stream that puts all its work in order.
 
 use std::collections::VecDeque;
-use std::ffi::CStr;
 use std::sync::Arc;
 
 use nibmul_kernels::Format;
 
 use crate::context::{Context, Info};
 use crate::driver::{self, Handle};
-use crate::error::{Check, Result};
-use crate::launch::{self, Graph, Launches};
-use crate::multiply;
+use crate::error::{Check, Error, Result};
+use crate::launch::{Graph, Launches};
+use crate::modules::{Module, Modules};
 use crate::region::{GpuArena, Owner, Region};
 use crate::spans::Spans;
+use crate::{Variant, Variants};
 
-pub(crate) const SM_75: &str = concat!(include_str!("../ptx/sm_75.ptx"), "\0");
-pub(crate) const SM_80: &str = concat!(include_str!("../ptx/sm_80.ptx"), "\0");
 /// The most launches in all graphs together. Decode has a graph for each number of tokens in a pass
 /// or, if the host helps, for each stretch between two hand-overs.
 const MOST_GRAPH_LAUNCHES: usize = 8192;
@@ -29,9 +27,10 @@ pub struct Gpu {
     pub(crate) pending: Launches,
     pub(crate) grids: Vec<(Format, Region)>,
     pub(crate) spans: Spans,
+    pub(crate) variants: Variants,
     graphs: VecDeque<Graph>,
     allocations: Vec<u64>,
-    module: Handle,
+    modules: Modules,
     /// Every launch is on this stream. The other only copies weights, while kernels run.
     pub(crate) stream: Handle,
     pub(crate) copy_stream: Handle,
@@ -39,38 +38,69 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Opens GPU number `index`, and has the driver compile the kernels for it.
+    /// Opens GPU number `index`, and has the driver compile the kernels that the environment selects.
     pub fn open(index: usize) -> Result<Self> {
         let context = Context::open(index)?;
+        let info = context.info()?;
         let mut gpu = Self {
-            info: context.info()?,
+            modules: Modules::new(&info),
+            info,
             owner: Owner::fresh(),
             pending: Launches::default(),
             grids: Vec::new(),
             spans: Spans::default(),
             graphs: VecDeque::new(),
             allocations: Vec::new(),
-            module: Handle::default(),
+            variants: Variants::default(),
             stream: Handle::default(),
             copy_stream: Handle::default(),
             context: context.into(),
         };
-        let ptx = if gpu.info.capability < (8, 0) { SM_75 } else { SM_80 };
-        let ptx = CStr::from_bytes_with_nul(ptx.as_bytes()).expect("it ends in its only zero");
-        let (limit, room) = (driver::MAX_DYNAMIC_SHARED_BYTES, gpu.room_for_tokens() as i32);
-        // SAFETY: `info` bound the context, and each call writes one handle.
-        unsafe {
-            for stream in [&mut gpu.stream, &mut gpu.copy_stream] {
-                driver::cuStreamCreate(stream, driver::STREAM_NON_BLOCKING)
-                    .to("create a stream")?;
-            }
-            driver::cuModuleLoadData(&mut gpu.module, ptx.as_ptr()).to("load the kernels")?;
-            let matvec = launch::function(gpu.module, multiply::MATVEC)?;
-            driver::cuFuncSetAttribute(matvec, limit, room)
-                .to("raise the limit of shared memory")?;
+        for stream in [&mut gpu.stream, &mut gpu.copy_stream] {
+            // SAFETY: `info` bound the context, and this writes one handle.
+            unsafe { driver::cuStreamCreate(stream, driver::STREAM_NON_BLOCKING) }
+                .to("create a stream")?;
         }
+        gpu.load_kernels(Variants::from_environment()?)?;
         gpu.upload_grids()?;
         Ok(gpu)
+    }
+
+    /// Runs everything so far to its end, and takes these `variants` from now on.
+    ///
+    /// A recurrent state's layout depends on whether its kernel is plain, so none outlasts such a change.
+    pub fn select(&mut self, variants: Variants) -> Result<()> {
+        self.finish()?;
+        self.load_kernels(variants)
+    }
+
+    /// No launch may be recorded or running.
+    fn load_kernels(&mut self, variants: Variants) -> Result<()> {
+        let is_dependent = variants.has(Variant::DependentLaunch);
+        if is_dependent && !self.info.has_dependent_launch {
+            return Err(Error::new(format!(
+                "{} names dependent-launch, which needs compute capability 9.0 and driver 545",
+                Variants::VARIABLE
+            )));
+        }
+        self.variants = variants;
+        // SAFETY: the callers have bound the context, and the graphs go before their kernels do.
+        unsafe {
+            if is_dependent != self.modules.are_dependent {
+                self.graphs.clear();
+                self.modules.unload();
+                self.modules.are_dependent = is_dependent;
+            }
+            self.modules.load(Module::Default)?;
+            if variants.needs_module() {
+                self.modules.load(Module::Variants)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn shared_room(&self) -> usize {
+        self.modules.shared_room
     }
 
     pub fn info(&self) -> &Info {
@@ -100,6 +130,26 @@ impl Gpu {
         Ok(build(&mut GpuArena { pieces: Vec::new(), regions: Some(regions) }))
     }
 
+    /// Runs `work` with no spans, and then frees all that it allocated. It must keep none of those regions.
+    pub(crate) fn with_temporary_memory(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.finish()?;
+        let (kept, spans) = (self.allocations.len(), std::mem::take(&mut self.spans));
+        let outcome = work(self);
+        self.discard();
+        self.spans = spans;
+        // If the work cannot be waited for, its memory stays until the `Gpu` is dropped.
+        let freed = self.finish().map(|()| {
+            for base in self.allocations.drain(kept..) {
+                // SAFETY: it is ours, no launch is running, and no region of it is left.
+                let _ = unsafe { driver::cuMemFree_v2(base) };
+            }
+        });
+        outcome.and(freed)
+    }
+
     fn allocate_bytes(&mut self, bytes: usize) -> Result<u64> {
         let mut base = 0;
         self.context.bind()?;
@@ -114,7 +164,7 @@ impl Gpu {
     pub fn start(&mut self) -> Result<()> {
         let started = self.context.bind().and_then(|()| {
             // SAFETY: `self` keeps the handles alive, and their context is now current.
-            unsafe { self.pending.issue(self.module, self.stream) }
+            unsafe { self.pending.issue(&self.modules, self.stream) }
         });
         self.pending.clear();
         started
@@ -122,6 +172,9 @@ impl Gpu {
 
     /// Starts them as one graph, which is built the first time that these very launches are seen.
     pub fn start_as_graph(&mut self) -> Result<()> {
+        if self.variants.has(Variant::PlainLaunches) {
+            return self.start();
+        }
         let started = if self.pending.is_empty() { Ok(()) } else { self.replay() };
         self.pending.clear();
         started
@@ -141,7 +194,7 @@ impl Gpu {
                     self.graphs.pop_front();
                 }
                 // SAFETY: as in `start`. Graphs are dropped here and in `drop`, after binding.
-                unsafe { Graph::capture(&self.pending, self.module, self.stream) }?
+                unsafe { Graph::capture(&self.pending, &self.modules, self.stream) }?
             }
         };
         let handle = graph.handle;
@@ -229,9 +282,7 @@ impl Drop for Gpu {
             }
             self.graphs.clear();
             self.allocations.iter().for_each(|&base| _ = driver::cuMemFree_v2(base));
-            if exists(&self.module) {
-                let _ = driver::cuModuleUnload(self.module);
-            }
+            self.modules.unload();
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::raw;
 use crate::{Gpu, Region, Result};
 
 /// The kernels copy and place grids in pieces of this many bytes.
-const PIECE_BYTES: usize = 16;
+pub(crate) const PIECE_BYTES: usize = 16;
 
 impl raw::GridCopy {
     /// Puts `grid` at byte `at` of a block's dynamic shared memory.

@@ -7,10 +7,12 @@ use bytemuck::Pod;
 
 use crate::driver::{self, Handle};
 use crate::error::{Check, Result};
+use crate::modules::{Module, Modules};
 
 /// A kernel's name, and the shape of one launch of it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
+    pub module: Module,
     pub kernel: &'static CStr,
     pub grid: [usize; 3],
     pub threads: usize,
@@ -19,7 +21,12 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub fn new(kernel: &'static CStr, grid: [usize; 3], threads: usize) -> Self {
-        Self { kernel, grid, threads, shared_bytes: 0 }
+        Self { module: Module::Default, kernel, grid, threads, shared_bytes: 0 }
+    }
+
+    /// The same for a kernel in `kernels/variants`.
+    pub fn variant(kernel: &'static CStr, grid: [usize; 3], threads: usize) -> Self {
+        Self { module: Module::Variants, ..Self::new(kernel, grid, threads) }
     }
 }
 
@@ -55,36 +62,33 @@ impl Launches {
 
     /// Gives each launch to the driver.
     ///
+    /// The first is never a dependent one. So weights that earlier work wrote are in place before
+    /// any of these can ask for them, as long as `arrange` is the last launch of its list.
+    ///
     /// # Safety
-    /// The module and the stream must be alive, and their context current.
-    pub unsafe fn issue(&self, module: Handle, stream: Handle) -> Result<()> {
-        for (shape, words) in &self.shapes {
-            let [x, y, z] = shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX));
-            let (threads, shared) = (shape.threads as u32, shape.shared_bytes as u32);
+    /// The stream must be alive, and its context and the modules' current.
+    pub unsafe fn issue(&self, modules: &Modules, stream: Handle) -> Result<()> {
+        for (index, (shape, words)) in self.shapes.iter().enumerate() {
+            let dependent = driver::LaunchAttribute::DEPENDENT;
+            let config = driver::LaunchConfig {
+                grid: shape.grid.map(|blocks| u32::try_from(blocks).unwrap_or(u32::MAX)),
+                block: [shape.threads as u32, 1, 1],
+                shared_bytes: shape.shared_bytes as u32,
+                stream,
+                attributes: &raw const dependent,
+                attribute_count: (modules.are_dependent && index > 0).into(),
+            };
             let argument = self.arguments[words.clone()].as_ptr().cast::<c_void>();
             // SAFETY: the caller vouches for the handles. The driver copies the kernel's one
             // argument, which each operation declares with the size that the kernel does.
             unsafe {
-                let kernel = function(module, shape.kernel)?;
-                let (arguments, extra) = (&raw const argument, std::ptr::null());
-                driver::cuLaunchKernel(
-                    kernel, x, y, z, threads, 1, 1, shared, stream, arguments, extra,
-                )
+                let kernel = modules.function(shape)?;
+                driver::cuLaunchKernelEx(&config, kernel, &raw const argument, std::ptr::null())
             }
             .to(format_args!("launch {:?}", shape.kernel))?;
         }
         Ok(())
     }
-}
-
-/// # Safety
-/// The module must be alive, and its context current.
-pub(crate) unsafe fn function(module: Handle, name: &CStr) -> Result<Handle> {
-    let mut function = Handle::default();
-    // SAFETY: the caller vouches for the module, and the name ends in a zero.
-    unsafe { driver::cuModuleGetFunction(&mut function, module, name.as_ptr()) }
-        .to(format_args!("find {name:?}"))?;
-    Ok(function)
 }
 
 /// Launches that the driver replays with one call.
@@ -96,7 +100,7 @@ pub(crate) struct Graph {
 impl Graph {
     /// # Safety
     /// As for [`Launches::issue`], and the context must be current when the graph is dropped.
-    pub unsafe fn capture(launches: &Launches, module: Handle, stream: Handle) -> Result<Self> {
+    pub unsafe fn capture(launches: &Launches, modules: &Modules, stream: Handle) -> Result<Self> {
         let (mut graph, mut handle) = (Handle::default(), Handle::default());
         // Other threads may go on using the driver meanwhile.
         let mode = driver::CAPTURE_THREAD_LOCAL;
@@ -105,10 +109,10 @@ impl Graph {
         unsafe {
             // A driver that loads kernels lazily does so here, and not during the capture.
             for (shape, _) in &launches.shapes {
-                function(module, shape.kernel)?;
+                modules.function(shape)?;
             }
             driver::cuStreamBeginCapture_v2(stream, mode).to("start a graph")?;
-            let issued = launches.issue(module, stream);
+            let issued = launches.issue(modules, stream);
             let ended = driver::cuStreamEndCapture(stream, &mut graph).to("finish a graph");
             let built = issued.and(ended).and_then(|()| {
                 driver::cuGraphInstantiateWithFlags(&mut handle, graph, 0).to("build a graph")

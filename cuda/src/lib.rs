@@ -10,6 +10,7 @@
 //! This crate serves `nibmul` alone, and its interface may change in any release.
 
 mod attention;
+mod bandwidth;
 mod context;
 mod delta;
 mod driver;
@@ -22,6 +23,7 @@ mod indexer;
 mod launch;
 mod link;
 mod matrix;
+mod modules;
 mod multiply;
 mod operands;
 mod pinned;
@@ -31,6 +33,8 @@ mod scan;
 mod scratch;
 mod spans;
 mod streams;
+mod trial;
+mod variants;
 
 /// The kernels' arguments. `build.rs` writes these from their definitions in `kernels/`.
 mod raw {
@@ -55,3 +59,5 @@ pub use scan::{Scan, ScanRule};
 pub use scratch::{Scratch, ScratchSizes};
 pub use spans::Span;
 pub use streams::Sinkhorn;
+pub use trial::{Sight, Trial};
+pub use variants::{Variant, Variants};

@@ -12,23 +12,34 @@ use crate::{Gpu, Region, Result};
 
 pub(crate) const CHUNK: usize = 256;
 
-/// The kernel that multiplies a batch by a format, if the kernels know it. `kernels/formats.cuh`
-/// has the same list, and a test compares the two.
-fn batch_kernel(format: Format) -> Option<&'static CStr> {
-    use Format::*;
-    Some(match format {
-        F32 | F16 | BF16 => c"matmul_floats",
-        Q4_0 | Q5_0 | Q8_0 | IQ4_NL | MXFP4 | Q2_0 => c"matmul_Small",
-        Q4_1 | Q5_1 => c"matmul_SmallMins",
-        NVFP4 => c"matmul_SmallRuns",
-        IQ4_XS | IQ3_S | IQ3_XXS | IQ2_XXS | IQ1_S => c"matmul_Large",
-        Q4_K | Q5_K => c"matmul_LargeMins",
-        Q6_K | IQ2_S | IQ2_XS | IQ1_M => c"matmul_LargeRuns",
-        Q3_K => c"matmul_Narrow",
-        Q2_K => c"matmul_NarrowMins",
-        _ => return None,
-    })
+/// A kind of factors, whose formats share their kernels for batches.
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub matmul: &'static CStr,
+    pub pipeline: &'static CStr,
+    /// The floats that a row's chunk adds to its total.
+    pub spans: usize,
 }
+
+/// The kind of a quantized format, if the kernels know it. `kernels/formats.cuh` has the same list,
+/// and a test compares the two.
+pub(crate) fn kind_of(format: Format) -> Option<Kind> {
+    use Format::*;
+    let (matmul, pipeline, spans) = match format {
+        Q4_0 | Q5_0 | Q8_0 | IQ4_NL | MXFP4 | Q2_0 => (c"matmul_Small", c"pipeline_Small", 8),
+        Q4_1 | Q5_1 => (c"matmul_SmallMins", c"pipeline_SmallMins", 8),
+        NVFP4 => (c"matmul_SmallRuns", c"pipeline_SmallRuns", 16),
+        IQ4_XS | IQ3_S | IQ3_XXS | IQ2_XXS | IQ1_S => (c"matmul_Large", c"pipeline_Large", 1),
+        Q4_K | Q5_K => (c"matmul_LargeMins", c"pipeline_LargeMins", 1),
+        Q6_K | IQ2_S | IQ2_XS | IQ1_M => (c"matmul_LargeRuns", c"pipeline_LargeRuns", 1),
+        Q3_K => (c"matmul_Narrow", c"pipeline_Narrow", 1),
+        Q2_K => (c"matmul_NarrowMins", c"pipeline_NarrowMins", 1),
+        _ => return None,
+    };
+    Some(Kind { matmul, pipeline, spans })
+}
+
+const FLOATS: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
@@ -51,7 +62,7 @@ impl Matrix {
     pub fn is_supported(format: Format, rows: usize, columns: usize) -> bool {
         // They count a tile's bytes in 32 bits, and 65,535 blocks of 32 rows are the tallest grid.
         let small_enough = columns < 1 << 24 && rows <= 32 * 65_535;
-        let known = batch_kernel(format).is_some();
+        let known = FLOATS.contains(&format) || kind_of(format).is_some();
         known && small_enough && columns.is_multiple_of(Self::COLUMN_STEP)
     }
 
@@ -124,8 +135,9 @@ impl Matrix {
         self.format.gguf_type() as i32
     }
 
-    pub(crate) fn batch_kernel(&self) -> &'static CStr {
-        batch_kernel(self.format).expect("`new` checked the format")
+    /// See [`Kind::spans`]. Floats have none.
+    pub(crate) fn spans(&self) -> usize {
+        kind_of(self.format).map_or(0, |kind| kind.spans)
     }
 }
 
@@ -153,6 +165,7 @@ impl Gpu {
             unused: 0,
         };
         self.pending.push(Shape::new(c"arrange", [chunks.div_ceil(8), 1, 1], 256), &job);
+        // This ends the list, so that no dependent launch reads these weights early.
         self.start()
     }
 }
@@ -160,21 +173,24 @@ impl Gpu {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::{SM_75, SM_80};
+    use crate::modules::Module;
 
     #[test]
-    fn both_ptx_files_have_kernels_for_every_format() {
-        for &format in Format::ALL {
-            let kernel = batch_kernel(format).and_then(|name| name.to_str().ok());
-            let kernel = kernel.unwrap_or_else(|| panic!("`batch_kernel` lacks {format}"));
-            let listed = format!(" {kernel}_takes_{format} = {};", format.gguf_type());
-            let is_float = matches!(format, Format::F32 | Format::F16 | Format::BF16);
-            for ptx in [SM_75, SM_80] {
-                assert!(ptx.contains(&format!(".entry {kernel}(")), "the PTX lacks {kernel}");
-                assert!(
-                    is_float || ptx.contains(&listed),
-                    "the PTX lacks `{listed}`: list {format} in kernels/formats.cuh, and run build-ptx"
-                );
+    fn the_ptx_has_kernels_for_every_format() {
+        for &format in Format::ALL.iter().filter(|format| !FLOATS.contains(format)) {
+            let kind = kind_of(format).unwrap_or_else(|| panic!("`kind_of` lacks {format}"));
+            let [matmul, pipeline] = [kind.matmul, kind.pipeline].map(|it| it.to_str().unwrap());
+            assert_eq!(matmul.strip_prefix("matmul_"), pipeline.strip_prefix("pipeline_"));
+            let listed = format!(" {matmul}_takes_{format} = {};", format.gguf_type());
+            for capability in [(7, 5), (8, 0)] {
+                for (module, kernel) in [(Module::Default, matmul), (Module::Variants, pipeline)] {
+                    let ptx = module.ptx(capability);
+                    assert!(ptx.contains(&format!(".entry {kernel}(")), "the PTX lacks {kernel}");
+                    assert!(
+                        ptx.contains(&listed),
+                        "the PTX lacks `{listed}`: list {format} in kernels/formats.cuh, and run build-ptx"
+                    );
+                }
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::launch::Shape;
 use crate::spans::Batch;
-use crate::{Gpu, Region, raw};
+use crate::{Gpu, Region, Variant, raw};
 
 const BLOCK_COLUMNS: usize = 32;
 
@@ -74,10 +74,15 @@ impl Gpu {
             epsilon,
             heads: heads as i32,
             key_heads: key_heads as i32,
+            key_size: key_size as i32,
             value_size: value_size as i32,
-            unused: 0,
         };
         let kernel = if key_size == 32 { c"scan_32" } else { c"scan_128" };
-        self.pending.push(Shape::new(kernel, [runs, batch.spans, heads], 128), &job);
+        let grid = [runs, batch.spans, heads];
+        let shape = match self.variants.has(Variant::PlainRecurrence) {
+            true => Shape::variant(c"plain_scan", grid, BLOCK_COLUMNS),
+            false => Shape::new(kernel, grid, 128),
+        };
+        self.pending.push(shape, &job);
     }
 }

@@ -31,13 +31,13 @@ pub fn load_mtp(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Opt
     if let Some(on_gpu) = &plan.gpu {
         use crate::device::cuda::{CudaProgram, HostShare, Split, unusable};
 
-        let gpu = nibmul_cuda::Gpu::open(on_gpu.index).map_err(unusable)?;
         let (kernels, placement) = (plan.kernels, placement.as_ref());
         let share = HostShare { keeps_table: placement.is_none(), placement, kernels, threads: 1 };
         let (program, split) = (
             CudaProgram::new(&block.program, &block.catalog)?,
             Split::all_resident(&block.catalog),
         );
+        let gpu = program.open_tested(on_gpu.index).map_err(unusable)?;
         return mtp(Box::new(program.load(gpu, &params, &split, &share)?));
     }
     let (weights, pool) =
@@ -57,7 +57,8 @@ fn load_gpu(
     use crate::error::{Error, fail};
     use crate::size::Size;
 
-    let gpu = nibmul_cuda::Gpu::open(on_gpu.index).map_err(unusable)?;
+    let program = CudaProgram::new(program, catalog)?;
+    let gpu = program.open_tested(on_gpu.index).map_err(unusable)?;
     let (needed, free) = (on_gpu.account.allocated_by_loading(), gpu.free_bytes()?);
     if needed > free && !gpu.info().is_integrated {
         fail!(
@@ -80,6 +81,5 @@ fn load_gpu(
         kernels: plan.kernels,
         threads: plan.threads,
     };
-    let program = CudaProgram::new(program, catalog)?;
     Ok(Box::new(program.load(gpu, &plan.workload.params(), &on_gpu.split, &share)?))
 }

@@ -1,5 +1,7 @@
 //! The command on a GPU. Tests that need a driver are ignored; `checks/cuda` runs them on the
-//! emulator, and `cuda/verify` on real hardware.
+//! emulator, and `cuda/verify` on real hardware. Those named `slow_` are left to `checks/cuda --full`.
+
+use std::collections::BTreeSet;
 
 use nibmul_kernels::{Encoding, Format};
 use serde_json::Value;
@@ -10,6 +12,18 @@ use crate::models::{PRESETS, Random, model, with_hidden};
 use crate::program::{Fixture, floats};
 
 pub const CUDA: &str = "--device cuda";
+
+/// These have the most operations between them.
+const MAIN_PRESETS: [&str; 7] = [
+    "gpt-oss",
+    "gemma4-e",
+    "qwen4exp",
+    "deepseek4",
+    "glm5-next",
+    "nemotron_h_moe",
+    "llama-quantized",
+];
+const KERNELS: &str = "NIBMUL_CUDA_KERNELS";
 
 pub fn total(plan: &Value) -> u64 {
     plan.as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap()).sum()
@@ -96,13 +110,20 @@ fn merged_and_scaled_tensors_give_the_same_bits() {
 
 #[test]
 #[ignore = "needs a CUDA driver"]
-fn every_architecture_matches_float64() {
-    PRESETS.iter().for_each(|preset| assert_matches_float64(preset, CUDA));
+fn the_main_architectures_match_float64() {
+    MAIN_PRESETS.iter().for_each(|preset| assert_matches_float64(preset, CUDA));
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
-fn no_batch_or_budget_changes_a_bit() {
+fn slow_the_other_architectures_match_float64() {
+    let others = PRESETS.iter().filter(|preset| !MAIN_PRESETS.contains(preset));
+    others.for_each(|preset| assert_matches_float64(preset, CUDA));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn slow_no_batch_or_budget_changes_a_bit() {
     for preset in [
         "smallthinker-window",
         "qwen35moe",
@@ -138,6 +159,13 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f32>) -> f32 {
     (values.map(|value| value * value).sum::<f32>() / len).sqrt()
 }
 
+/// How far apart two files of logits are, as a share of the second's size.
+fn difference(actual: &[u8], expected: &[u8]) -> f32 {
+    let [actual, expected] = [actual, expected].map(|file| floats(&file[NPY_HEADER..]));
+    let error = root_mean_square(actual.iter().zip(&expected).map(|(a, e)| a - e));
+    error / root_mean_square(expected.into_iter())
+}
+
 /// A model with experts, whose matrices and embeddings all have `format`.
 fn model_in(format: Format) -> File {
     let mut random = Random::new(&format.to_string());
@@ -162,22 +190,76 @@ fn model_in(format: Format) -> File {
 
 #[test]
 #[ignore = "needs a CUDA driver"]
-fn a_model_in_any_format_follows_the_cpu_and_paging_changes_no_bit() {
+fn slow_a_model_in_any_format_follows_the_cpu_and_paging_changes_no_bit() {
     for &format in Format::ALL.iter().filter(|format| format.encoding() != Encoding::F32) {
         let (fixture, tokens) = (Fixture::new(&model_in(format)), tokens(7));
-        // Five tokens take the tensor cores, and the last two `dp4a`.
+        // The experts of five tokens take the tensor cores, and those of the last two `dp4a`.
         let resident = fixture.logits(&tokens, &format!("{CUDA} -b 5"));
         let paged = format!("{CUDA} -b 7 --gpu-memory {}", least_gpu_memory(&fixture, "-b 7"));
         let plan = fixture.json(&format!("inspect {paged}"));
         assert!(plan["experts_in_memory"] != plan["experts"]);
         assert!(fixture.logits(&tokens, &paged) == resident, "{format} differs when paged");
 
-        let [actual, expected] =
-            [resident, fixture.logits(&tokens, "")].map(|file| floats(&file[NPY_HEADER..]));
-        let error = root_mean_square(actual.iter().zip(&expected).map(|(a, e)| a - e));
-        let share = error / root_mean_square(expected.into_iter());
+        let share = difference(&resident, &fixture.logits(&tokens, ""));
         // The products have the CPU's bits, but norms and attention can move an activation's code.
         assert!(share < 0.05, "{format} is off by {share} of the logits' size");
+    }
+}
+
+/// Asserts a clean failure on the GPU, by which time the plan has been printed. Returns all that was said.
+fn assert_fails(fixture: &Fixture, line: &str, cause: &str) -> String {
+    let output = fixture.pipe(&format!("{line} {CUDA}"), b"");
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(said.contains(cause), "{cause}: {said}");
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    said
+}
+
+fn assert_loading_fails(fixture: &Fixture, line: &str, cause: &str) {
+    let said = assert_fails(fixture, line, cause);
+    assert!(said.contains("error: cannot use CUDA"), "{said}");
+}
+
+/// One token, a few, and more than a few each take a kernel of their own.
+const BATCHES: [(usize, &str); 3] = [(2, "-b 1"), (5, "-b 3"), (33, "")];
+
+/// Asserts that the logits of each of the `BATCHES` start those that are `expected`.
+fn assert_every_batch_gives(fixture: &Fixture, expected: &[u8], flags: &str) {
+    for (len, batch) in BATCHES {
+        let actual = fixture.logits(&tokens(33)[..len], &format!("{CUDA} {batch} {flags}"));
+        let is_same = expected[NPY_HEADER..].starts_with(&actual[NPY_HEADER..]);
+        assert!(is_same, "{:?} differs with {batch} {flags}", fixture.variables);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn slow_other_products_and_launches_change_no_bit() {
+    let mut fixture = Fixture::new(&model("granitemoe-quantized"));
+    let expected = fixture.logits(&tokens(33), CUDA);
+    for list in ["split-k,deep-pipeline,dp4a,short-tiles", "plain-products,plain-launches"] {
+        fixture.variables = vec![(KERNELS, list.into())];
+        assert_every_batch_gives(&fixture, &expected, "");
+    }
+    fixture.variables = vec![(KERNELS, "split-k,fastest".into())];
+    assert_loading_fails(&fixture, "run hi", "names `fastest`, but the choices are");
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn slow_the_variants_with_bits_of_their_own_are_close_and_the_same_in_any_batch() {
+    for (file, list) in [
+        (model("qwen35"), "plain-attention,plain-recurrence"),
+        (model("nemotron_h"), "plain-recurrence"),
+        (model_in(Format::F16), "float-mma"),
+    ] {
+        let mut fixture = Fixture::new(&file);
+        let usual = fixture.logits(&tokens(33), CUDA);
+        fixture.variables = vec![(KERNELS, list.into())];
+        let own = fixture.logits(&tokens(33), CUDA);
+        let share = difference(&own, &usual);
+        assert!(share > 0.0 && share < 0.01, "{list} is off by {share} of the logits' size");
+        assert_every_batch_gives(&fixture, &own, "");
     }
 }
 
@@ -197,8 +279,9 @@ fn argmax_drafts_and_paging_keep_the_answer() {
         let paged =
             run(&format!("--temp 0 --gpu-memory {}", least_gpu_memory(&fixture, "") + 600_000));
         assert_eq!(paged["tokens"], expected["tokens"]);
-        let counted = |name: &str| paged["experts"][name].as_u64().unwrap() > 0;
-        assert!(["hits", "misses", "evictions", "bytes_read"].into_iter().all(counted), "{paged}");
+        // The RAM holds what the GPU does not.
+        let count = |name: &str| paged["experts"][name].as_u64().unwrap();
+        assert!(count("gpu_hits") < count("hits"), "{paged}");
     }
 }
 
@@ -210,7 +293,11 @@ fn damaged_weights_and_missing_gpus_are_errors() {
         file.tensors.get_mut(tensor).unwrap().data[..4].copy_from_slice(&f32::NAN.to_le_bytes());
         let fixture = Fixture::new(&file);
         for flags in ["--temp 0", "--temp 1"] {
-            fixture.refuses(&format!("run hi -n 1 {CUDA} {flags}"), "NaN");
+            assert_fails(
+                &fixture,
+                &format!("run hi -n 1 {flags}"),
+                "error: the model computed NaN",
+            );
         }
     }
     assert_a_missing_gpu_stops_all_but_a_plan("no GPU cuda:99");
@@ -269,6 +356,120 @@ fn ollamas_clients_are_told_that_the_model_is_on_the_gpu() {
 mod emulated {
     use super::*;
 
+    const MISCOMPILE: &str = "NIBMUL_EMULATOR_MISCOMPILE";
+
+    /// The kernels that a command launches: in the self-test, which ends by freeing its memory, and afterwards.
+    fn launched(fixture: &mut Fixture, run: impl FnOnce(&Fixture)) -> [BTreeSet<String>; 2] {
+        fixture.variables.push(("NIBMUL_EMULATOR_LOG", "log".into()));
+        run(fixture);
+        fixture.variables.pop();
+        let log = std::fs::read_to_string(fixture.path("log")).unwrap();
+        std::fs::remove_file(fixture.path("log")).unwrap();
+        <[_; 2]>::from(log.split_once("\nfree ").unwrap()).map(|part| {
+            let launches = part.lines().filter(|line| line.contains(" grid="));
+            launches.map(|line| line.split(' ').nth(1).unwrap().into()).collect()
+        })
+    }
+
+    /// Each edit leaves PTX that runs, and gives numbers that look as good as any.
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn a_wrong_kernel_is_refused_or_passed_over() {
+        for (preset, edit, trial) in [
+            ("llama-quantized", "matvec:dp2a.hi:dp2a.lo", "products with"),
+            ("llama-quantized", "matmul_LargeMins:0f00000000:0f3A800000", "products with"),
+            ("llama", "attend_tall:shfl.sync.bfly:shfl.sync.idx", "attention"),
+            ("qwen35", "delta_net_32:sub.rn.f32:add.rn.f32", "the delta net"),
+        ] {
+            let mut fixture = Fixture::new(&model(preset));
+            let run = "run hi -n 3 --temp 0 --json";
+            let on_cpu: Value = serde_json::from_str(&fixture.stdout(run)).unwrap();
+            fixture.variables = vec![(MISCOMPILE, edit.into())];
+            let cause = format!("failed the self-test of {trial}");
+            assert_loading_fails(&fixture, run, &cause);
+
+            let output = fixture.pipe(&format!("{run} --device auto"), b"");
+            let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
+            let said = String::from_utf8(output.stderr).unwrap();
+            assert!(said.contains("using the CPU") && said.contains(&cause), "{said}");
+            assert!(answer["device"] == "cpu" && answer["tokens"] == on_cpu["tokens"], "{edit}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn slow_the_self_test_has_every_kernel_that_a_model_uses_and_misses_none_that_is_broken() {
+        let mut broken = BTreeSet::new();
+        for preset in PRESETS {
+            let mut fixture = Fixture::new(&model(preset));
+            let least = least_gpu_memory(&fixture, "--ctx 48");
+            for flags in ["-b 33".into(), format!("-b 3 --gpu-memory {least}")] {
+                let prompt = "x".repeat(if flags == "-b 33" { 35 } else { 5 });
+                let line = format!("run --raw {prompt} -n 2 --temp 0 --ctx 48 {CUDA} {flags}");
+                let [tried, used] = launched(&mut fixture, |fixture| drop(fixture.stdout(&line)));
+                assert!(used.is_subset(&tried), "{preset} uses {:?}", &used - &tried);
+                for kernel in used.into_iter().filter(|kernel| broken.insert(kernel.clone())) {
+                    fixture.variables =
+                        vec![(MISCOMPILE, format!("{kernel}:st.global:// ").into())];
+                    assert_loading_fails(&fixture, "run hi", "");
+                    fixture.variables.clear();
+                }
+            }
+        }
+        assert!(broken.len() > 30, "{broken:?}");
+    }
+
+    /// The emulator refuses any access that could overtake an earlier launch.
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn dependent_launches_wait_for_their_inputs() {
+        let mut fixture = Fixture::new(&model("granitemoe-quantized"));
+        // Batches of 3, and then of 1.
+        let (tokens, flags) = (tokens(4), format!("{CUDA} -b 3"));
+        let expected = fixture.logits(&tokens, &flags);
+        let paged = format!("{flags} --gpu-memory {}", least_gpu_memory(&fixture, "-b 3"));
+        for (list, flags) in [("dependent-launch,split-k", &flags), ("dependent-launch", &paged)] {
+            fixture.variables =
+                vec![(KERNELS, list.into()), ("NIBMUL_EMULATOR_CAPABILITY", "9.0".into())];
+            assert!(fixture.logits(&tokens, flags) == expected, "{list}");
+        }
+        fixture.variables.push((MISCOMPILE, "combine:griddepcontrol.wait;:".into()));
+        assert_loading_fails(&fixture, "run hi", "a read before the wait");
+
+        fixture.variables = vec![(KERNELS, "dependent-launch".into())];
+        assert_loading_fails(&fixture, "run hi", "needs compute capability 9.0");
+    }
+
+    #[test]
+    #[ignore = "needs the emulator"]
+    fn each_variant_takes_the_place_of_its_kernels() {
+        let mut fixture = Fixture::new(&model("llama-quantized"));
+        fixture.variables = vec![("NIBMUL_EMULATOR_MULTIPROCESSORS", "1".into())];
+        let line = format!("run --raw {} -n 2 -b 33 {CUDA}", "x".repeat(35));
+        for (list, taken, left) in [
+            ("default", "matvec matmul_few matmul_Small attend attend_tall", "matvec_split"),
+            (
+                "split-k,deep-pipeline,dp4a,short-tiles,float-mma",
+                "matvec_split pipeline_LargeMins matmul_f16",
+                "matmul_few matmul_LargeMins attend_tall",
+            ),
+            (
+                "plain",
+                "plain_matmul plain_matmul_floats plain_attend",
+                "matvec matmul_few matmul_Small matmul_floats attend attend_tall",
+            ),
+        ] {
+            fixture.variables.push((KERNELS, list.into()));
+            let [tried, used] = launched(&mut fixture, |fixture| drop(fixture.stdout(&line)));
+            let is_used = |kernel| used.contains(kernel);
+            assert!(
+                taken.split(' ').all(is_used) && !left.split(' ').any(is_used),
+                "{list}: {used:?}"
+            );
+            assert!(used.is_subset(&tried), "{list} uses {:?}", &used - &tried);
+        }
+    }
+
     #[test]
     #[ignore = "needs the emulator"]
     fn decode_is_one_graph_of_few_launches() {
@@ -289,7 +490,7 @@ mod emulated {
             let decode: Vec<_> = log
                 .lines()
                 .skip_while(|line| !line.starts_with("capture"))
-                .filter(|line| !line.starts_with("wait") && !line.starts_with("copy"))
+                .filter(|line| line.starts_with("graph") || line.contains(" grid="))
                 .collect();
             let kernels = layers * each + 2;
             assert_eq!(
@@ -303,7 +504,7 @@ mod emulated {
     /// The first batch is full, so its buffers are used to their last bytes.
     #[test]
     #[ignore = "needs the emulator"]
-    fn no_kernel_leaves_its_buffer_or_depends_on_the_order_of_blocks() {
+    fn slow_no_kernel_leaves_its_buffer_or_depends_on_the_order_of_blocks() {
         let list = tokens(13).iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         for preset in [
             "smallthinker-window",

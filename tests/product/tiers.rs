@@ -184,12 +184,17 @@ mod emulated {
                 let allowed =
                     gpu["budget_bytes"].as_u64().unwrap() - gpu["plan"]["driver"].as_u64().unwrap();
                 let (_, log) = run(&fixture, &flags, &[]);
-                let sizes = log.lines().filter_map(|line| line.strip_prefix("allocate bytes="));
-                let mut sizes: Vec<u64> = sizes.map(|bytes| bytes.parse().unwrap()).collect();
-                // The grids come first and the spans last. The driver's allowance has room for those.
-                let (grids, spans) = (sizes.remove(0), sizes.pop().unwrap());
+                let [before, mut sizes] =
+                    <[_; 2]>::from(log.split_once("\nfree ").unwrap()).map(|log| {
+                        let sizes =
+                            log.lines().filter_map(|line| line.strip_prefix("allocate bytes="));
+                        Vec::from_iter(sizes.map(|bytes| bytes.parse::<u64>().unwrap()))
+                    });
+                // The grids and the self-test come first, and the spans last. The driver's allowance has room for those.
+                let spans = sizes.pop().unwrap();
                 assert!(
-                    grids + spans < 1 << 20 && (1..=allowed).contains(&sizes.iter().sum()),
+                    before.iter().sum::<u64>() + spans < 3 << 20
+                        && (1..=allowed).contains(&sizes.iter().sum()),
                     "{sizes:?} of {allowed}"
                 );
             }
@@ -198,7 +203,7 @@ mod emulated {
 
     #[test]
     #[ignore = "needs the emulator"]
-    fn a_failed_launch_or_copy_is_an_error_and_never_a_wrong_token() {
+    fn slow_a_failed_launch_or_copy_is_an_error_and_never_a_wrong_token() {
         for preset in QUANTIZED {
             let fixture = Fixture::new(&model(preset));
             let flags = with_share(&fixture, 0.0, "--ctx 8");
@@ -231,7 +236,10 @@ mod emulated {
             server.post("/completion", &request)["completion_probabilities"].clone()
         };
         let expected = odds(&Server::start(&fixture, &flags));
-        for call in 400..406 {
+        let log = run(&fixture, &flags, &[]).1;
+        let in_self_test = log.lines().find_map(|line| line.strip_prefix("free after="));
+        let first = in_self_test.unwrap().parse::<usize>().unwrap() + 400;
+        for call in first..first + 6 {
             fixture.variables = vec![("NIBMUL_EMULATOR_FAIL", call.to_string().into())];
             let server = Server::start(&fixture, &flags);
             assert_eq!(server.try_post("/completion", &request).status, 500);

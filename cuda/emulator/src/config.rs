@@ -23,6 +23,10 @@ pub struct Config {
     pub failing_work: Option<usize>,
     /// Whether PTX may be compiled. A real driver takes that from the same variable.
     pub compiles: bool,
+    /// Whether a kernel is read only when it is first asked for. A real driver has the same variable.
+    pub loads_lazily: bool,
+    /// A kernel's name, some of its PTX, and what takes the place of that when it is loaded.
+    pub miscompiles: Option<[String; 3]>,
 }
 
 impl Default for Config {
@@ -36,6 +40,8 @@ impl Default for Config {
             integrated: false,
             failing_work: None,
             compiles: true,
+            loads_lazily: false,
+            miscompiles: None,
         }
     }
 }
@@ -44,10 +50,18 @@ impl Config {
     /// Reads the `NIBMUL_EMULATOR_` variables through `variable`.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let compiles = variable("CUDA_DISABLE_PTX_JIT").is_none_or(|value| value != "1");
-        let mut config = Self { compiles, ..Self::default() };
-        for setting in
-            ["CAPABILITY", "MEMORY", "MULTIPROCESSORS", "ORDER", "INTEGRATED", "FAIL", "LOG"]
-        {
+        let loads_lazily = variable("CUDA_MODULE_LOADING").is_none_or(|value| value != "EAGER");
+        let mut config = Self { compiles, loads_lazily, ..Self::default() };
+        for setting in [
+            "CAPABILITY",
+            "MEMORY",
+            "MULTIPROCESSORS",
+            "ORDER",
+            "INTEGRATED",
+            "FAIL",
+            "MISCOMPILE",
+            "LOG",
+        ] {
             let name = format!("NIBMUL_EMULATOR_{setting}");
             let Some(value) = variable(&name).filter(|value| !value.is_empty()) else { continue };
             let expected = |what| error!(InvalidValue, "{name} is `{value}`, but must be {what}");
@@ -69,6 +83,10 @@ impl Config {
                 ("INTEGRATED", flag) => config.integrated = flag == "1",
                 ("FAIL", number) => {
                     config.failing_work = Some(number.parse().map_err(|_| expected("a number"))?)
+                }
+                ("MISCOMPILE", edit) => {
+                    let parts = Vec::from_iter(edit.split(':').map(String::from)).try_into();
+                    config.miscompiles = Some(parts.map_err(|_| expected("KERNEL:OLD:NEW"))?);
                 }
                 (_, path) => config.log = Some(path.into()),
             }

@@ -28,7 +28,8 @@ struct Eight {
 template <Format FORMAT> struct FloatLayout {
     static DEVICE Eight load(const uint8_t* weights, size_t index) {
         if constexpr (FORMAT == F32) {
-            return Eight::load((const float*)weights + index);
+            float4 a = __ldg((const float4*)(weights + 4 * index)), b = __ldg((const float4*)(weights + 4 * index) + 1);
+            return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
         } else {
             uint4 words = __ldg((const uint4*)(weights + 2 * index));
             Eight values;

@@ -15,27 +15,35 @@ constexpr int TILE_ROWS = 8, CHUNK = 256, RUNS = 16, PLANE_BYTES = 16 * TILE_ROW
 
 DEVICE int chunks_in(int columns) { return (columns + CHUNK - 1) / CHUNK; }
 
+// How weights are read. `ONCE` is for those that no other warp will read, and `STAGED` for a copy in shared memory.
+enum Reading { ONCE, CACHED, STAGED };
+
+template <Reading READING, class T> DEVICE T read(const T* address) {
+    if constexpr (READING == STAGED) return *address;
+    else if constexpr (READING == ONCE && sizeof(T) == 16) return load_once(address);
+    else return __ldg(address);
+}
+
 // The rest of one row. After its whole planes come narrower ones, of 8, 4 and 2 bytes for each row.
 template <int BYTES> struct Rest {
     static_assert(BYTES % 2 == 0);
     static constexpr int WORDS = (BYTES + 3) / 4;
     uint32_t words[WORDS];
 
-    // `ONCE` is for weights that no other warp will read.
-    template <bool ONCE> DEVICE void load(const uint8_t* planes, int row) {
+    template <Reading READING> DEVICE void load(const uint8_t* planes, int row) {
 #pragma unroll
         for (int plane = 0; plane < BYTES / 16; plane++, planes += PLANE_BYTES) {
-            uint4 loaded = ONCE ? load_once((const uint4*)planes + row) : __ldg((const uint4*)planes + row);
+            uint4 loaded = read<READING>((const uint4*)planes + row);
 #pragma unroll
             for (int i = 0; i < 4; i++) words[4 * plane + i] = word_of(loaded, i);
         }
         if constexpr (BYTES & 8) {
-            uint2 loaded = __ldg((const uint2*)planes + row);
+            uint2 loaded = read<READING>((const uint2*)planes + row);
             words[BYTES / 16 * 4] = loaded.x;
             words[BYTES / 16 * 4 + 1] = loaded.y;
         }
-        if constexpr (BYTES & 4) words[BYTES / 8 * 2] = __ldg((const uint32_t*)(planes + TILE_ROWS * (BYTES & 8)) + row);
-        if constexpr (BYTES & 2) words[BYTES / 4] = __ldg((const uint16_t*)(planes + TILE_ROWS * (BYTES & 12)) + row);
+        if constexpr (BYTES & 4) words[BYTES / 8 * 2] = read<READING>((const uint32_t*)(planes + TILE_ROWS * (BYTES & 8)) + row);
+        if constexpr (BYTES & 2) words[BYTES / 4] = read<READING>((const uint16_t*)(planes + TILE_ROWS * (BYTES & 12)) + row);
     }
 
     static DEVICE void store(uint8_t* planes, int row, int index, uint32_t word) {

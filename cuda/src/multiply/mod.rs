@@ -1,14 +1,15 @@
-//! Matrix products. A few tokens take the GEMV in `matvec.rs`, and more take the GEMM in
-//! `matmul.rs`. Both give the same bits.
+//! Matrix products. One token takes the GEMV in `matvec.rs`, a few take `few.rs`, and more take the
+//! GEMM in `matmul.rs`. All give the same bits.
 
+mod few;
 mod matmul;
 mod matvec;
+mod together;
 
 use bytemuck::Zeroable;
 use nibmul_kernels::Encoding;
 
-pub(crate) use matvec::MATVEC;
-pub use matvec::MOST_PRODUCTS;
+pub use together::MOST_PRODUCTS;
 
 use crate::raw;
 use crate::region::Owner;
@@ -34,6 +35,14 @@ impl Product {
         let gate = if let Effect::Gate(gate, _) = self.effect { Some(gate) } else { None };
         gate.into_iter().chain([self.matrix])
     }
+
+    fn is_quantized(&self) -> bool {
+        self.matrices().all(|matrix| !matrix.is_float())
+    }
+
+    fn is_float(&self) -> bool {
+        self.matrices().all(|matrix| matrix.is_float())
+    }
 }
 
 /// Products that share a source.
@@ -47,9 +56,12 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
+    fn matrices(&self) -> impl Iterator<Item = Matrix> {
+        self.products.iter().flat_map(Product::matrices)
+    }
+
     fn needs(&self, encoding: Encoding) -> bool {
-        let mut matrices = self.products.iter().flat_map(Product::matrices);
-        matrices.any(|matrix| matrix.format.encoding() == encoding)
+        self.matrices().any(|matrix| matrix.format.encoding() == encoding)
     }
 
     fn tokens(&self) -> usize {
@@ -95,7 +107,13 @@ impl Gpu {
         route: Option<&Route>,
     ) {
         let work = Work { owner: self.owner, scratch, source, products, experts: None };
-        if source.rows > 0 && !self.try_matvec(&work, route) {
+        if source.rows == 0 {
+            return;
+        }
+        // Floats would take a launch of their own beside the tensor cores'.
+        let prefers_few =
+            source.rows > 1 && products.iter().all(Product::is_quantized) && self.suits_few(&work);
+        if prefers_few || !self.try_matvec(&work, route) {
             self.matmul(&work);
             route.inspect(|route| self.route(route));
         }

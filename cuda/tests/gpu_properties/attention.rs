@@ -1,8 +1,8 @@
 //! Attention, with its norms, RoPE and gate, is within 0.002 of the CPU's, since queries and
-//! softmax weights are rounded to halves. How the tokens are batched changes no bit.
+//! softmax weights are rounded to halves. Neither the batches nor the tiles change a bit.
 
 use fastrand::Rng;
-use nibmul_cuda::{Attention, AttentionInputs, Heads, KvShape, ScratchSizes};
+use nibmul_cuda::{Attention, AttentionInputs, Heads, KvShape, ScratchSizes, Variant};
 use nibmul_kernels::{Activation, KvHead, LatentHead, Pairing, Rope};
 
 use crate::passes::{batches, gather, rows, scatter};
@@ -188,12 +188,20 @@ impl Problem {
 fn check(case: Case) {
     let (rng, rig) = (&mut Rng::with_seed(case.len as u64), &mut Rig::new());
     let problem = Problem::new(rng, case);
-    let first = problem.on_gpu(rig, rng);
-    assert_within(&first, &problem.on_cpu(), 0.002);
+    let (first, expected) = (problem.on_gpu(rig, rng), problem.on_cpu());
+    assert_within(&first, &expected, 0.002);
+    rig.select(Variant::ShortTiles);
     assert_same_bits(&problem.on_gpu(rig, rng), &first);
 }
 
-const PLAIN: Case = Case {
+fn check_plain(case: Case) {
+    let (rng, rig) = (&mut Rng::with_seed(case.len as u64), &mut Rig::new());
+    rig.select(Variant::PlainAttention);
+    let problem = Problem::new(rng, case);
+    assert_within(&problem.on_gpu(rig, rng), &problem.on_cpu(), 0.002);
+}
+
+const USUAL: Case = Case {
     heads: [4, 2, 64],
     len: 50,
     window: None,
@@ -208,7 +216,7 @@ const PLAIN: Case = Case {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn many_pieces_are_merged_in_order() {
-    check(Case { heads: [2, 1, 32], len: 1200, rotated: 32, ..PLAIN });
+    check(Case { heads: [2, 1, 32], len: 1200, rotated: 32, ..USUAL });
 }
 
 #[test]
@@ -219,40 +227,64 @@ fn large_heads_have_norms_gates_and_partial_rope() {
         len: 140,
         pairing: Pairing::Halves,
         normed_and_gated: true,
-        ..PLAIN
+        ..USUAL
     });
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn a_window_wraps_its_ring() {
-    check(Case { heads: [3, 1, 128], len: 400, window: Some(150), rotated: 0, ..PLAIN });
-    check(Case { len: 300, window: Some(5), has_sinks: true, ..PLAIN });
+    check(Case { heads: [3, 1, 128], len: 400, window: Some(150), rotated: 0, ..USUAL });
+    check(Case { len: 300, window: Some(5), has_sinks: true, ..USUAL });
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn odd_sizes_and_groups_fit() {
-    check(Case { heads: [20, 1, 48], len: 135, rotated: 24, ..PLAIN });
-    check(Case { heads: [3, 3, 16], rotated: 16, pairing: Pairing::Halves, ..PLAIN });
+    check(Case { heads: [20, 1, 48], len: 135, rotated: 24, ..USUAL });
+    check(Case { heads: [3, 3, 16], rotated: 16, pairing: Pairing::Halves, ..USUAL });
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn the_widest_heads_take_two_slices() {
-    check(Case { heads: [2, 1, 512], len: 140, normed_and_gated: true, has_sinks: true, ..PLAIN });
+    check(Case { heads: [2, 1, 512], len: 140, normed_and_gated: true, has_sinks: true, ..USUAL });
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn a_latent_cache_has_its_values_in_its_keys() {
-    check(Case { heads: [3, 1, 576], len: 140, latent: Some(512), ..PLAIN });
-    check(Case { heads: [20, 1, 80], rotated: 32, latent: Some(48), has_sinks: true, ..PLAIN });
+    check(Case { heads: [3, 1, 576], len: 140, latent: Some(512), ..USUAL });
+    check(Case { heads: [20, 1, 80], rotated: 32, latent: Some(48), has_sinks: true, ..USUAL });
 }
 
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn sparse_attention_sees_only_its_blocks() {
-    check(Case { heads: [3, 1, 64], len: 170, top_blocks: Some(35), ..PLAIN });
-    check(Case { heads: [40, 2, 32], len: 30, rotated: 32, top_blocks: Some(2), ..PLAIN });
+    check(Case { heads: [3, 1, 64], len: 170, top_blocks: Some(35), ..USUAL });
+    check(Case { heads: [40, 2, 32], len: 30, rotated: 32, top_blocks: Some(2), ..USUAL });
+}
+
+/// Each has so many queries that the emulator's GPU takes tall tiles. The self-test takes them on any GPU that has room.
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn tall_tiles_have_the_bits_of_short_ones() {
+    let heads = [28, 4, 32];
+    check(Case { heads, len: 150, rotated: 32, normed_and_gated: true, has_sinks: true, ..USUAL });
+    check(Case { heads, len: 200, rotated: 0, window: Some(20), ..USUAL });
+    check(Case { heads: [9, 1, 320], len: 140, latent: Some(288), ..USUAL });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn the_plain_kernel_takes_every_kind() {
+    check_plain(Case {
+        len: 140,
+        window: Some(5),
+        has_sinks: true,
+        normed_and_gated: true,
+        ..USUAL
+    });
+    check_plain(Case { heads: [3, 1, 80], len: 30, rotated: 32, latent: Some(48), ..USUAL });
+    check_plain(Case { heads: [4, 2, 48], len: 30, rotated: 32, top_blocks: Some(2), ..USUAL });
 }

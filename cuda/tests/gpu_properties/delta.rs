@@ -2,7 +2,7 @@
 //! batched changes no bit.
 
 use fastrand::Rng;
-use nibmul_cuda::{DeltaNet, DeltaShape};
+use nibmul_cuda::{DeltaNet, DeltaShape, Variant};
 use nibmul_kernels::{Activation, exp, sigmoid};
 use proptest::prelude::*;
 
@@ -98,13 +98,15 @@ impl Problem {
 }
 
 proptest! {
-    #![proptest_config(seeded(2))]
+    #![proptest_config(seeded(1))]
 
     #[test]
     #[ignore = "needs a CUDA driver"]
     fn every_size_matches_scalar(seed: u64) {
         let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
-        for (size, tiled) in [(32, true), (64, false), (128, true)] {
+        let plain = Some(Variant::PlainRecurrence);
+        for (variant, size, tiled) in [(None, 32, true), (None, 64, false), (None, 128, true), (plain, 32, false), (plain, 64, true)] {
+            rig.select(variant);
             let problem = Problem::new(rng, DeltaShape { key_heads: 2, value_heads: 4, size }, tiled);
             let first = problem.on_gpu(rig, rng);
             assert_within(&first, &problem.on_cpu(), 1e-4);

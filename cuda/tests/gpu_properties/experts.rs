@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use nibmul_cuda::{
     Effect, ExpertSlots, Gating, Product, Route, Routing, ScratchSizes, SharedExpert, Source,
+    Variant,
 };
 use nibmul_kernels::{Encoding, Format, sigmoid};
 use proptest::prelude::*;
@@ -88,7 +89,16 @@ proptest! {
 fn each_choice_meets_its_expert_in_whichever_slot() {
     let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
     for &format in Format::ALL {
-        for (tokens, paged) in [1, 4, 5, 70].into_iter().flat_map(|n| [(n, false), (n, true)]) {
+        for (variant, tokens, paged) in [
+            (None, 1, false),
+            (None, 4, true),
+            (None, 5, false),
+            (None, 70, true),
+            (Some(Variant::SplitK), 2, true),
+            (Some(Variant::DeepPipeline), 5, true),
+            (Some(Variant::PlainProducts), 3, true),
+        ] {
+            rig.select(variant);
             let (rows, columns, row_for_each_choice) = (rng.usize(4..50), 256, rng.bool());
             let experts = [(); 7].map(|()| Weights::random(rng, format, rows, columns));
             let slots: [i32; 7] =

@@ -12,3 +12,4 @@ mod passes;
 mod problems;
 mod products;
 mod rig;
+mod trials;

@@ -1,15 +1,30 @@
 //! Quantized products have the CPU's bits. Float products and norms are within 1e-5 of it.
 
 use fastrand::Rng;
-use nibmul_cuda::{Effect, Matrix, Product, ScratchSizes, Source};
+use nibmul_cuda::{Effect, Matrix, Product, ScratchSizes, Source, Variant};
 use nibmul_kernels::{Activation, Encoding, Format};
 use proptest::prelude::*;
 
 use crate::problems::{activations, seeded, uniform, updated};
 use crate::rig::{Rig, SCALAR, Weights, assert_same_bits, assert_same_bits_for, assert_within};
 
-/// Up to four tokens take `dp4a`, and more take `mma`, in blocks of 64.
-const TOKENS: [usize; 6] = [1, 2, 4, 5, 19, 70];
+/// One token takes `dp4a`. Up to 32 take `mma` with split-K, and more take it in blocks of 64.
+const TOKENS: [usize; 6] = [1, 2, 4, 9, 32, 70];
+/// The variants that keep the bits, each with a number of tokens for which it has a kernel of its own.
+const VARIANTS: [(Variant, usize); 6] = [
+    (Variant::SplitK, 1),
+    (Variant::Dp4a, 4),
+    (Variant::Dp4a, 5),
+    (Variant::DeepPipeline, 33),
+    (Variant::PlainProducts, 1),
+    (Variant::PlainProducts, 3),
+];
+
+/// The default kernels with each number of `TOKENS`, and then the `VARIANTS`.
+fn every_path() -> impl Iterator<Item = (Option<Variant>, usize)> {
+    let variants = VARIANTS.map(|(variant, tokens)| (Some(variant), tokens));
+    TOKENS.map(|tokens| (None, tokens)).into_iter().chain(variants)
+}
 
 fn assert_matches(format: Format, actual: &[f32], expected: &[f32]) {
     match format.encoding() {
@@ -53,21 +68,23 @@ fn quantized_formats() -> impl Iterator<Item = Format> + Clone {
 }
 
 proptest! {
-    #![proptest_config(seeded(6))]
+    #![proptest_config(seeded(3))]
 
     #[test]
     #[ignore = "needs a CUDA driver"]
-    fn every_format_matches_scalar_and_batching_changes_no_bit(seed: u64) {
+    fn every_format_matches_scalar_and_no_batch_or_variant_changes_a_bit(seed: u64) {
         let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
         for &format in Format::ALL {
             let (rows, columns) = (rng.usize(1..150), columns(rng, format));
             let weights = Weights::random(rng, format, rows, columns);
             let x: Vec<_> = (0..TOKENS[5]).flat_map(|_| activations(rng, columns)).collect();
+            rig.select(None);
             let all = store(rig, &x, None, &weights);
             assert_matches(format, &all, &weights.times(&x));
-            for tokens in &TOKENS[..5] {
+            for (variant, tokens) in every_path().filter(|&(_, tokens)| tokens < TOKENS[5]) {
+                rig.select(variant);
                 let some = store(rig, &x[..tokens * columns], None, &weights);
-                assert_same_bits_for(format, &some, &all[..tokens * rows]);
+                assert_same_bits_for(format!("{format} x{tokens} {variant:?}"), &some, &all[..tokens * rows]);
             }
         }
     }
@@ -80,7 +97,8 @@ proptest! {
         let mut formats = Format::ALL.to_vec();
         rng.shuffle(&mut formats);
         let mut formats = formats.into_iter().cycle();
-        for tokens in TOKENS {
+        for (variant, tokens) in every_path() {
+            rig.select(variant);
             let (x, rows) = (uniform(rng, tokens * 512, 0.01), rng.usize(1..70));
             let [gate, up, added, stored] =
                 [rows, rows, 9, 33].map(|rows| Weights::random(rng, formats.next().unwrap(), rows, 512));
@@ -101,7 +119,7 @@ proptest! {
     #[ignore = "needs a CUDA driver"]
     fn a_bias_is_added_before_the_effect(seed: u64) {
         let (rng, rig) = (&mut Rng::with_seed(seed), &mut Rig::new());
-        for (format, tokens) in [(Format::Q4_K, 3), (Format::Q8_0, 9), (Format::F16, 2), (Format::F32, 9)] {
+        for (format, tokens) in [(Format::Q5_0, 1), (Format::Q4_K, 3), (Format::Q8_0, 33), (Format::F16, 2), (Format::F32, 9)] {
             let (rows, x) = (rng.usize(1..70), uniform(rng, tokens * 256, 0.01));
             let [(gate, gates), (up, ups)] = [(); 2].map(|()| {
                 let (weights, bias) = (Weights::random(rng, format, rows, 256), uniform(rng, rows, 1.0));
@@ -129,7 +147,9 @@ proptest! {
             let weights = Weights::random(rng, format, 11, columns);
             let all = store(rig, &x, Some(&norm), &weights);
             assert_within(&all, &weights.times(&normed), bound);
-            assert_same_bits(&store(rig, &x[..3 * columns], Some(&norm), &weights), &all[..33]);
+            for tokens in [1, 3] {
+                assert_same_bits(&store(rig, &x[..tokens * columns], Some(&norm), &weights), &all[..tokens * 11]);
+            }
         }
     }
 
@@ -153,16 +173,48 @@ proptest! {
 #[ignore = "needs a CUDA driver"]
 fn long_rows_and_tall_matrices_match_scalar() {
     let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
-    // The first needs more than 48 KiB of shared memory, the second more than any GPU has, and the
-    // third has more tiles than any has warps.
-    for (tokens, rows, columns) in
-        [(4, 9, 17_408), (4, 9, 65_536), (1, 20_001, 256), (9, 20_001, 256)]
-    {
-        let (weights, x) = (
-            Weights::random(rng, Format::Q6_K, rows, columns),
-            uniform(rng, tokens * columns, 1.0),
-        );
-        assert_same_bits(&store(rig, &x, None, &weights), &weights.times(&x));
+    for (variant, format, tokens, rows, columns) in [
+        // These need more than 48 KiB of shared memory, and more than any GPU has.
+        (Some(Variant::Dp4a), Format::Q6_K, 4, 9, 17_408),
+        (Some(Variant::Dp4a), Format::Q6_K, 4, 9, 65_536),
+        // These have more tiles than any GPU has warps.
+        (None, Format::Q6_K, 1, 20_001, 256),
+        (None, Format::Q6_K, 9, 20_001, 256),
+        // Split-K goes through several rounds, of which the last is not full.
+        (None, Format::Q6_K, 7, 19, 17_408),
+        (None, Format::NVFP4, 3, 19, 5376),
+        (Some(Variant::SplitK), Format::NVFP4, 1, 300, 5376),
+        // The pipeline goes round all its stages, and has its tallest blocks.
+        (Some(Variant::DeepPipeline), Format::Q2_K, 33, 9, 2816),
+        (Some(Variant::DeepPipeline), Format::Q8_0, 33, 515, 768),
+    ] {
+        let (weights, x) =
+            (Weights::random(rng, format, rows, columns), uniform(rng, tokens * columns, 1.0));
+        rig.select(variant);
+        let subject = format!("{rows} by {columns} {format} x{tokens} {variant:?}");
+        assert_same_bits_for(subject, &store(rig, &x, None, &weights), &weights.times(&x));
+    }
+}
+
+/// The tokens' sizes reach far beyond a half's range, in both directions.
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn floats_on_the_tensor_cores_are_close_and_no_batch_changes_a_bit() {
+    let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
+    rig.select(Variant::FloatMma);
+    for (format, bound) in [(Format::F16, 1e-3), (Format::BF16, 1e-2)] {
+        let (rows, columns) = (45, 584);
+        let weights = Weights::random(rng, format, rows, columns);
+        let limits = [1.0, 1e9, 1e-12, 0.0].into_iter().cycle().take(70);
+        let x = Vec::from_iter(limits.flat_map(|limit| uniform(rng, columns, limit)));
+        let all = store(rig, &x, None, &weights);
+        for (actual, expected) in all.chunks(rows).zip(weights.times(&x).chunks(rows)) {
+            assert_within(actual, expected, bound);
+        }
+        for tokens in [1, 3, 9] {
+            let some = store(rig, &x[(70 - tokens) * columns..], None, &weights);
+            assert_same_bits_for(format, &some, &all[(70 - tokens) * rows..]);
+        }
     }
 }
 
@@ -188,7 +240,8 @@ fn damaged_blocks_give_what_they_give_on_the_cpu() {
             values.into_iter().map(|value| if value.is_nan() { f32::NAN } else { value }).collect()
         };
         let expected = one_nan(weights.times(&x));
-        for tokens in [2, 5] {
+        for (variant, tokens) in [(None, 5), (Some(Variant::Dp4a), 2), (Some(Variant::Dp4a), 5)] {
+            rig.select(variant);
             let actual = one_nan(store(rig, &x[..tokens * columns], None, &weights));
             assert_same_bits_for(format, &actual, &expected[..tokens * 512]);
         }
@@ -207,10 +260,13 @@ fn every_grid_fits_in_one_launch() {
     let gated =
         pairs.iter().map(|[gate, up]| (up, Effect::Gate(rig.matrix(gate), Activation::Sigmoid)));
     let effects: Vec<_> = gated.collect();
-    for (actual, [gate, up]) in multiply(rig, (&x, None), &effects, f32::NAN).iter().zip(pairs) {
-        let expected =
-            updated(&up.times(&x), |ups| SCALAR.gate(Activation::Sigmoid, &gate.times(&x), ups));
-        assert_same_bits_for(up.format, actual, &expected);
+    for (variant, tokens) in [(None, 1), (None, 3), (Some(Variant::SplitK), 1)] {
+        rig.select(variant);
+        let x = &x[..tokens * 512];
+        for (actual, [gate, up]) in multiply(rig, (x, None), &effects, f32::NAN).iter().zip(pairs) {
+            let gated = |ups: &mut [f32]| SCALAR.gate(Activation::Sigmoid, &gate.times(x), ups);
+            assert_same_bits_for(up.format, actual, &updated(&up.times(x), gated));
+        }
     }
 }
 
@@ -218,7 +274,7 @@ fn every_grid_fits_in_one_launch() {
 #[ignore = "needs a CUDA driver"]
 fn a_nan_reaches_only_its_own_token() {
     let (rng, rig) = (&mut Rng::with_seed(0), &mut Rig::new());
-    for (&format, tokens) in Format::ALL.iter().flat_map(|format| [(format, 2), (format, 7)]) {
+    for (&format, tokens) in Format::ALL.iter().flat_map(|format| [(format, 2), (format, 33)]) {
         let (weights, mut x) =
             (Weights::random(rng, format, 5, 256), uniform(rng, tokens * 256, 1.0));
         x[77] = f32::NAN;

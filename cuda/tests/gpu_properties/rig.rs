@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytemuck::Pod;
 use fastrand::Rng;
-use nibmul_cuda::{Gpu, Matrix, Region, Scratch, ScratchSizes};
+use nibmul_cuda::{Gpu, Matrix, Region, Scratch, ScratchSizes, Variant, Variants};
 use nibmul_kernels::{Format, Grid, Input, Kernels};
 
 use crate::problems::weights;
@@ -19,7 +19,15 @@ impl Rig {
     pub fn new() -> Self {
         static GPU: OnceLock<Mutex<Gpu>> = OnceLock::new();
         let gpu = GPU.get_or_init(|| Mutex::new(Gpu::open(0).unwrap()));
-        Self(gpu.lock().unwrap_or_else(PoisonError::into_inner))
+        let mut rig = Self(gpu.lock().unwrap_or_else(PoisonError::into_inner));
+        rig.select(None);
+        rig
+    }
+
+    /// Takes the kernels that the environment selects, and any `variant` besides.
+    pub fn select(&mut self, variant: impl Into<Option<Variant>>) {
+        let variants = Variants::from_environment().unwrap();
+        self.0.select(variant.into().into_iter().fold(variants, Variants::with)).unwrap();
     }
 
     /// An allocation of its own, so that the emulator sees any access beyond it.

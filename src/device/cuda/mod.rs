@@ -18,6 +18,7 @@ mod resident;
 mod split;
 mod steps;
 mod support;
+mod trials;
 mod upload;
 
 use std::ops::Range;

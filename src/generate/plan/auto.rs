@@ -3,11 +3,10 @@
 use std::path::Path;
 use std::sync::OnceLock;
 
-use nibmul_cuda::{Gpu, Info};
-
 use super::Plan;
 use super::gpu::HOST_DRIVER_BYTES;
 use super::host::Planner;
+use crate::device::cuda::CudaProgram;
 use crate::error::Result;
 use crate::setting::Setting;
 use crate::size::Size;
@@ -15,15 +14,24 @@ use crate::size::Size;
 /// A CPU reads its memory about this many times as fast as a link to a GPU carries it.
 const LINK_SLOWNESS: u64 = 3;
 
-/// Describes the first GPU, if the driver can also compile the kernels for it.
-fn probe_and_try() -> nibmul_cuda::Result<Info> {
-    // That is slow, and a server makes many plans.
-    static TRIAL: OnceLock<nibmul_cuda::Result<()>> = OnceLock::new();
-    let info = nibmul_cuda::probe(0)?;
-    TRIAL.get_or_init(|| Gpu::open(0).map(drop)).clone().map(|()| info)
-}
-
 impl Planner<'_> {
+    /// Returns the plan if the driver can compile the kernels, and they pass the model's self-test.
+    fn tested(&self, plan: Plan) -> Result<Plan> {
+        // That is slow, and a server makes many plans. A GPU that was wrong once gets no other model.
+        static FAILURE: OnceLock<nibmul_cuda::Error> = OnceLock::new();
+        let mtp = plan.mtp.iter().map(|(block, _)| (&block.program, &block.catalog));
+        for (program, catalog) in mtp.chain([(&self.spec.model.program, &self.spec.catalog)]) {
+            let program = CudaProgram::new(program, catalog)?;
+            if FAILURE.get().is_none()
+                && !program.has_passed(0)
+                && let Err(error) = program.open_tested(0)
+            {
+                FAILURE.get_or_init(|| error);
+            }
+        }
+        FAILURE.get().map_or(Ok(plan), |error| Err(error.clone().into()))
+    }
+
     pub fn on_best_device(&self) -> Result<Plan> {
         let because = |why: &dyn ToString| Some(format!("using the CPU: {}", why.to_string()));
         let hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
@@ -52,7 +60,8 @@ impl Planner<'_> {
         }
 
         let cpu_pages = plain.as_ref().map_or(true, Plan::is_short_of_memory);
-        let note = match probe_and_try().map(|info| self.within_gpu(0, Some(info))) {
+        let on_gpu = |info| self.within_gpu(0, Some(info)).and_then(|plan| self.tested(plan));
+        let note = match nibmul_cuda::probe(0).map(on_gpu) {
             Err(error) if error.is_absent() => {
                 let note = because(&error).filter(|_| has_gpu_budget);
                 return plain.map(|plan| Plan { note, ..plan });

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use super::{CURRENT_CONTEXT, Code, Driver, Out, PRIMARY_CONTEXT};
 use super::{context_functions, put, with_driver};
-use crate::driver::{Context, DRIVER_VERSION, Handle, device_attribute, device_name};
+use crate::driver::{Context, Handle, device_attribute, device_name, driver_version};
 use crate::error::{ensure, error};
 use crate::{Config, Result, Status};
 
@@ -26,7 +26,7 @@ pub extern "C" fn cuInit(flags: u32) -> Code {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDriverGetVersion(version: Out<i32>) -> Code {
-    with_driver(|_| put(version, DRIVER_VERSION))
+    with_driver(|driver| put(version, driver_version(driver.config.as_ref())))
 }
 
 #[unsafe(no_mangle)]

@@ -48,21 +48,43 @@ context_functions! {
         context.parameter_sizes(function).map(drop);
 }
 
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: u32,
+}
+
+/// A `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    id: u32,
+    padding: u32,
+    value: [u32; 16],
+}
+
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuLaunchKernel(
+pub unsafe extern "C" fn cuLaunchKernelEx(
+    config: &LaunchConfig,
     function: Handle,
-    grid_x: u32,
-    grid_y: u32,
-    grid_z: u32,
-    block_x: u32,
-    block_y: u32,
-    block_z: u32,
-    shared: u32,
-    stream: Handle,
     arguments: *const *const u8,
     extra: *const *const c_void,
 ) -> Code {
     with_context(|context| {
+        let mut dependent = false;
+        for index in 0..config.attribute_count as usize {
+            // SAFETY: the caller gives as many attributes as it counts.
+            let LaunchAttribute { id, value, .. } = unsafe { config.attributes.add(index).read() };
+            let is_known = id == PROGRAMMATIC_STREAM_SERIALIZATION;
+            ensure!(is_known, NotSupported, "launch attribute {id} is not emulated");
+            dependent = value[0] != 0;
+        }
         ensure!(extra.is_null(), NotSupported, "arguments in one buffer are not emulated");
         let mut values = Vec::new();
         for (index, size) in context.parameter_sizes(function)?.into_iter().enumerate() {
@@ -73,7 +95,8 @@ pub unsafe extern "C" fn cuLaunchKernel(
             // SAFETY: each pointer is to a value of its parameter's size.
             values.push(unsafe { std::slice::from_raw_parts(argument, size) });
         }
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        context.launch(stream, function, Shape { grid, block, shared: shared as usize }, &values)
+        let &LaunchConfig { grid, block, shared, stream, .. } = config;
+        let shape = Shape { grid, block, shared: shared as usize, dependent };
+        context.launch(stream, function, shape, &values)
     })
 }

@@ -3,15 +3,18 @@
 use crate::error::bail;
 use crate::{Config, Result};
 
-/// CUDA 12.1, the oldest driver that takes the PTX which nibmul ships.
-pub const DRIVER_VERSION: i32 = 12010;
 pub const NEWEST_PTX: (u32, u32) = (8, 1);
 
 pub const MAX_THREADS: u32 = 1024;
 pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 pub const SHARED_WITHOUT_OPT_IN: usize = 48 << 10;
-pub const MAX_CONSTANT_BYTES: usize = 64 << 10;
+
+/// CUDA 12.1 is the oldest driver that takes the PTX which nibmul ships, and 12.3 the oldest whose
+/// graphs hold dependent launches.
+pub fn driver_version(config: Option<&Config>) -> i32 {
+    if config.is_some_and(|config| config.capability >= 90) { 12030 } else { 12010 }
+}
 
 pub fn device_name(config: &Config) -> String {
     format!("nibmul PTX emulator (sm_{})", config.capability)
@@ -29,7 +32,6 @@ pub fn device_attribute(config: &Config, attribute: u32) -> Result<i32> {
         2..=4 => MAX_BLOCK[attribute as usize - 2] as usize,
         5..=7 => MAX_GRID[attribute as usize - 5] as usize,
         8 => SHARED_WITHOUT_OPT_IN,
-        9 => MAX_CONSTANT_BYTES,
         10 => 32,             // warp size
         12 | 82 => 65536,     // registers for a block and for a multiprocessor
         13 | 36 => 1_000_000, // core and memory clocks, in kHz

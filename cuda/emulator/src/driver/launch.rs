@@ -23,6 +23,11 @@ impl Context {
         shape: Shape,
         arguments: &[&[u8]],
     ) -> Result {
+        ensure!(
+            !shape.dependent || self.config.capability >= 90,
+            NotSupported,
+            "a dependent launch needs sm_90"
+        );
         let function = self.functions.get(handle)?;
         let kernel = Arc::clone(&function.kernel);
         check(function, shape, arguments)
@@ -38,14 +43,15 @@ impl Context {
         let verb = if self.is_capturing(stream)? { "capture" } else { "launch" };
         let [grid, block] = [shape.grid, shape.block].map(|[x, y, z]| format!("{x},{y},{z}"));
         self.log(|| {
-            format!("{verb} {} grid={grid} block={block} shared={}", kernel.name, shape.shared)
+            let (name, start) = (&kernel.name, if shape.dependent { " dependent" } else { "" });
+            format!("{verb} {name} grid={grid} block={block} shared={}{start}", shape.shared)
         })
     }
 }
 
 fn check(function: &Function, shape: Shape, arguments: &[&[u8]]) -> Result {
     let Function { kernel, dynamic_shared_limit } = function;
-    let Shape { grid, block, shared } = shape;
+    let Shape { grid, block, shared, .. } = shape;
     for (what, extents, limits) in [("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)] {
         let fits = (0..3).all(|axis| (1..=limits[axis]).contains(&extents[axis]));
         ensure!(fits, InvalidValue, "a {what} of {extents:?} is empty or beyond {limits:?}");

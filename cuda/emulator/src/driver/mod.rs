@@ -17,7 +17,7 @@ use crate::error::error;
 use crate::machine::Memory;
 use crate::{Config, Error, Result};
 
-pub use attributes::{DRIVER_VERSION, device_attribute, device_name};
+pub use attributes::{device_attribute, device_name, driver_version};
 pub use capture::CaptureMode;
 pub use streams::DEFAULT_STREAM;
 
@@ -33,6 +33,8 @@ pub struct Context {
     events: Table<events::Event>,
     graphs: Table<capture::Graph>,
     executable_graphs: Table<capture::Graph>,
+    /// The pieces of work that streams have been given.
+    submitted: usize,
     fault: Option<Error>,
     log: Option<File>,
 }
@@ -54,6 +56,7 @@ impl Context {
             events: Table::new("event"),
             graphs: Table::new("graph"),
             executable_graphs: Table::new("instantiated graph"),
+            submitted: 0,
             fault: None,
             config,
         })

@@ -1,10 +1,11 @@
 //! Loads PTX, and keeps its kernels' attributes.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::attributes::{MAX_CONSTANT_BYTES, MAX_THREADS, NEWEST_PTX, SHARED_WITHOUT_OPT_IN};
-use super::{Context, Handle};
+use super::attributes::{MAX_THREADS, NEWEST_PTX, SHARED_WITHOUT_OPT_IN};
+use super::{Context, Handle, Table};
 use crate::error::{bail, ensure, error};
 use crate::machine::Kernel;
 use crate::ptx::{self, Space};
@@ -15,8 +16,10 @@ const OLDEST_TARGET: u32 = 75;
 #[derive(Default)]
 pub struct Module {
     functions: HashMap<String, Handle>,
-    /// The address and size of each global and constant variable.
+    /// The address and size of each global variable.
     variables: HashMap<String, (u64, usize)>,
+    /// Under lazy loading, where the first kernel starts, and all the text.
+    unread: Option<(usize, Arc<str>)>,
 }
 
 pub struct Function {
@@ -24,12 +27,30 @@ pub struct Function {
     pub dynamic_shared_limit: usize,
 }
 
+impl Module {
+    fn add_kernels(&mut self, functions: &mut Table<Function>, syntax: &ptx::Module) -> Result {
+        let addresses =
+            self.variables.iter().map(|(name, place)| (name.as_str(), place.0)).collect();
+        for entry in &syntax.entries {
+            let function = isa::decode(syntax, entry, &addresses)
+                .and_then(|kernel| Function::new(kernel, syntax.version))
+                .map_err(|error| error.at(format!("kernel {}", entry.name)))?;
+            self.functions.insert(entry.name.into(), functions.add(function));
+        }
+        Ok(())
+    }
+}
+
 impl Context {
     pub fn load_module(&mut self, text: &str) -> Result<Handle> {
         ensure!(self.config.compiles, NotSupported, "compiling PTX is disabled");
-        let syntax = ptx::parse(text)?;
+        let broken = self.config.miscompiles.as_ref().and_then(|edit| miscompile(text, edit));
+        let text = broken.as_deref().unwrap_or(text);
+        let first_kernel = text.find(".entry ").filter(|_| self.config.loads_lazily);
+        let syntax = ptx::parse(&text[..first_kernel.unwrap_or(text.len())])?;
         self.check_header(&syntax)?;
-        let mut module = Module::default();
+        let mut module =
+            Module { unread: first_kernel.map(|at| (at, text.into())), ..Module::default() };
         match self.populate(&mut module, &syntax) {
             Ok(()) => Ok(self.modules.add(module)),
             Err(error) => self.discard(module).and(Err(error)),
@@ -46,27 +67,16 @@ impl Context {
         );
         ensure!(target <= capability, InvalidPtx, "sm_{target} is newer than sm_{capability}");
         ensure!(target >= OLDEST_TARGET, InvalidPtx, "sm_{target} is too old to be emulated");
-        let constants = syntax.variables.iter().filter(|variable| variable.space == Space::Const);
-        let bytes: usize = constants.filter_map(|variable| variable.size).sum();
-        ensure!(bytes <= MAX_CONSTANT_BYTES, InvalidPtx, "{bytes} bytes of constants are too many");
         Ok(())
     }
 
     fn populate(&mut self, module: &mut Module, syntax: &ptx::Module) -> Result {
-        let mut addresses = HashMap::new();
         for variable in syntax.variables.iter().filter(|variable| variable.space != Space::Shared) {
-            let (size, writable) = (variable.size.unwrap_or(0), variable.space == Space::Global);
-            let address = self.memory.allocate_variable(size, &variable.initial, writable)?;
+            let size = variable.size.unwrap_or(0);
+            let address = self.memory.allocate_variable(size, &variable.initial)?;
             module.variables.insert(variable.name.into(), (address, size));
-            addresses.insert(variable.name, address);
         }
-        for entry in &syntax.entries {
-            let function = isa::decode(syntax, entry, &addresses)
-                .and_then(|kernel| Function::new(kernel, syntax.version))
-                .map_err(|error| error.at(format!("kernel {}", entry.name)))?;
-            module.functions.insert(entry.name.into(), self.functions.add(function));
-        }
-        Ok(())
+        module.add_kernels(&mut self.functions, syntax)
     }
 
     pub fn unload_module(&mut self, module: Handle) -> Result {
@@ -83,11 +93,21 @@ impl Context {
     }
 
     pub fn function(&mut self, module: Handle, name: &str) -> Result<Handle> {
-        let function = self.modules.get(module)?.functions.get(name);
+        let module = self.modules.get(module)?;
+        if !module.functions.contains_key(name)
+            && let Some((first_kernel, text)) = module.unread.clone()
+            && let Some(kernel) = find_kernel(&text, name)
+        {
+            // Blank lines in place of the kernels before it keep the lines' numbers.
+            let gap = "\n".repeat(text[first_kernel..kernel.start].matches('\n').count());
+            let text = [&text[..first_kernel], &gap, &text[kernel]].concat();
+            module.add_kernels(&mut self.functions, &ptx::parse(&text)?)?;
+        }
+        let function = module.functions.get(name);
         function.copied().ok_or_else(|| error!(NotFound, "the module has no kernel {name}"))
     }
 
-    /// The address and size of a global or constant variable.
+    /// The address and size of a global variable.
     pub fn variable(&mut self, module: Handle, name: &str) -> Result<(u64, usize)> {
         let variable = self.modules.get(module)?.variables.get(name);
         variable.copied().ok_or_else(|| error!(NotFound, "the module has no variable {name}"))
@@ -99,7 +119,6 @@ impl Context {
         Ok(match attribute {
             0 => kernel.max_threads.unwrap_or(MAX_THREADS).min(MAX_THREADS) as i32,
             1 => kernel.shared.packed_size as i32,
-            3 => kernel.local.packed_size as i32,
             8 => *dynamic_shared_limit as i32,
             _ => bail!(NotSupported, "function attribute {attribute} is not emulated"),
         })
@@ -131,6 +150,17 @@ impl Context {
         }
         Ok(())
     }
+}
+
+fn find_kernel(text: &str, name: &str) -> Option<Range<usize>> {
+    let start = text.find(&format!(".entry {name}("))?;
+    Some(start..text[start + 1..].find(".entry ").map_or(text.len(), |len| start + 1 + len))
+}
+
+/// The text with one kernel edited, if it has that kernel.
+fn miscompile(text: &str, [kernel, old, new]: &[String; 3]) -> Option<String> {
+    let Range { start, end } = find_kernel(text, kernel)?;
+    Some([&text[..start], &text[start..end].replace(old, new), &text[end..]].concat())
 }
 
 impl Function {

@@ -17,6 +17,8 @@ pub const DEFAULT_STREAM: Handle = 0;
 pub struct Stream {
     queue: VecDeque<Work>,
     finished: u64,
+    /// What its launches have written, since the last one that was not dependent began.
+    in_flight: machine::Stores,
     pub blocking: bool,
     /// Its handle is dead, but it still has work.
     destroyed: bool,
@@ -115,8 +117,9 @@ impl Context {
 
     pub(super) fn submit(&mut self, stream: Handle, work: Work) -> Result {
         self.check_fault()?;
-        self.config.failing_work = self.config.failing_work.and_then(|left| left.checked_sub(1));
-        ensure!(self.config.failing_work != Some(0), LaunchFailed, "a failure was asked for");
+        self.submitted += 1;
+        let is_chosen = self.config.failing_work == Some(self.submitted);
+        ensure!(!is_chosen, LaunchFailed, "a failure was asked for");
         if let Some(capture) = &mut self.stream(stream)?.capture {
             return capture.record(work);
         }
@@ -181,7 +184,7 @@ impl Context {
                 let stream = self.streams.get(goal.stream)?;
                 stream.finished += 1;
                 if let Some(work) = stream.queue.pop_front() {
-                    self.fault = self.perform(work).err();
+                    self.fault = self.perform(goal.stream, work).err();
                     self.check_fault()?;
                 }
             }
@@ -189,11 +192,19 @@ impl Context {
         Ok(())
     }
 
-    fn perform(&mut self, work: Work) -> Result {
+    fn perform(&mut self, stream: Handle, work: Work) -> Result {
         match work {
             Work::Launch { function, shape, parameters } => {
                 let kernel = &self.functions.get(function)?.kernel;
-                machine::run(kernel, shape, &parameters, &mut self.memory, self.config.reverse)?;
+                let in_flight = &mut self.streams.get(stream)?.in_flight;
+                machine::run(
+                    kernel,
+                    shape,
+                    &parameters,
+                    &mut self.memory,
+                    in_flight,
+                    self.config.reverse,
+                )?;
             }
             Work::Copy { to, from, length } => {
                 let bytes = self.transfer_range(from, length)?.to_vec();
@@ -215,6 +226,6 @@ impl Context {
     }
 
     fn transfer_range(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
-        self.memory.bytes(address, length, false).map_err(|error| error.at("a queued transfer"))
+        self.memory.bytes(address, length).map_err(|error| error.at("a queued transfer"))
     }
 }

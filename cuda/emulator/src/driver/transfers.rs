@@ -33,6 +33,8 @@ impl Context {
     }
 
     pub fn release(&mut self, address: u64) -> Result {
+        let submitted = self.submitted;
+        self.log(|| format!("free after={submitted}"))?;
         self.forbid_in_capture("freeing")?;
         self.finish_everything()?;
         if address == 0 { Ok(()) } else { self.memory.release(address) }
@@ -108,7 +110,7 @@ impl Context {
         self.forbid_on(stream, "a copy to pageable memory")?;
         self.check_device_range(from, length)?;
         self.synchronize_stream(stream)?;
-        Ok(self.memory.bytes(from, length, false)?)
+        Ok(self.memory.bytes(from, length)?)
     }
 
     /// Writes `count` copies of an `element` of 1, 2 or 4 bytes.
@@ -125,7 +127,7 @@ impl Context {
 
     /// The driver refuses a bad range when it is called, and that is not a fault.
     fn check_device_range(&mut self, address: u64, length: usize) -> Result {
-        let range = self.memory.bytes(address, length, false);
+        let range = self.memory.bytes(address, length);
         range.map(drop).map_err(|error| Error { status: Status::InvalidValue, ..error })
     }
 }

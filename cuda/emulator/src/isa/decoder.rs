@@ -68,12 +68,17 @@ impl<'d, 'a> Decoder<'d, 'a> {
             .ok_or_else(|| error!(InvalidPtx, "unknown form: expected .{}", names.join(" or .")))
     }
 
+    pub fn all(&mut self, names: &[&str]) -> Result {
+        names.iter().try_for_each(|name| self.required(&[name]).map(drop))
+    }
+
     pub fn data_type(&mut self) -> Result<Type> {
         self.modifier(Type::named).ok_or_else(|| error!(InvalidPtx, "unknown or missing type"))
     }
 
-    pub fn space(&mut self) -> Space {
-        self.modifier(Space::named).unwrap_or(Space::Generic)
+    pub fn space(&mut self) -> Result<Space> {
+        self.modifier(Space::named)
+            .ok_or_else(|| error!(InvalidPtx, "unknown or missing state space"))
     }
 
     pub fn needs_target(&self, needed: u32) -> Result {
@@ -83,8 +88,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
     }
 
     pub fn needs_whole_warp(&mut self) -> Result {
-        self.required(&["sync"])?;
-        self.required(&["aligned"])?;
+        self.all(&["sync", "aligned"])?;
         self.members = Some(self.operands.constant(ALL_LANES.into(), false));
         Ok(())
     }
@@ -219,12 +223,3 @@ macro_rules! with_type {
 }
 
 pub(super) use {with_integer, with_type};
-
-/// The value of the low bits of `bits` as an integer of type `data_type`.
-pub fn integer_value(bits: u64, data_type: Type) -> i128 {
-    let unused = 64 - data_type.bits();
-    match data_type.is_signed() {
-        true => ((bits << unused) as i64 >> unused).into(),
-        false => (bits << unused >> unused).into(),
-    }
-}

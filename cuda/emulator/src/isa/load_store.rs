@@ -1,4 +1,4 @@
-//! Loads and stores. Cache hints are checked against the target and otherwise ignored.
+//! Loads and stores. Cache hints are ignored, but for that of the read-only cache.
 
 use super::decoder::{Decoder, compute, effect, unknown_form};
 use super::operands::{Address, Place};
@@ -23,60 +23,34 @@ macro_rules! with_size {
 }
 
 pub fn load(d: &mut Decoder) -> Result<Action> {
-    let (space, element, count) = form(d, &["ca", "cg", "cs", "lu", "cv"], "acquire")?;
-    let non_coherent = space == Space::Global && (d.opcode == "ldu" || d.flag("nc"));
-    let access = if non_coherent { Access::ReadNonCoherent } else { Access::Read };
-    prefetch_size(d)?;
+    let (space, element, count) = form(d)?;
+    let hint = if space == Space::Global { d.one_of(&["nc", "cg", "cs"]) } else { None };
+    let access = if hint == Some("nc") { Access::ReadNonCoherent } else { Access::Read };
     let destinations = d.destinations(count, element)?;
     let address = d.address(space)?;
-    cache_policy(d)?;
     with_size!(element.bytes() * count, gather(space, access, address, element, destinations))
 }
 
 pub fn store(d: &mut Decoder) -> Result<Action> {
-    let (space, element, count) = form(d, &["wb", "cg", "cs", "wt"], "release")?;
-    if matches!(space, Space::Const | Space::Param) {
+    let (space, element, count) = form(d)?;
+    if space == Space::Param {
         return unknown_form();
     }
     let address = d.address(space)?;
     let sources = d.sources(count, element)?;
-    cache_policy(d)?;
     with_size!(element.bytes() * count, scatter(space, address, element, sources))
 }
 
-fn form(d: &mut Decoder, cache_operators: &[&str], ordering: &str) -> Result<(Space, Type, usize)> {
-    if d.one_of(&["weak", "volatile"]).is_none() && d.one_of(&["relaxed", ordering]).is_some() {
-        d.required(&["cta", "gpu", "sys"])?;
-    }
-    if d.one_of(cache_operators).is_none() {
-        let priorities =
-            ["evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate"];
-        d.modifier(|name| name.strip_prefix("L1::").filter(|name| priorities.contains(name)));
-    }
+fn form(d: &mut Decoder) -> Result<(Space, Type, usize)> {
     let count = match d.one_of(&["v2", "v4"]) {
         Some("v2") => 2,
         Some(_) => 4,
         None => 1,
     };
     match d.data_type()? {
-        Type::Predicate | Type::F16 | Type::F16x2 | Type::Bf16 | Type::Bf16x2 => unknown_form(),
-        element => Ok((d.space(), element, count)),
+        Type::Predicate | Type::F16 | Type::Bf16 => unknown_form(),
+        element => Ok((d.space()?, element, count)),
     }
-}
-
-pub fn prefetch_size(d: &mut Decoder) -> Result {
-    match d.one_of(&["L2::64B", "L2::128B", "L2::256B"]) {
-        Some("L2::256B") => d.needs_target(80),
-        _ => Ok(()),
-    }
-}
-
-pub fn cache_policy(d: &mut Decoder) -> Result {
-    if d.flag("L2::cache_hint") {
-        d.needs_target(80)?;
-        d.source(Type::Bits(64))?;
-    }
-    Ok(())
 }
 
 fn gather<const SIZE: usize>(
@@ -149,23 +123,7 @@ fn scatter<const SIZE: usize>(
 
 /// A prefetch of a bad address does not fault.
 pub fn prefetch(d: &mut Decoder) -> Result<Action> {
-    if d.required(&["L1", "L2", "L2::evict_last", "L2::evict_normal"])?.contains("evict") {
-        d.needs_target(80)?;
-    }
-    let space = d.space();
-    d.address(space)?;
+    d.all(&["global", "L2"])?;
+    d.address(Space::Global)?;
     compute(|_, _| {})
-}
-
-pub fn create_policy(d: &mut Decoder) -> Result<Action> {
-    d.needs_target(80)?;
-    d.required(&["fractional"])?;
-    d.required(&["L2::evict_last", "L2::evict_normal", "L2::evict_first", "L2::evict_unchanged"])?;
-    d.one_of(&["L2::evict_first", "L2::evict_unchanged"]);
-    d.required(&["b64"])?;
-    let policy = d.destination(Type::Bits(64))?;
-    if d.has_operand() {
-        d.source(Type::F32)?;
-    }
-    compute(move |registers, lanes| registers.write(policy, lanes, |_| 0u64))
 }

@@ -1,5 +1,6 @@
 //! What each instruction means. Every statement is decoded once, into a closure over rows of
-//! registers, and anything that is not understood in full is refused.
+//! registers, and anything that is not understood in full is refused. It knows only the
+//! instructions that nibmul's kernels use.
 
 mod async_copy;
 mod atomic;
@@ -10,13 +11,12 @@ mod control;
 mod convert;
 mod decoder;
 mod float;
+mod halves;
 mod integer;
 mod load_store;
 mod matrix;
 mod moves;
-mod narrow_float;
 mod operands;
-mod rounding;
 mod rows;
 
 use std::collections::HashMap;
@@ -28,7 +28,7 @@ use crate::ptx::{Entry, Module, Statement, Type};
 use decoder::Decoder;
 use operands::Operands;
 
-/// `globals` has the addresses of the module's global and constant variables.
+/// `globals` has the addresses of the module's global variables.
 pub fn decode<'a>(
     module: &'a Module<'a>,
     entry: &'a Entry<'a>,
@@ -62,43 +62,35 @@ fn instruction<'a>(
 fn action(d: &mut Decoder) -> Result<Action> {
     match d.opcode {
         "add" | "sub" | "mul" | "mad" | "fma" | "div" | "rem" | "min" | "max" | "abs" | "neg"
-        | "addc" | "subc" | "madc" | "mul24" | "mad24" | "sad" | "copysign" | "sqrt" | "rsqrt"
-        | "rcp" | "ex2" | "lg2" | "sin" | "cos" | "tanh" => match d.data_type()? {
-            Type::F32 => float::single(d),
-            Type::F64 => float::double(d),
-            integer if integer.is_integer() => integer::arithmetic(d, integer),
-            narrow => narrow_float::arithmetic(d, narrow),
+        | "sqrt" | "rcp" => match d.data_type()? {
+            Type::F32 => float::arithmetic(d),
+            other => integer::arithmetic(d, other),
         },
         "dp4a" | "dp2a" => integer::dot_product(d),
-        "and" | "or" | "xor" | "not" | "cnot" => bits::logic(d),
+        "and" | "or" | "xor" | "not" => bits::logic(d),
         "shl" | "shr" => bits::shift(d),
-        "shf" => bits::funnel_shift(d),
-        "lop3" => bits::lookup(d),
         "prmt" => bits::permute(d),
-        "bfe" | "bfi" => bits::field(d),
-        "popc" | "clz" | "brev" | "bfind" => bits::scan(d),
-        "setp" | "set" => compare::set(d),
-        "selp" | "slct" => compare::select(d),
-        "testp" => compare::test(d),
+        "bfi" => bits::insert_field(d),
+        "popc" => bits::count_ones(d),
+        "setp" => compare::set_predicate(d),
+        "selp" => compare::select(d),
         "cvt" => convert::convert(d),
         "mov" => moves::mov(d),
-        "cvta" => moves::convert_address(d),
-        "ld" | "ldu" => load_store::load(d),
+        "cvta" => moves::to_global_address(d),
+        "ld" => load_store::load(d),
         "st" => load_store::store(d),
         "prefetch" => load_store::prefetch(d),
-        "createpolicy" => load_store::create_policy(d),
-        "atom" | "red" => atomic::atomic(d),
+        "atom" => atomic::increment(d),
         "cp" => async_copy::decode(d),
         "shfl" => collective::shuffle(d),
-        "vote" => collective::vote(d),
-        "redux" => collective::reduce(d),
-        "activemask" => collective::active_mask(d),
+        "vote" => collective::ballot(d),
         "mma" => matrix::multiply(d),
         "ldmatrix" => matrix::load(d),
-        "bra" | "brx" => control::branch(d),
-        "bar" | "barrier" => control::barrier(d),
-        "membar" | "fence" => control::fence(d),
-        "ret" | "exit" | "trap" => control::end(d),
+        "bra" => control::branch(d),
+        "bar" => control::barrier(d),
+        "griddepcontrol" => control::dependency(d),
+        "membar" => control::fence(d),
+        "ret" => Ok(Action::Exit),
         _ => bail!(InvalidPtx, "unknown instruction"),
     }
 }

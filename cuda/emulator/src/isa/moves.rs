@@ -2,17 +2,16 @@
 
 use super::decoder::{Decoder, compute, unknown_form, with_type};
 use crate::Result;
-use crate::machine::{Action, LANES, window};
-use crate::ptx::{Operand, Space, Type};
+use crate::machine::{Action, LANES};
+use crate::ptx::{Operand, Type};
 
 pub fn mov(d: &mut Decoder) -> Result<Action> {
     let data_type = d.data_type()?;
     match (d.peek(0), d.peek(1)) {
         (Some(Operand::Vector(parts)), _) if parts.len() > 1 => unpack(d, data_type, parts.len()),
         (_, Some(Operand::Vector(parts))) => pack(d, data_type, parts.len()),
-        // These read a literal at their own precision, and keep a NaN's bits.
+        // This reads a literal at its own precision, and keeps a NaN's bits.
         _ if data_type == Type::F32 => d.map1(f32::to_bits),
-        _ if data_type == Type::F64 => d.map1(f64::to_bits),
         _ => with_type!(data_type.bits(), T => d.map1(|a: T| a);
             1 => bool, 16 => u16, 32 => u32, 64 => u64),
     }
@@ -59,9 +58,8 @@ fn unpack(d: &mut Decoder, whole: Type, count: usize) -> Result<Action> {
     })
 }
 
-pub fn convert_address(d: &mut Decoder) -> Result<Action> {
-    d.required(&["u64"])?;
-    let Some(space) = d.modifier(Space::named) else { return unknown_form() };
-    let step = if d.flag("to") { window(space).wrapping_neg() } else { window(space) };
-    d.map1(move |address: u64| address.wrapping_add(step))
+/// A global address is the same as its generic one.
+pub fn to_global_address(d: &mut Decoder) -> Result<Action> {
+    d.all(&["to", "global", "u64"])?;
+    d.map1(|address: u64| address)
 }

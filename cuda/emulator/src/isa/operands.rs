@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::rows;
 use crate::Result;
 use crate::error::{bail, ensure};
-use crate::machine::{Kernel, LANES, Predicate, Registers, Special, window};
+use crate::machine::{Kernel, LANES, Predicate, Registers, Special};
 use crate::ptx::{Entry, Module, Operand, Space, Type, Variable};
 
 /// A register that may be wider than its instruction's type, as `ld`, `st` and `cvt` allow.
@@ -39,11 +39,6 @@ pub struct Address {
 }
 
 impl Address {
-    /// Turns a generic address into one in `space`.
-    pub fn within(self, space: Space) -> Self {
-        Self { offset: self.offset.wrapping_sub(window(space)), ..self }
-    }
-
     pub fn read(self, registers: &Registers) -> [u64; LANES] {
         let width = if self.base.wide { u64::MAX } else { u32::MAX.into() };
         let mut addresses = self.base.read(registers);
@@ -61,8 +56,6 @@ pub struct Operands<'a> {
     addresses: HashMap<&'a str, u64>,
     /// Two rows for results that nothing reads.
     sink: usize,
-    /// The row of the carry flag.
-    pub carry: usize,
 }
 
 impl<'a> Operands<'a> {
@@ -74,7 +67,7 @@ impl<'a> Operands<'a> {
         let rows = rows::assign(entry);
         let kernel = Kernel {
             name: entry.name.into(),
-            rows: rows.total + 3,
+            rows: rows.total + 2,
             lasting_rows: rows.lasting,
             max_threads: entry.max_threads,
             required_block: entry.required_block,
@@ -88,7 +81,6 @@ impl<'a> Operands<'a> {
             constants: HashMap::new(),
             addresses: globals.clone(),
             sink: rows.total,
-            carry: rows.total + 2,
         };
         for variable in entry.variables.iter().filter(|variable| variable.space == Space::Param) {
             operands.address_of(variable)?;
@@ -115,7 +107,6 @@ impl<'a> Operands<'a> {
     pub fn source(&mut self, operand: &Operand<'a>, wanted: Type) -> Result<usize> {
         let bits = match *operand {
             Operand::Register(_) => return Ok(self.destination(operand, wanted)?.row),
-            Operand::Name("WARP_SZ", 0) => LANES as u64,
             Operand::Name(name, offset) => match Special::named(name) {
                 Some(special) if wanted.bits() <= 32 => return Ok(self.special(special)),
                 _ => self.variable(name)?.1.wrapping_add(offset),
@@ -148,16 +139,12 @@ impl<'a> Operands<'a> {
     }
 
     pub fn address(&mut self, operand: &Operand<'a>, space: Space) -> Result<Address> {
-        let &Operand::Address(ref base, mut offset) = operand else {
+        let &Operand::Address(ref base, offset) = operand else {
             bail!(InvalidPtx, "{operand:?} is not an address");
         };
         if let Operand::Name(name, _) = **base {
             let home = self.variable(name)?.0;
-            if space == Space::Generic {
-                offset = offset.wrapping_add(window(home));
-            } else {
-                ensure!(space == home, InvalidPtx, "{name} is not in the {space:?} space");
-            }
+            ensure!(space == home, InvalidPtx, "{name} is not in the {space:?} space");
         }
         let bits = self.bits(base).unwrap_or(64).max(32);
         let base = Place { row: self.source(base, Type::Bits(bits))?, wide: bits == 64 };
@@ -189,7 +176,6 @@ impl<'a> Operands<'a> {
         }
         let segments = match variable.space {
             Space::Param => &mut self.kernel.parameters,
-            Space::Local => &mut self.kernel.local,
             _ => &mut self.kernel.shared,
         };
         let address = match variable.size {

@@ -1,7 +1,7 @@
 //! Gives registers their rows. nvcc names thousands of short-lived registers; letting them share
 //! rows keeps a warp in the host's first-level cache.
 
-use crate::ptx::{Entry, Label, Operand, Statement};
+use crate::ptx::{Entry, Operand, Statement};
 
 pub struct Rows {
     /// By register number.
@@ -57,11 +57,7 @@ pub fn assign(entry: &Entry) -> Rows {
 
 fn lives(entry: &Entry) -> Vec<Option<Life>> {
     let mut labelled = vec![false; entry.statements.len() + 1];
-    for label in entry.labels.values() {
-        if let &Label::Statement(index) = label {
-            labelled[index] = true;
-        }
-    }
+    entry.labels.values().for_each(|&index| labelled[index] = true);
     let mut lives = vec![None; entry.registers.len()];
     let mut last_label = 0;
     for (index, statement) in entry.statements.iter().enumerate() {
@@ -85,7 +81,7 @@ fn lives(entry: &Entry) -> Vec<Option<Life>> {
 }
 
 fn always_writes(statement: &Statement) -> bool {
-    let only_reads = ["bar", "brx"].iter().any(|opcode| statement.mnemonic.starts_with(opcode));
+    let only_reads = statement.mnemonic.starts_with("bar");
     let has_result = !matches!(statement.operands.first(), None | Some(Operand::Address(..)));
     has_result && !only_reads && statement.guard.is_none()
 }

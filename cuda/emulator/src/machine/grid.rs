@@ -1,17 +1,22 @@
 //! Runs a launch: every block in turn, and its warps from barrier to barrier.
 
+use super::overlap::Overlap;
 use super::warp::{Stop, Warp};
-use super::{ALL_LANES, Action, Kernel, LANES, Memory, Reduction, Registers, Spaces, Special};
+use super::{
+    ALL_LANES, Action, Kernel, LANES, Memory, Reduction, Registers, Spaces, Special, Stores,
+};
 use crate::Result;
 use crate::error::error;
 
-/// The size of a launch.
+/// The size of a launch, and how it starts.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     /// Bytes of dynamic shared memory.
     pub shared: usize,
+    /// Whether it may start before the launches ahead of it in its stream have ended.
+    pub dependent: bool,
 }
 
 impl Shape {
@@ -20,14 +25,17 @@ impl Shape {
     }
 }
 
+/// `in_flight` has the stores of the launches that a dependent one could overtake, and gains this one's.
 pub fn run(
     kernel: &Kernel,
     shape: Shape,
     parameters: &[u8],
     memory: &mut Memory,
+    in_flight: &mut Stores,
     reverse: bool,
 ) -> Result {
-    let mut spaces = Spaces::new(kernel, shape, parameters, memory);
+    let overlap = shape.dependent.then(|| Overlap::new(in_flight, shape.threads().div_ceil(LANES)));
+    let mut spaces = Spaces::new(kernel, shape, parameters, memory, overlap);
     let mut warps = new_warps(kernel, shape);
     for block in in_order(volume(shape.grid), reverse) {
         let block = coordinates(block, shape.grid);
@@ -45,6 +53,12 @@ pub fn run(
             error.at(format!("kernel {}, block {block:?}, warp {}", kernel.name, spaces.warp))
         })?;
     }
+    let stores = spaces.stores;
+    if shape.dependent {
+        in_flight.add(stores);
+    } else {
+        *in_flight = stores;
+    }
     Ok(())
 }
 
@@ -60,12 +74,6 @@ fn new_warps(kernel: &Kernel, shape: Shape) -> Vec<Warp> {
                 Special::BlockSize(axis) => shape.block[axis],
                 Special::Block(_) => 0,
                 Special::GridSize(axis) => shape.grid[axis],
-                Special::Lane => lane as u32,
-                Special::LaneMask(chosen) => {
-                    let masks = [(1 << lane) - 1, 1 << lane, !1 << lane];
-                    (0..3).map(|side| u32::from(chosen[side]) * masks[side]).sum()
-                }
-                Special::DynamicSharedSize => shape.shared as u32,
             });
         }
         let threads = (shape.threads() - first_thread).min(LANES);
@@ -81,6 +89,9 @@ fn run_block(kernel: &Kernel, warps: &mut [Warp], spaces: &mut Spaces, reverse: 
             spaces.warp = index;
             let stop = warps[index].run(kernel, spaces)?;
             spaces.races.switch_warp();
+            if let (Stop::Finished, Some(overlap)) = (stop, &mut spaces.overlap) {
+                overlap.end_warp(index, warps[index].threads)?;
+            }
             let first = *agreed.get_or_insert(stop);
             if stop != first {
                 let [here, there] = [stop, first].map(|stop| match stop {
@@ -103,9 +114,7 @@ fn run_block(kernel: &Kernel, warps: &mut [Warp], spaces: &mut Spaces, reverse: 
 
 fn reduce(warps: &mut [Warp], reduction: Reduction) {
     let in_favour = |warp: &Warp| warp.registers.lanes_where(reduction.vote) & warp.threads;
-    let votes = warps.iter().map(|warp| in_favour(warp).count_ones()).sum();
-    let threads = warps.iter().map(|warp| warp.threads.count_ones()).sum();
-    let result = [(reduction.result)(votes, threads); LANES];
+    let result = [warps.iter().any(|warp| in_favour(warp) != 0).into(); LANES];
     for warp in warps {
         warp.registers.set_row(reduction.destination, ALL_LANES, &result);
     }

@@ -16,7 +16,6 @@ pub struct Kernel {
     pub specials: Vec<(usize, Special)>,
     pub parameters: Segments,
     pub shared: Segments,
-    pub local: Segments,
     pub max_threads: Option<u32>,
     pub required_block: Option<[u32; 3]>,
 }
@@ -44,21 +43,15 @@ pub enum Action {
     /// Touches memory or can fault.
     Effect(Box<Effect>),
     Branch(usize),
-    IndexedBranch {
-        index: usize,
-        targets: Box<[usize]>,
-    },
     Barrier(Option<Reduction>),
     Exit,
 }
 
-/// What `bar.red` works out over the block.
+/// `bar.red.or`, which tells every thread whether any has voted.
 #[derive(Clone, Copy)]
 pub struct Reduction {
     pub destination: usize,
     pub vote: Predicate,
-    /// From the votes in favour and the number of threads.
-    pub result: fn(u32, u32) -> u32,
 }
 
 /// A special register. The number is the axis.
@@ -68,33 +61,18 @@ pub enum Special {
     BlockSize(usize),
     Block(usize),
     GridSize(usize),
-    Lane,
-    /// The lanes below, at and above this one, where the flag is set.
-    LaneMask([bool; 3]),
-    DynamicSharedSize,
 }
 
 impl Special {
     pub fn named(name: &str) -> Option<Self> {
-        if let Some((vector, axis)) = name.split_once('.') {
-            let axis = ["x", "y", "z"].iter().position(|&known| known == axis)?;
-            return match vector {
-                "%tid" => Some(Self::Thread(axis)),
-                "%ntid" => Some(Self::BlockSize(axis)),
-                "%ctaid" => Some(Self::Block(axis)),
-                "%nctaid" => Some(Self::GridSize(axis)),
-                _ => None,
-            };
+        let (vector, axis) = name.split_once('.')?;
+        let axis = ["x", "y", "z"].iter().position(|&known| known == axis)?;
+        match vector {
+            "%tid" => Some(Self::Thread(axis)),
+            "%ntid" => Some(Self::BlockSize(axis)),
+            "%ctaid" => Some(Self::Block(axis)),
+            "%nctaid" => Some(Self::GridSize(axis)),
+            _ => None,
         }
-        Some(match name {
-            "%laneid" => Self::Lane,
-            "%lanemask_lt" => Self::LaneMask([true, false, false]),
-            "%lanemask_le" => Self::LaneMask([true, true, false]),
-            "%lanemask_eq" => Self::LaneMask([false, true, false]),
-            "%lanemask_ge" => Self::LaneMask([false, true, true]),
-            "%lanemask_gt" => Self::LaneMask([false, false, true]),
-            "%dynamic_smem_size" => Self::DynamicSharedSize,
-            _ => return None,
-        })
     }
 }

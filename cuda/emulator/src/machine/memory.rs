@@ -18,7 +18,6 @@ const GRANULE: usize = 256;
 
 struct Allocation {
     bytes: Vec<u8>,
-    writable: bool,
 }
 
 /// The host holds pointers into this, so only the bytes being touched are ever borrowed.
@@ -63,22 +62,16 @@ impl Memory {
         ensure!(bytes.try_reserve_exact(size).is_ok(), OutOfMemory, "the host lacks {size} bytes");
         bytes.resize(size, POISON_BYTE);
         self.free -= taken;
-        self.slots.push(Some(Allocation { bytes, writable: true }));
+        self.slots.push(Some(Allocation { bytes }));
         Ok(DEVICE_BASE + ((self.slots.len() as u64 - 1) << SLOT_BITS) + START_IN_SLOT)
     }
 
     /// Allocates a module's variable, which is zero after its `initial` bytes.
-    pub fn allocate_variable(
-        &mut self,
-        size: usize,
-        initial: &[u8],
-        writable: bool,
-    ) -> Result<u64> {
+    pub fn allocate_variable(&mut self, size: usize, initial: &[u8]) -> Result<u64> {
         let address = self.allocate(size)?;
         let (allocation, _) = self.find(address)?;
         allocation.bytes.fill(0);
         allocation.bytes[..initial.len()].copy_from_slice(initial);
-        allocation.writable = writable;
         Ok(address)
     }
 
@@ -141,12 +134,11 @@ impl Memory {
         address >= DEVICE_BASE
     }
 
-    /// `length` bytes of one allocation, device or pinned. `writing` is for kernels' stores.
-    pub fn bytes(&mut self, address: u64, length: usize, writing: bool) -> Result<&mut [u8]> {
+    /// `length` bytes of one allocation, device or pinned.
+    pub fn bytes(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
         if Self::is_device(address) {
             let (allocation, offset) = self.find(address)?;
             check_bounds(offset, length, allocation.bytes.len())?;
-            ensure!(allocation.writable || !writing, IllegalAddress, "a store to constant memory");
             return Ok(&mut allocation.bytes[offset..offset + length]);
         }
         let near = |&(pinned, offset): &(&Pinned, usize)| offset < pinned.size + GRANULE;

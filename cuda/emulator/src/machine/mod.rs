@@ -4,6 +4,7 @@
 mod grid;
 mod kernel;
 mod memory;
+mod overlap;
 mod races;
 mod registers;
 mod segments;
@@ -17,7 +18,8 @@ pub use memory::Memory;
 pub use races::Access;
 pub use registers::{ALL_LANES, LANES, Lane, Predicate, Registers, Row, each_lane};
 pub use segments::Segments;
-pub use spaces::{AsyncCopy, Spaces, window};
+pub use spaces::{AsyncCopy, Spaces};
+pub use stores::Stores;
 
 /// What new memory holds: a NaN in every floating-point format.
 pub const POISON_BYTE: u8 = 0xff;

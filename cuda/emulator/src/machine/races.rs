@@ -7,7 +7,6 @@ const CHUNK: usize = 16;
 /// Where a chunk's record keeps one bit for each of its bytes.
 const READ: u64 = 1;
 const WRITTEN: u64 = 1 << 16;
-const UPDATED: u64 = 1 << 32;
 const NO_LANE: u8 = u8::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,9 +17,6 @@ pub enum Access {
     /// `ld.global.nc`.
     ReadNonCoherent,
     Write,
-    Atomic,
-    /// The address must be valid, but nothing is read.
-    Probe,
 }
 
 pub struct Races {
@@ -56,12 +52,8 @@ impl Races {
         let (chunk, first) = (position / CHUNK, position % CHUNK);
         let bytes = ((1 << size) - 1) << first;
         let (mark, rivals) = match access {
-            Access::Read | Access::ReadForWarp | Access::ReadNonCoherent => {
-                (READ, WRITTEN | UPDATED)
-            }
-            Access::Write => (WRITTEN, READ | WRITTEN | UPDATED),
-            Access::Atomic => (UPDATED, READ | WRITTEN),
-            Access::Probe => return Ok(()),
+            Access::Read | Access::ReadForWarp | Access::ReadNonCoherent => (READ, WRITTEN),
+            Access::Write => (WRITTEN, READ | WRITTEN),
         };
         match self.earlier_warps[chunk] & (bytes * rivals) {
             0 => {}

@@ -69,18 +69,6 @@ impl Lane for f32 {
     }
 }
 
-impl Lane for f64 {
-    const TYPE: Type = Type::F64;
-
-    fn from_register(bits: u64) -> Self {
-        Self::from_bits(bits)
-    }
-
-    fn to_register(self) -> u64 {
-        self.to_bits()
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Predicate {
     pub row: usize,

@@ -1,4 +1,4 @@
-//! The layout of shared, local and parameter variables. Their addresses lie far apart, so that
+//! The layout of shared and parameter variables. Their addresses lie far apart, so that
 //! running off one never lands in the next.
 
 use std::ops::Range;

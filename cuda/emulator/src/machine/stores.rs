@@ -19,6 +19,10 @@ impl Stores {
         *self.0.entry(address / LINE).or_default() |= bits(address, size);
     }
 
+    pub fn add(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(line, bits)| *self.0.entry(line).or_default() |= bits);
+    }
+
     /// A quick test for a whole warp, which may say yes wrongly.
     pub fn may_touch(&self, lowest: u64, highest: u64) -> bool {
         self.0.range(lowest / LINE..=highest / LINE).next().is_some()

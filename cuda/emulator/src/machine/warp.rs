@@ -3,7 +3,7 @@
 
 use super::{Action, Kernel, Registers, Spaces, each_lane};
 use crate::Result;
-use crate::error::{bail, ensure, error};
+use crate::error::{ensure, error};
 
 /// Blocks run one after another, so one that spins on another's flag would never end.
 const MAX_BRANCHES_BETWEEN_BARRIERS: u32 = 1 << 24;
@@ -87,18 +87,6 @@ impl Warp {
                             return Ok(None);
                         }
                         next = target;
-                    }
-                    Action::IndexedBranch { index, targets } => {
-                        count_branch(branches)?;
-                        for lane in each_lane(lanes) {
-                            let index = self.registers.row(*index)[lane];
-                            let Some(&target) = targets.get(index as usize) else {
-                                bail!(IllegalInstruction, "lane {lane}: no branch target {index}");
-                            };
-                            self.join(target, 1 << lane, 0);
-                        }
-                        self.join(next, path.lanes & !lanes, 0);
-                        return Ok(None);
                     }
                     Action::Barrier(_) => {
                         self.join(next, lanes, 0);

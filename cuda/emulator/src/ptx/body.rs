@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::tokens::Tokens;
-use super::{Entry, Label, Operand, Statement, module};
+use super::{Entry, Operand, Statement, module};
 use crate::Result;
 use crate::error::{bail, ensure};
 
@@ -46,7 +46,7 @@ pub fn parse<'a>(tokens: &mut Tokens<'a>, entry: &mut Entry<'a>) -> Result {
             tokens.expect(";")?;
         } else if tokens.peek() == ".loc" {
             tokens.skip_line();
-        } else if matches!(tokens.peek(), ".shared" | ".local") {
+        } else if tokens.peek() == ".shared" {
             entry.variables.push(module::variable(tokens)?);
             tokens.expect(";")?;
         } else if !tokens.accept(";") {
@@ -89,11 +89,7 @@ fn statement_or_label<'a>(
     let guard = if tokens.accept("@") { Some(scalar(tokens, scopes)?) } else { None };
     let word = tokens.name()?;
     if guard.is_none() && tokens.accept(":") {
-        let label = match tokens.accept(".branchtargets") {
-            true => Label::BranchTargets(tokens.list(Tokens::name)?),
-            false => Label::Statement(entry.statements.len()),
-        };
-        let is_new = entry.labels.insert((scope, word), label).is_none();
+        let is_new = entry.labels.insert((scope, word), entry.statements.len()).is_none();
         ensure!(is_new, InvalidPtx, "the label {word} is defined twice");
         return Ok(());
     }

@@ -21,7 +21,7 @@ pub struct Module<'a> {
 #[derive(Default)]
 pub struct Entry<'a> {
     pub name: &'a str,
-    /// The parameters in order, then the shared and local variables.
+    /// The parameters in order, then the shared variables.
     pub variables: Vec<Variable<'a>>,
     pub max_threads: Option<u32>,
     pub required_block: Option<[u32; 3]>,
@@ -30,19 +30,15 @@ pub struct Entry<'a> {
     pub statements: Vec<Statement<'a>>,
     /// The scope around each `{ }` scope. Scope 0 is the kernel's body.
     pub enclosing_scopes: Vec<Option<usize>>,
-    pub labels: HashMap<(usize, &'a str), Label<'a>>,
+    /// The statement that each scope's labels stand before.
+    pub labels: HashMap<(usize, &'a str), usize>,
 }
 
 impl<'a> Entry<'a> {
-    pub fn label(&self, scope: usize, name: &'a str) -> Option<&Label<'a>> {
+    pub fn label(&self, scope: usize, name: &'a str) -> Option<usize> {
         std::iter::successors(Some(scope), |&scope| self.enclosing_scopes[scope])
-            .find_map(|scope| self.labels.get(&(scope, name)))
+            .find_map(|scope| self.labels.get(&(scope, name)).copied())
     }
-}
-
-pub enum Label<'a> {
-    Statement(usize),
-    BranchTargets(Vec<&'a str>),
 }
 
 pub struct Variable<'a> {
@@ -85,11 +81,8 @@ pub enum Operand<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
-    Generic,
     Global,
-    Const,
     Shared,
-    Local,
     Param,
 }
 
@@ -97,9 +90,7 @@ impl Space {
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {
             "global" => Self::Global,
-            "const" => Self::Const,
-            "shared" | "shared::cta" => Self::Shared,
-            "local" => Self::Local,
+            "shared" => Self::Shared,
             "param" => Self::Param,
             _ => return None,
         })
@@ -113,11 +104,8 @@ pub enum Type {
     Unsigned(u32),
     Signed(u32),
     F16,
-    F16x2,
     Bf16,
-    Bf16x2,
     F32,
-    F64,
 }
 
 impl Type {
@@ -125,11 +113,8 @@ impl Type {
         Some(match name {
             "pred" => Self::Predicate,
             "f16" => Self::F16,
-            "f16x2" => Self::F16x2,
             "bf16" => Self::Bf16,
-            "bf16x2" => Self::Bf16x2,
             "f32" => Self::F32,
-            "f64" => Self::F64,
             _ => match name.split_at_checked(1)? {
                 ("b", bits @ ("8" | "16" | "32" | "64")) => Self::Bits(bits.parse().ok()?),
                 ("u", bits @ ("8" | "16" | "32" | "64")) => Self::Unsigned(bits.parse().ok()?),
@@ -144,8 +129,7 @@ impl Type {
             Self::Predicate => 1,
             Self::Bits(bits) | Self::Unsigned(bits) | Self::Signed(bits) => bits,
             Self::F16 | Self::Bf16 => 16,
-            Self::F16x2 | Self::Bf16x2 | Self::F32 => 32,
-            Self::F64 => 64,
+            Self::F32 => 32,
         }
     }
 

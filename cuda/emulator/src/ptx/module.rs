@@ -47,7 +47,7 @@ fn declaration<'a>(tokens: &mut Tokens<'a>, module: &mut Module<'a>) -> Result {
         ".visible" | ".extern" | ".weak" => _ = tokens.take(),
         ".file" => tokens.skip_line(),
         ".func" => bail!(InvalidPtx, "device functions are not emulated: inline them"),
-        ".global" | ".const" | ".shared" => {
+        ".global" | ".shared" => {
             module.variables.push(variable(tokens)?);
             tokens.expect(";")?;
         }
@@ -119,10 +119,8 @@ impl Operand<'_> {
     pub fn bits_as(&self, wanted: Type) -> Result<u64> {
         Ok(match (self, wanted) {
             (&Self::Double(bits), Type::F32) => (f64::from_bits(bits) as f32).to_bits().into(),
-            (&Self::Single(bits), Type::F64) => f64::from(f32::from_bits(bits)).to_bits(),
             (&Self::Single(bits), _) if wanted.bits() == 32 => bits.into(),
-            (&Self::Double(bits), _) if wanted.bits() == 64 => bits,
-            (&Self::Integer(value), _) if !matches!(wanted, Type::F32 | Type::F64) => value,
+            (&Self::Integer(value), _) if wanted != Type::F32 => value,
             _ => bail!(InvalidPtx, "{self:?} cannot be read as {wanted:?}"),
         })
     }

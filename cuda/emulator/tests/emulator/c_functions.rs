@@ -38,7 +38,16 @@ fn a_program_runs_faults_and_starts_again() {
         let kernel = result(|out| cuModuleGetFunction(out, module, c"test".as_ptr()));
         let arguments = [(&raw const buffer).cast()];
         let launch = |threads| {
-            cuLaunchKernel(kernel, 1, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr(), null())
+            let (grid, block) = ([1; 3], [threads, 1, 1]);
+            let config = LaunchConfig {
+                grid,
+                block,
+                shared: 0,
+                stream: 0,
+                attributes: null(),
+                attribute_count: 0,
+            };
+            cuLaunchKernelEx(&config, kernel, arguments.as_ptr(), null())
         };
         assert_eq!(cuMemcpyHtoD_v2(buffer, words.as_ptr().cast(), 8), 0);
         assert_eq!(launch(2), 0);

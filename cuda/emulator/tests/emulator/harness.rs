@@ -21,7 +21,7 @@ pub fn module(target: u32, declarations: &str, body: &str) -> String {
         .reg .pred p, q; .reg .b16 h<4>; .reg .b32 t, x, r<16>; .reg .b64 data, own, w<4>;
         ld.param.u64 data, [buffer]; // a comment
         mov.u32 t, %tid.x;
-        mad.wide.u32 own, t, 4, data;
+        mul.wide.u32 own, t, 4; add.s64 own, own, data;
         ld.global.u32 x, [own];
         {body}
         st.global.u32 [own], x;
@@ -31,7 +31,7 @@ pub fn module(target: u32, declarations: &str, body: &str) -> String {
 }
 
 pub fn shape(blocks: u32, threads: u32) -> Shape {
-    Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], shared: 0 }
+    Shape { grid: [blocks, 1, 1], block: [threads, 1, 1], shared: 0, dependent: false }
 }
 
 pub struct Device {

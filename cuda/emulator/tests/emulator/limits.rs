@@ -21,7 +21,8 @@ fn what_is_not_understood_is_refused() {
         ("add.s32 x, x, x, x;", "too many"),
         ("add.s64 w0, w0, x;", "cannot hold"),
         ("bra nowhere;", "unknown label"),
-        ("atom.global.add.f32 x, [own], x;", "integers"),
+        ("atom.global.add.f32 x, [own], x;", "expected .inc"),
+        ("mul.f32 x, x, x;", "unknown form"),
         ("add.s32 x x;", "expected `;`"),
     ] {
         assert_fails(
@@ -34,7 +35,8 @@ fn what_is_not_understood_is_refused() {
 
 #[test]
 fn a_module_cut_short_anywhere_does_not_panic() {
-    let text = module(80, ".const .u32 c[2] = {1, 2};", "{ @!p bra a; } /* é */ a: .pragma \"x\";");
+    let text =
+        module(80, ".global .u32 c[2] = {1, 2};", "{ @!p bra a; } /* é */ a: .pragma \"x\";");
     let header = text.find(".visible").unwrap();
     for (end, _) in text.char_indices() {
         let loaded = load(89, &text[..end]);
@@ -45,9 +47,8 @@ fn a_module_cut_short_anywhere_does_not_panic() {
 #[test]
 fn instructions_need_their_target_and_modules_their_gpu() {
     for body in [
-        "redux.sync.add.s32 x, x, -1;",
         "cp.async.wait_all;",
-        "cvt.rn.f16x2.f32 x, x, x;",
+        "cvt.rn.bf16.f32 h0, x;",
         "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {r0,r1,r2,r3}, {x,x}, {x}, {x,x,x,x};",
     ] {
         assert_fails(load(90, &module(75, "", body)), InvalidPtx, &["line 12", "needs sm_80"]);
@@ -79,7 +80,7 @@ fn grids_and_blocks_have_limits() {
         ([1, 1, 1], [1, 1, 65], "block"),
         ([1, 1, 1], [33, 32, 1], "1056 threads"),
     ] {
-        let launch = device.launch(0, Shape { grid, block, shared: 0 });
+        let launch = device.launch(0, Shape { grid, block, ..shape(1, 1) });
         assert_fails(launch, InvalidValue, &["kernel test", cause]);
     }
     assert!(device.run(shape(1, 1)).is_ok(), "a refused launch is not a fault");
@@ -94,8 +95,7 @@ fn grids_and_blocks_have_limits() {
 fn shared_memory_past_48_kib_needs_the_opt_in() {
     const MAX_DYNAMIC_SHARED: u32 = 8;
     let declarations = ".shared .b8 fixed[1024]; .extern .shared .align 16 .b8 more[];";
-    let body = "mov.u32 x, fixed; mov.u32 r0, %dynamic_smem_size; mov.u32 r1, more;
-        add.s32 r0, r0, r1; st.shared.u8 [r0+-1], x;";
+    let body = "mov.u32 x, fixed; st.shared.u8 [more+48127], x;";
     for (capability, kib) in [(75, 63), (80, 162), (89, 98), (90, 226)] {
         let config = Config { capability, ..Config::default() };
         let mut device = Device::new(config, &module(75, declarations, body), &[0]).unwrap();

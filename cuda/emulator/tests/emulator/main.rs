@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod c_functions;
+mod dependent_launch;
 mod faults;
 mod harness;
 mod limits;

@@ -23,8 +23,9 @@ fn place(layout: Layout, mut index: usize) -> usize {
 
 fn encode(value: i32, element: &str) -> (u32, usize) {
     match element {
-        "s8" | "u8" => (value as u32 & 0xff, 8),
+        "s8" => (value as u32 & 0xff, 8),
         "f16" => (f16::from_f32(value as f32).to_bits().into(), 16),
+        "bf16" => ((value as f32).to_bits() >> 16, 16),
         "f32" => ((value as f32).to_bits(), 32),
         _ => (value as u32, 32),
     }
@@ -45,7 +46,6 @@ fn fragments(matrix: &[i32], layout: Layout, element: &str) -> Vec<u32> {
 fn scattered(count: usize, seed: u32, element: &str) -> Vec<i32> {
     let hash = |index: u32| (index + seed).wrapping_mul(0x9e37_79b9).wrapping_pow(3) as i32;
     let value = |index| match element {
-        "u8" => hash(index) >> 24 & 0xff,
         "s8" => hash(index) >> 24,
         // Small enough that every sum is exact in a half.
         _ => hash(index) >> 28,
@@ -89,18 +89,17 @@ fn results(body: &str, words: &[u32], count: usize) -> Vec<u32> {
 
 #[test]
 fn products_of_bytes() {
-    for types in [["s32", "s8", "s8"], ["s32", "u8", "s8"], ["s32", "s8", "u8"]] {
-        check(8, 16, types, [ROWS_8_BY_16, ROWS_8_BY_16, ROWS_8_BY_8]);
-        check(16, 16, types, [&[(4, 64), (8, 1), (4, 16), (2, 8)], ROWS_8_BY_16, ROWS_16_BY_8]);
-        let a = &[(4, 64), (8, 1), (4, 16), (2, 8), (2, 256)];
-        check(16, 32, types, [a, &[(4, 32), (8, 1), (4, 8), (2, 128)], ROWS_16_BY_8]);
-    }
+    let types = ["s32", "s8", "s8"];
+    check(8, 16, types, [ROWS_8_BY_16, ROWS_8_BY_16, ROWS_8_BY_8]);
+    check(16, 16, types, [&[(4, 64), (8, 1), (4, 16), (2, 8)], ROWS_8_BY_16, ROWS_16_BY_8]);
+    let a = &[(4, 64), (8, 1), (4, 16), (2, 8), (2, 256)];
+    check(16, 32, types, [a, &[(4, 32), (8, 1), (4, 8), (2, 128)], ROWS_16_BY_8]);
 }
 
 #[test]
 fn products_of_halves() {
-    for types in [["f32", "f16", "f16"], ["f16", "f16", "f16"]] {
-        check(16, 8, types, [ROWS_16_BY_8, ROWS_8_BY_8, ROWS_16_BY_8]);
+    check(16, 8, ["f32", "f16", "f16"], [ROWS_16_BY_8, ROWS_8_BY_8, ROWS_16_BY_8]);
+    for types in [["f32", "f16", "f16"], ["f32", "bf16", "bf16"]] {
         let a = &[(4, 32), (8, 1), (2, 16), (2, 8), (2, 128)];
         check(16, 16, types, [a, &[(4, 16), (8, 1), (2, 8), (2, 64)], ROWS_16_BY_8]);
     }
@@ -109,21 +108,15 @@ fn products_of_halves() {
 #[test]
 fn matrix_loads() {
     // These count halves, of which the row that lane `i` names holds `8 * i` and the next seven.
-    let plain: Layout = &[(32, 2), (2, 1), (4, 64)];
-    let transposed: Layout = &[(4, 16), (8, 1), (2, 8), (4, 64)];
+    let layout: Layout = &[(32, 2), (2, 1), (4, 64)];
     let halves: Vec<i32> = (0..256).collect();
     let rows = fragments(&halves, &[(32, 8), (8, 1)], "f16");
-    for (modifier, layout) in [("", plain), (".trans", transposed)] {
-        for (count, registers) in [(1, "r0"), (2, "r0, r1"), (4, "r0, r1, r2, r3")] {
-            let body = format!(
-                "{} .shared .align 16 .b8 tile[512]; mov.u32 r4, tile; xor.b32 r5, t, 21;
-                mad.lo.s32 r4, r5, 16, r4; st.shared.v4.u32 [r4], {{r0, r1, r2, r3}};
-                bar.warp.sync -1;
-                ldmatrix.sync.aligned.m8n8.x{count}{modifier}.shared.b16 {{{registers}}}, [r4];",
-                loads(4)
-            );
-            let expected = &fragments(&halves, layout, "f16")[..32 * count];
-            assert_eq!(results(&body, &rows, count), expected, "x{count}{modifier}");
-        }
-    }
+    let body = format!(
+        "{} .shared .align 16 .b8 tile[512]; mov.u32 r4, tile; xor.b32 r5, t, 21;
+        mad.lo.s32 r4, r5, 16, r4; st.shared.v4.u32 [r4], {{r0, r1, r2, r3}};
+        bar.warp.sync -1;
+        ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{r0, r1, r2, r3}}, [r4];",
+        loads(4)
+    );
+    assert_eq!(results(&body, &rows, 4), fragments(&halves, layout, "f16"));
 }

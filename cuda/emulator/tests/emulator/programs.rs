@@ -33,27 +33,15 @@ fn scopes_have_their_own_registers_and_labels() {
 }
 
 #[test]
-fn an_indexed_branch_sends_each_lane_its_own_way() {
-    let body = "rem.u32 r0, t, 3; list: .branchtargets c, a, b; brx.idx r0, list;
-        a: add.s32 x, x, 100; b: add.s32 x, x, 1000; c:";
-    assert_gives(40, "", body, |t| t + [0, 1100, 1000][t as usize % 3]);
-}
-
-#[test]
-fn shuffles_votes_and_reductions() {
+fn shuffles_and_votes() {
     let check = |body, expected: fn(u32) -> u32| assert_gives(32, "", body, expected);
-    check("shfl.sync.up.b32 x, x, 2, 0x1800, -1;", |t| if t % 8 < 2 { t } else { t - 2 });
-    check("shfl.sync.down.b32 x, x, 2, 0x181f, -1;", |t| if t % 8 > 5 { t } else { t + 2 });
     check("shfl.sync.idx.b32 x, x, 11, 0x181f, -1;", |t| t / 8 * 8 + 3);
-    check("shfl.sync.down.b32 r0|p, x, 30, 31, -1; selp.b32 x, 1, 0, p;", |t| (t < 2).into());
     check("setp.lt.u32 p, t, 4; vote.sync.ballot.b32 x, !p, -1;", |_| !15);
-    check("setp.lt.u32 p, t, 4; vote.sync.all.pred q, p, -1; selp.b32 x, 1, 0, q;", |_| 0);
-    check("setp.lt.u32 p, t, 4; @p activemask.b32 x;", |t| if t < 4 { 15 } else { t });
-    check("setp.lt.u32 p, t, 4; selp.b32 r0, 15, -16, p; redux.sync.add.s32 x, x, r0;", |t| {
-        if t < 4 { 6 } else { 490 }
-    });
-    check("mov.u32 x, %lanemask_lt;", |t| (1 << t) - 1);
-    assert_gives(70, "", "setp.lt.u32 p, t, 50; bar.red.popc.u32 x, 0, p;", |_| 50);
+    for (voters, any) in [(0, 0), (50, 1)] {
+        let body =
+            format!("setp.lt.u32 p, t, {voters}; bar.red.or.pred q, 0, p; selp.b32 x, 1, 0, q;");
+        assert_gives(70, "", &body, |_| any);
+    }
 }
 
 #[test]
@@ -63,29 +51,17 @@ fn warps_share_memory_across_a_barrier() {
 }
 
 #[test]
-fn generic_addresses_reach_every_space() {
-    let table = ".const .align 4 .b8 table[8] = {1, 0, 0, 0, 2, 1};";
-    let body = ".local .align 8 .b8 stack[8]; .shared .u32 word;
-        mov.u64 w0, stack; cvta.local.u64 w1, w0; st.v2.u32 [w1], {7, t}; ld.local.u32 r0, [w0+4];
-        mov.u64 w0, word; cvta.shared.u64 w1, w0; setp.eq.u32 p, t, 0; @p st.u32 [w1], 1000;
-        bar.sync 0; ld.shared.u32 r1, [word];
-        mov.u64 w0, table; cvta.const.u64 w1, w0; ld.u32 r2, [w1+4];
-        add.s32 x, r0, r1; add.s32 x, x, r2;";
-    assert_gives(40, table, body, |t| t + 1258);
-}
-
-#[test]
 fn narrow_loads_extend_and_vectors_keep_their_order() {
     let check = |body: &str, expected| {
         let body =
-            format!(".local .align 16 .b8 a[16]; st.local.v4.u8 [a], {{1, 2, 3, 0x80}}; {body}");
+            format!(".shared .align 16 .b8 a[16]; st.shared.v4.u8 [a], {{1, 2, 3, 0x80}}; {body}");
         assert_gives(1, "", &body, |_| expected);
     };
-    check("ld.local.u32 x, [a];", 0x8003_0201);
-    check("ld.local.s8 x, [a+3];", 0xffff_ff80);
-    check("ld.local.v2.u16 {r0, x}, [a];", 0x8003);
-    check("ld.local.s32 w0, [a]; mov.b64 {r0, x}, w0;", u32::MAX);
-    check("st.local.v2.u64 [a], {1, 0x500000004}; ld.local.v4.u32 {r0, r1, r2, x}, [a];", 5);
+    check("ld.shared.u32 x, [a];", 0x8003_0201);
+    check("ld.shared.s8 x, [a+3];", 0xffff_ff80);
+    check("ld.shared.v2.u16 {r0, x}, [a];", 0x8003);
+    check("ld.shared.s32 w0, [a]; mov.b64 {r0, x}, w0;", u32::MAX);
+    check("st.shared.v2.u64 [a], {1, 0x500000004}; ld.shared.v4.u32 {r0, r1, r2, x}, [a];", 5);
 }
 
 #[test]
@@ -101,36 +77,34 @@ fn a_struct_is_passed_by_value() {
 }
 
 #[test]
-fn atomics_show_the_order_of_blocks_and_warps() {
-    let body =
-        "mov.u32 r0, %ctaid.y; mad.lo.s32 r0, r0, 64, t; atom.global.exch.b32 r1, [data], r0;
-        red.global.add.u32 [data+4], 1; atom.global.inc.u32 r1, [data+8], 99; ret;";
+fn blocks_and_warps_run_in_either_order_and_count_themselves() {
+    let body = "mov.u32 r0, %ctaid.y; mad.lo.s32 r0, r0, 64, t; st.global.u32 [data], r0;
+        atom.global.inc.u32 r1, [data+4], 99; ret;";
     for (reverse, last) in [(false, 191), (true, 31)] {
         let config = Config { reverse, ..Config::default() };
         let mut device = Device::new(config, &module(80, "", body), &[0; 64]).unwrap();
         let words = device.run(Shape { grid: [1, 3, 1], ..shape(1, 64) }).unwrap();
-        assert_eq!(words[..3], [last, 192, 92]);
+        assert_eq!(words[..2], [last, 92]);
     }
 }
 
 #[test]
 fn an_asynchronous_copy_lands_only_at_its_wait() {
-    let check = |wait: &str, expected: fn(u32) -> u32| {
-        let start = "cp.async.ca.shared.global [r0], [own], 4;";
-        let body = format!("{MIRROR} st.shared.u32 [r0], 0; {start} {wait} ld.shared.u32 x, [r0];");
-        assert_gives(64, "", &body, expected);
+    let check = |wait: &str, expected: u32| {
+        let start = ".shared .align 16 .b8 a[16]; cp.async.cg.shared.global [a], [data], 16;";
+        let body = format!("{start} {wait} ld.shared.u32 x, [a+4];");
+        assert_eq!(Device::with_body(&body, &[0, 7, 0, 0]).run(shape(1, 1)).unwrap()[0], expected);
     };
-    check("cp.async.wait_all;", |t| t);
-    check("cp.async.commit_group; cp.async.wait_group 0;", |t| t);
-    check("cp.async.commit_group; cp.async.wait_group 1;", |_| u32::MAX);
-    check("cp.async.wait_group 0;", |_| u32::MAX);
+    check("cp.async.wait_all;", 7);
+    check("cp.async.commit_group; cp.async.wait_group 0;", 7);
+    check("cp.async.commit_group; cp.async.wait_group 1;", u32::MAX);
+    check("cp.async.wait_group 0;", u32::MAX);
 }
 
 #[test]
 fn what_was_never_written_is_poison() {
     assert_gives(2, "", "mov.u32 x, r5;", |_| POISON);
     assert_gives(2, ".shared .u32 word;", "ld.shared.u32 x, [word];", |_| u32::MAX);
-    assert_gives(2, "", ".local .u32 word; ld.local.u32 x, [word];", |_| u32::MAX);
     assert_gives(2, "", "shfl.sync.idx.b32 x, x, 7, 31, 3;", |_| POISON);
 
     let only_the_first_block_writes = "mov.u32 r0, %ctaid.x; setp.eq.u32 p, r0, 0;
