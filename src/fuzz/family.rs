@@ -109,7 +109,7 @@ impl Model {
         let (name, keys) = (architecture(&self.metadata).to_owned(), own_keys(&self.metadata));
         let (key, value) = nth(&keys, low.into());
         let (key, tensor) = (format!("{name}{key}"), at % self.tensors.len());
-        let format = *nth(&Format::ALL, byte.into());
+        let format = *nth(Format::ALL, byte.into());
         match kind % 14 {
             REFORMAT_ALL => {
                 for (info, data) in &mut self.tensors {
