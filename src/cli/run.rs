@@ -193,6 +193,9 @@ impl Run {
         let mut text = read(path, memory)?;
         // A question is answered better after a long text than before it.
         if let Some(prompt) = &self.prompt {
+            if text.is_empty() {
+                warn("the text of -f is empty, so the model gets only the prompt");
+            }
             let gap = if self.raw || text.is_empty() || prompt.is_empty() { "" } else { "\n\n" };
             text.reserve_exact(gap.len() + prompt.len());
             text.extend([gap, prompt]);

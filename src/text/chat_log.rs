@@ -117,7 +117,8 @@ impl ChatLog {
 
     /// Whether a file that begins so is a saved chat, in UTF-8 or UTF-16.
     pub fn is_start_of_file(bytes: &[u8]) -> bool {
-        String::from_utf8_lossy(bytes).replace('\0', "").contains(&format!("{FORMAT:?}"))
+        let text = String::from_utf8_lossy(bytes).replace(['\0', '\u{feff}', '\u{fffd}'], "");
+        text.trim_start().starts_with('{') && text.contains(&format!("{FORMAT:?}"))
     }
 
     /// The messages that the model sees.

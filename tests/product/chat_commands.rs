@@ -126,7 +126,7 @@ fn a_wrong_file_is_neither_loaded_nor_replaced() {
         assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
         assert_eq!(fs::read_to_string(fixture.path("c")).unwrap(), contents);
     };
-    refuses("/save c", "my notes", "c exists and is not a chat");
+    refuses("/save c", "my \"nibmul chat\" notes", "c exists and is not a chat");
     refuses("/save", "", "name a file");
     refuses("/load absent", "", "cannot open absent");
     refuses("/load c", "{}", "not a chat that /save wrote");
@@ -163,4 +163,37 @@ fn a_budget_bounds_a_message_and_the_turns_that_are_kept() {
         "{stderr}"
     );
     assert!(fixture.path("c").metadata().unwrap().len() < 300_000);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn at_a_terminal_pasted_lines_all_arrive_mistakes_end_nothing_and_the_history_lasts() {
+    use std::io::Write;
+    use std::os::fd::FromRawFd;
+    use std::ptr::{null, null_mut};
+
+    let mut fixture = Fixture::new(&model("llama"));
+    let history = fixture.path("new/history").into();
+    fixture.variables = vec![("NIBMUL_HISTORY", history), ("TERM", "xterm".into())];
+    let questions = |keys: &str| {
+        let (mut ours, mut theirs) = (0, 0);
+        // SAFETY: `openpty` writes two new descriptors, which nothing else owns.
+        let [mut keyboard, terminal] = unsafe {
+            assert_eq!(libc::openpty(&mut ours, &mut theirs, null_mut(), null(), null()), 0);
+            [ours, theirs].map(|descriptor| fs::File::from_raw_fd(descriptor))
+        };
+        keyboard.write_all(format!("{keys}/save c\n/bye\n").as_bytes()).unwrap();
+        assert!(fixture.command("chat -n 1").stdin(terminal).output().unwrap().status.success());
+        let messages = saved(&fixture, "c")["messages"].take();
+        Value::from_iter(
+            messages.as_array().unwrap().iter().step_by(2).map(|it| it["content"].clone()),
+        )
+    };
+    let paste = "\x1b[200~a\nb\x1b[201~\n";
+    assert_eq!(
+        questions(&format!("/load no\none\n{paste} secret\n")),
+        json!(["one", "a\nb", " secret"])
+    );
+    // Ctrl-P goes back past /bye and /save, and the line with a space is not there.
+    assert_eq!(questions("\x10\x10\x10\n"), json!(["a\nb"]));
 }

@@ -23,6 +23,7 @@ fn a_file_or_a_pipe_goes_before_the_prompt() {
     assert_eq!(prompt("-f -"), "u:piped");
     assert_eq!(prompt("why -f - --raw"), "piped\nwhy");
     assert_eq!(prompt("why"), "u:why");
+    assert!(fixture.stderr("run why -n 0 -f -").contains("-f is empty"));
 }
 
 #[cfg(unix)]
