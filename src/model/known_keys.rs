@@ -114,11 +114,8 @@ const REFUSED_PREFIXES: &[(&str, &str)] = &[
 ];
 
 /// Samplers that a file can turn on and that we lack, each with the value that turns it off.
-const UNIMPLEMENTED_SAMPLERS: &[(&str, f32)] = &[
-    ("general.sampling.mirostat", 0.0),
-    ("general.sampling.penalty_repeat", 1.0),
-    ("general.sampling.xtc_probability", 0.0),
-];
+const UNIMPLEMENTED_SAMPLERS: &[(&str, f32)] =
+    &[("general.sampling.mirostat", 0.0), ("general.sampling.xtc_probability", 0.0)];
 
 /// A file can have thousands of keys, so only this many are named.
 const MOST_NAMED: usize = 8;
@@ -196,6 +193,13 @@ mod tests {
             "qwen35.vision_start_token_id",
         ];
         assert_eq!(warnings(names), [""; 0]);
+    }
+
+    #[test]
+    fn a_penalty_gets_no_warning_since_the_commands_apply_it() {
+        let mut metadata = Metadata::default();
+        metadata.set("general.sampling.penalty_repeat", 1.05);
+        assert_eq!(check_unread(&Keys::new(&metadata, "qwen35")).unwrap(), [""; 0]);
     }
 
     #[test]
