@@ -34,6 +34,9 @@ impl Kernels {
     pub const SCALAR: Self = Self(Set::Scalar);
 
     /// Every set that this CPU can run, slowest first.
+    ///
+    /// Coming to `amx` asks Linux for the use of it. From then on, the process's signal stacks must
+    /// have room for the tiles. Naming another set does not ask.
     pub fn supported() -> impl Iterator<Item = Self> {
         let sets = [
             Some(Set::Scalar),
@@ -43,8 +46,6 @@ impl Kernels {
             Avx2::detect().and_then(|isa| Some(Set::AvxVnni(isa, isa.detect_vnni()?))),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Set::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().and_then(|isa| Some(Set::Amx(isa, Amx::detect(isa)?))),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(Set::Neon),
             #[cfg(target_arch = "aarch64")]
@@ -52,7 +53,12 @@ impl Kernels {
             #[cfg(target_arch = "aarch64")]
             I8mm::detect().map(Set::I8mm),
         ];
-        sets.into_iter().flatten().map(Self)
+        let sets = sets.into_iter();
+        #[cfg(target_arch = "x86_64")]
+        let sets = sets.chain(std::iter::once_with(|| {
+            Avx512::detect().and_then(|isa| Some(Set::Amx(isa, Amx::detect(isa)?)))
+        }));
+        sets.flatten().map(Self)
     }
 
     /// The fastest set that this CPU can run.

@@ -36,6 +36,8 @@ pub struct ContextParams {
     /// The most tokens in a pass that belong to spans with drafts.
     pub draft_rows: usize,
     pub cache_type: CacheType,
+    /// Whether a CPU has room for its threads to share out a token's attention by position.
+    pub splits_positions: bool,
 }
 
 impl ContextParams {

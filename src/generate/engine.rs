@@ -203,16 +203,15 @@ impl Engine {
             if spans.iter().all(|span| span.sampled == span.tokens) {
                 mtp.note_pass(spans.len(), started.elapsed());
             }
-            let most = plan.workload.most_drafts(spans.len());
             let sequences = spans.iter().map(|&span| match &slots[span.sequence] {
                 Slot { sequence, task: Some(task), .. } if !task.embeds() => (
                     span,
                     &sequence.tokens[..],
-                    if span.sampled > 0 { most.min(task.draft_room()) } else { 0 },
+                    if span.sampled > 0 { task.draft_room() } else { 0 },
                 ),
                 _ => (span, &[][..], 0),
             });
-            mtp.follow(&mut **device, sequences)?;
+            mtp.follow(&mut **device, plan.workload.most_drafts(spans.len()), sequences)?;
         }
         // The outputs lie in the device, so only now can it take back the drafts that failed.
         spans.iter().try_for_each(|&span| {

@@ -26,7 +26,7 @@ pub fn load_mtp(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Opt
     let Some((block, adapts)) = &plan.mtp else { return Ok(None) };
     let (norm, params) = (FinalNorm::read(program, catalog)?, plan.workload.mtp_params());
     let placement = plan.budget.map(|_| Placement::all_resident(&block.catalog));
-    let mtp = |device| Ok(Some(Mtp::new(device, (block, &params), norm, *adapts)));
+    let mtp = |device| Ok(Some(Mtp::new(device, (block, &params), (norm, plan.kernels), *adapts)));
     #[cfg(feature = "cuda")]
     if let Some(on_gpu) = &plan.gpu {
         use crate::device::cuda::{CudaProgram, HostShare, Split, unusable};

@@ -12,8 +12,25 @@ pub struct Node {
     cpus: Vec<usize>,
 }
 
+/// There are none if the user has placed the memory, as with `numactl`.
 pub fn numa_nodes() -> Vec<Node> {
-    nodes_under(Path::new("/")).unwrap_or_default()
+    nodes_under(Path::new("/")).filter(|_| has_default_policy()).unwrap_or_default()
+}
+
+#[cfg(target_os = "linux")]
+fn has_default_policy() -> bool {
+    const MPOL_DEFAULT: libc::c_int = 0;
+    let (mut policy, nothing) = (MPOL_DEFAULT, 0_usize);
+    // SAFETY: with no mask, address or flags, the call writes only the policy.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, nothing, nothing, nothing, nothing)
+    };
+    policy == MPOL_DEFAULT
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_default_policy() -> bool {
+    true
 }
 
 fn nodes_under(root: &Path) -> Option<Vec<Node>> {
@@ -24,7 +41,9 @@ fn nodes_under(root: &Path) -> Option<Vec<Node>> {
         cpus.retain(|cpu| allowed.contains(cpu));
         (!cpus.is_empty()).then_some(Node { number, cpus })
     };
-    Some(list("has_memory")?.into_iter().filter_map(node).collect())
+    let nodes: Vec<_> = list("has_memory")?.into_iter().filter_map(node).collect();
+    // Each node gets as many threads, so on an uneven layout some would crowd onto few cores.
+    nodes.iter().all(|node| node.cpus.len() * nodes.len() == allowed.len()).then_some(nodes)
 }
 
 #[cfg(target_os = "linux")]
@@ -88,18 +107,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_counts_if_it_has_memory_and_an_allowed_cpu() {
-        let root = super::super::limits::tests::tree(&[
-            ("proc/self/status", "Cpus_allowed_list:\t1-2,6,8\n"),
-            ("sys/devices/system/node/has_memory", "0-1,3-4\n"),
-            ("sys/devices/system/node/node0/cpulist", "0-2\n"),
-            ("sys/devices/system/node/node1/cpulist", "3-4\n"),
-            ("sys/devices/system/node/node2/cpulist", "8\n"),
-            ("sys/devices/system/node/node3/cpulist", "5-6\n"),
-            ("sys/devices/system/node/node4/cpulist", "\n"),
-        ]);
-        let expected = [Node { number: 0, cpus: vec![1, 2] }, Node { number: 3, cpus: vec![6] }];
-        assert_eq!(nodes_under(root.path()).unwrap(), expected);
+    fn nodes_count_if_they_have_memory_and_equal_shares_of_the_allowed_cpus() {
+        let nodes = |allowed: &str| {
+            let root = super::super::limits::tests::tree(&[
+                ("proc/self/status", &format!("Cpus_allowed_list:\t{allowed}\n")),
+                ("sys/devices/system/node/has_memory", "0-1,3-4\n"),
+                ("sys/devices/system/node/node0/cpulist", "0-2\n"),
+                ("sys/devices/system/node/node1/cpulist", "3-4\n"),
+                ("sys/devices/system/node/node2/cpulist", "8\n"),
+                ("sys/devices/system/node/node3/cpulist", "5-6\n"),
+                ("sys/devices/system/node/node4/cpulist", "\n"),
+            ]);
+            nodes_under(root.path())
+        };
+        let expected = [Node { number: 0, cpus: vec![1, 2] }, Node { number: 3, cpus: vec![5, 6] }];
+        assert_eq!(nodes("1-2,5-6").unwrap(), expected);
+        assert_eq!(["1-2,6", "1-2,5-6,8"].map(nodes), [None, None]);
     }
 
     #[cfg(target_os = "linux")]

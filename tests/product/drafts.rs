@@ -37,6 +37,16 @@ pub fn predictable(preset: &'static str, missed: &[u8]) -> File {
     file
 }
 
+/// The same, but its block guesses from the token alone. So a later draft needs the one before it.
+fn predictable_by_token(preset: &'static str) -> File {
+    let (mut file, block) = (predictable(preset, &[]), with_block(preset).1);
+    set(&mut file, &format!("{block}.shared_head_norm"), &[WIDTH], |_, _| 1.0);
+    set(&mut file, &format!("{block}.eh_proj"), &[2 * WIDTH, WIDTH], |axis, column| {
+        40.0 * f32::from(axis == column && axis < CYCLE.len())
+    });
+    file
+}
+
 const RECITE: &str = "run --raw cdefg --temp 0";
 
 fn counts(answer: &Value) -> [u64; 2] {
@@ -45,9 +55,11 @@ fn counts(answer: &Value) -> [u64; 2] {
 
 #[test]
 fn drafts_that_are_right_give_four_tokens_a_pass() {
-    for (preset, ..) in FAMILIES {
-        let answer =
-            Fixture::new(&predictable(preset, &[])).json(&format!("{RECITE} -n 41 --draft mtp"));
+    let files = FAMILIES.iter().flat_map(|&(preset, ..)| {
+        [predictable(preset, &[]), predictable_by_token(preset)].map(|file| (preset, file))
+    });
+    for (preset, file) in files {
+        let answer = Fixture::new(&file).json(&format!("{RECITE} -n 41 --draft mtp"));
         let expected =
             String::from_utf8(CYCLE.iter().copied().cycle().skip(5).take(41).collect()).unwrap();
         assert_eq!(

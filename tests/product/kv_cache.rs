@@ -2,6 +2,7 @@
 
 use nibmul_kernels::Kernels;
 
+use crate::gguf::int;
 use crate::logits::{NPY_HEADER, tokens};
 use crate::models::model;
 use crate::program::{Fixture, floats};
@@ -43,10 +44,20 @@ fn it_takes_17_32nds_of_the_memory_under_either_name() {
 
 #[test]
 fn threads_that_share_out_the_positions_change_no_bit() {
-    for (preset, flags) in [("gpt-oss", Q8), ("qwen35", ""), ("deepseek2", "")] {
-        let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(530));
-        let logits = |more: &str| fixture.logits(&tokens, &format!("--ctx 530 {flags} {more}"));
-        assert!(logits("-t 3 -b 1") == logits("-t 1"), "{preset}");
+    // This window is long enough to be split, and its ring wraps.
+    let mut ring = model("gpt-oss");
+    ring.set("gpt-oss.attention.sliding_window", int(520));
+    for (file, flags, len) in
+        [(ring, Q8, 800), (model("qwen35"), "", 530), (model("deepseek2"), "", 530)]
+    {
+        let (fixture, tokens) = (Fixture::new(&file), tokens(len));
+        // A long context has room for the pieces of several tokens.
+        let logits = |more: &str| fixture.logits(&tokens, &format!("--ctx 4096 {flags} {more}"));
+        let expected = logits("-t 1");
+        assert!(
+            logits("-t 3 -b 1") == expected && logits("-t 3 -b 3") == expected,
+            "{len} {flags}"
+        );
     }
     // Some passes with drafts straddle the edge of a piece.
     let fixture = Fixture::new(&crate::drafts::predictable("qwen35", b"cdfi"));
@@ -54,4 +65,12 @@ fn threads_that_share_out_the_positions_change_no_bit() {
         fixture.json(&format!("run --raw c --temp 2 --seed 1 --top-k 2 --min-p 0 --ctx 790 {flags}"))["tokens"].clone()
     };
     assert_eq!(text("-t 3 --draft mtp"), text("-t 1 --draft none"));
+}
+
+#[test]
+fn the_minimum_has_no_room_for_sharing_out_the_positions() {
+    let fixture = Fixture::new(&model("qwen35"));
+    let minimum =
+        |threads: usize, context: usize| fixture.minimum(&format!("-t {threads} --ctx {context}"));
+    assert_eq!(minimum(9, 65_536) - minimum(1, 65_536), minimum(9, 256) - minimum(1, 256));
 }

@@ -26,7 +26,7 @@ fn sharing(attention: &Attention, tokens: usize) -> usize {
 
 /// The floats that a layer needs for its pieces' results.
 pub fn room(attention: &Attention, params: &ContextParams, threads: usize) -> usize {
-    if attention.heads / sharing(attention, 1) >= threads {
+    if !params.splits_positions || attention.heads / sharing(attention, 1) >= threads {
         return 0;
     }
     let pieces = attention.cached_positions(params.context, params.batch).div_ceil(PIECE) + 1;

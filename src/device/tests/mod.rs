@@ -26,6 +26,7 @@ const PARAMS: ContextParams = ContextParams {
     snapshots: 2,
     draft_rows: 2 * LEN,
     cache_type: CacheType::F16,
+    splits_positions: true,
 };
 
 fn seeded(cases: u32) -> Config {

@@ -91,14 +91,14 @@ impl Mtp {
     pub fn new(
         device: Box<dyn Device>,
         (block, params): (&MtpBlock, &ContextParams),
-        norm: Option<FinalNorm>,
+        (norm, kernels): (Option<FinalNorm>, Kernels),
         adapts: bool,
     ) -> Self {
         let width = block.program.hidden.width;
         Self {
             device,
             norm,
-            kernels: Kernels::best(),
+            kernels,
             batch: params.batch,
             width,
             head_len: block.program.logits.width,
@@ -126,13 +126,16 @@ impl Mtp {
 
     /// Takes in a pass of the `model`, in which every token was an output. For each of its spans,
     /// `sequences` has all the tokens so far, and the most drafts that are wanted after them.
+    /// A pass has `room` for so many drafts of each.
     pub fn follow<'a>(
         &mut self,
         model: &mut dyn Device,
+        room: usize,
         sequences: impl Iterator<Item = (Span, &'a [u32], usize)>,
     ) -> Result<()> {
         let (started, mut first) = (Instant::now(), 0);
-        let count = self.pace.as_ref().map_or(MOST_DRAFTS, Pace::drafts);
+        let room = room.min(MOST_DRAFTS);
+        let count = self.pace.as_mut().map_or(room, |pace| pace.drafts(room));
         for (span, tokens, most) in sequences {
             let (drafts, wanted) = &mut self.drafts[span.sequence];
             drafts.clear();

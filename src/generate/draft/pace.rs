@@ -19,12 +19,15 @@ pub struct Pace {
     /// By its number of drafts, the time of a pass for so many `requests`.
     seconds: [Option<f64>; MOST_DRAFTS + 1],
     requests: usize,
+    /// The most drafts that a pass has room for.
+    most: usize,
     passes: usize,
 }
 
 impl Pace {
     pub fn new() -> Self {
-        Self { tried: 2.0, accepted: 2.0, seconds: [None; _], requests: 0, passes: 0 }
+        let (seconds, most) = ([None; _], MOST_DRAFTS);
+        Self { tried: 2.0, accepted: 2.0, seconds, requests: 0, most, passes: 0 }
     }
 
     /// Notes what became of one request's drafts. Those after a failed one had no turn.
@@ -50,12 +53,13 @@ impl Pace {
         self.passes += 1;
     }
 
-    /// The drafts for the next pass.
-    pub fn drafts(&self) -> usize {
+    /// The drafts for the next pass, which has room for the `most`.
+    pub fn drafts(&mut self, most: usize) -> usize {
+        self.most = most;
         let best = self.best();
-        let tries_fewer = best == MOST_DRAFTS || (self.passes / PROBE_PERIOD % 2 == 1 && best > 0);
+        let tries_fewer = best == most || (self.passes / PROBE_PERIOD % 2 == 1 && best > 0);
         match self.passes % PROBE_PERIOD == PROBE_PERIOD - 1 {
-            true if tries_fewer => best - 1,
+            true if tries_fewer => best.saturating_sub(1),
             true => best + 1,
             false => best,
         }
@@ -71,7 +75,7 @@ impl Pace {
             let tokens: f64 = (0..=drafts as i32).map(|standing| chance.powi(standing)).sum();
             tokens / (seconds * assumed(drafts) / assumed(other))
         };
-        let likely = (0..=MOST_DRAFTS).filter(|&drafts| chance.powi(drafts as i32) >= LEAST_CHANCE);
+        let likely = (0..=self.most).filter(|&drafts| chance.powi(drafts as i32) >= LEAST_CHANCE);
         likely.max_by(|&a, &b| rate(a).total_cmp(&rate(b))).unwrap_or(0)
     }
 }
@@ -81,10 +85,11 @@ mod tests {
     use super::*;
 
     /// The speed against that with no drafts, over 2000 passes.
-    fn gain(pace: &mut Pace, chance: f64, cost: f64) -> f64 {
+    fn gain(pace: &mut Pace, most: usize, chance: f64, cost: f64) -> f64 {
         let (rng, mut tokens, mut time) = (&mut fastrand::Rng::with_seed(1), 0, 0.0);
         for _ in 0..2000 {
-            let drafts = pace.drafts();
+            let drafts = pace.drafts(most);
+            assert!(drafts <= most);
             let (accepted, seconds) = (
                 (0..drafts).take_while(|_| rng.f64() < chance).count(),
                 1.0 + cost * drafts as f64,
@@ -99,9 +104,16 @@ mod tests {
     #[test]
     fn drafts_stop_when_they_fail_or_cost_too_much_and_start_again() {
         let mut pace = Pace::new();
-        assert!(gain(&mut pace, 0.0, 0.25) > 0.985);
+        assert!(gain(&mut pace, 3, 0.0, 0.25) > 0.985);
         // Three drafts every time would give 2.27.
-        assert!(gain(&mut pace, 0.8, 0.1) > 2.1);
-        assert!(gain(&mut pace, 0.6, 0.9) > 0.95);
+        assert!(gain(&mut pace, 3, 0.8, 0.1) > 2.1);
+        assert!(gain(&mut pace, 3, 0.6, 0.9) > 0.95);
+    }
+
+    /// One draft every time would give 0.8.
+    #[test]
+    fn they_also_stop_when_many_requests_leave_room_for_only_one() {
+        assert!(gain(&mut Pace::new(), 1, 0.6, 1.0) > 0.95);
+        assert!(gain(&mut Pace::new(), 0, 0.6, 1.0) == 1.0);
     }
 }

@@ -19,7 +19,7 @@ impl Planner<'_> {
     fn tested(&self, plan: Plan) -> Result<Plan> {
         // That is slow, and a server makes many plans. A GPU that was wrong once gets no other model.
         static FAILURE: OnceLock<nibmul_cuda::Error> = OnceLock::new();
-        let mtp = plan.mtp.iter().map(|(block, _)| (&block.program, &block.catalog));
+        let mtp = self.mtp.iter().map(|block| (&block.program, &block.catalog));
         for (program, catalog) in mtp.chain([(&self.spec.model.program, &self.spec.catalog)]) {
             let program = CudaProgram::new(program, catalog)?;
             if FAILURE.get().is_none()

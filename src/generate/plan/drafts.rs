@@ -4,7 +4,7 @@ use super::Plan;
 use super::account::Part;
 use super::host::Planner;
 use super::workload::Workload;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, fail};
 use crate::generate::draft::{MAX_BATCH, MOST_DRAFTS};
 use crate::generate::{Options, Sharing};
 
@@ -24,10 +24,19 @@ impl Planner<'_> {
         let draft_rows = ((1 + MOST_DRAFTS) * sequences).min(MAX_BATCH);
         let sharing = Sharing { min_batch: min_batch.max(draft_rows), ..self.options.sharing };
         let options = &Options { sharing, ..self.options.clone() };
+        let same_device = plain.as_ref().ok().filter(|_| is_required).map(|it| it.gpu.is_some());
         let with = |block: usize| {
             let wanted = Workload { draft_rows, ..self.wanted };
-            let plan = Planner { options, wanted, mtp: Some(&blocks[block]), ..*self }
-                .on_chosen_device()?;
+            let planner = Planner { options, wanted, mtp: Some(&blocks[block]), ..*self };
+            let plan = planner.on_chosen_device()?;
+            // Another device has other bits, and drafts must not change the answer.
+            if same_device.is_some_and(|on_gpu| on_gpu != plan.gpu.is_some()) {
+                fail!(
+                    Unsupported,
+                    "the MTP block would move the model to {}: name that device, or do not require drafts",
+                    plan.device_name()
+                );
+            }
             Ok(Plan { mtp: Some((blocks[block].clone(), !is_required)), ..plan })
         };
         let plain = match plain {

@@ -1,4 +1,4 @@
-//! Fitting a workload into one memory, by giving up snapshots and batch size.
+//! Fitting a workload into one memory, by giving up what only makes it faster.
 
 use super::account::Account;
 use super::workload::Workload;
@@ -6,7 +6,7 @@ use crate::generate::Options;
 
 /// Under a budget, the default batch takes at most one part in this many of what could hold weights.
 const BATCH_SHARE: u64 = 6;
-/// The same goes for snapshots beyond the fewest.
+/// The same goes for snapshots beyond the fewest, and for splitting attention by position.
 const SNAPSHOT_SHARE: u64 = 8;
 
 /// A paged prompt reads or uploads the weights once for each batch, so it wants longer batches.
@@ -38,9 +38,13 @@ impl Footprint<'_> {
         self.fixed_bytes(&least(wanted, options)) + self.least_weights
     }
 
-    /// Sets the snapshots and the batch to suit a `budget` of at least the minimum.
+    /// Sets the drafts, the snapshots and the batch to suit a `budget` of at least the minimum.
     pub fn shrink(&self, wanted: &Workload, options: &Options, budget: u64) -> Workload {
-        let least = least(wanted, options);
+        let mut least = least(wanted, options);
+        let drafting = Workload { draft_rows: wanted.draft_rows, ..least };
+        if self.fixed_bytes(&drafting) + self.least_weights <= budget {
+            least = drafting;
+        }
         let least_fixed = self.fixed_bytes(&least);
         let spare = budget - least_fixed - self.least_weights;
         let beside_weights = budget.saturating_sub(self.all_weights);
@@ -49,6 +53,10 @@ impl Footprint<'_> {
         let mut fits = Workload { snapshots: wanted.snapshots, ..least };
         while self.fixed_bytes(&fits) > allowed {
             fits.snapshots -= 1;
+        }
+        let splitting = Workload { splits_positions: wanted.splits_positions, ..fits };
+        if self.fixed_bytes(&splitting) <= allowed {
+            fits = splitting;
         }
 
         let with_snapshots = self.fixed_bytes(&fits);
@@ -89,5 +97,38 @@ impl Footprint<'_> {
 fn least(wanted: &Workload, options: &Options) -> Workload {
     let batch = options.sharing.min_batch.clamp(wanted.sequences, wanted.batch);
     let snapshots = if wanted.recurrent { options.sharing.min_snapshots } else { 0 };
-    Workload { batch, snapshots, ..*wanted }
+    // With a single row, n-grams make no drafts.
+    let drafts_ngrams = options.draft && options.mtp != Some(true);
+    let draft_rows = if drafts_ngrams { wanted.draft_rows.min(1) } else { wanted.draft_rows };
+    Workload { batch, snapshots, draft_rows, splits_positions: false, ..*wanted }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::account::Part;
+    use super::*;
+
+    #[test]
+    fn ngram_drafts_are_no_part_of_the_minimum_and_come_back_once_they_fit() {
+        let fixed = |workload: &Workload| {
+            Account::default().with(Part::Scratch, 100 * workload.params().draft_rows as u64)
+        };
+        let footprint =
+            Footprint { fixed: &fixed, least_weights: 0, all_weights: 9999, paged_batch: None };
+        let mut options = Options { draft: true, ..Options::default() };
+        options.sharing.min_batch = 32;
+        let wanted = Workload {
+            context: 64,
+            batch: 32,
+            draft_rows: 16,
+            cache_type: nibmul_kernels::CacheType::F16,
+            splits_positions: true,
+            sequences: 1,
+            snapshots: 0,
+            recurrent: false,
+        };
+        assert_eq!(footprint.minimum(&wanted, &options), 100);
+        let drafts = |budget| footprint.shrink(&wanted, &options, budget).most_drafts(1);
+        assert_eq!([100, 1599, 1600].map(drafts), [0, 0, 15]);
+    }
 }

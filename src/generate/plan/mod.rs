@@ -131,6 +131,7 @@ impl Plan {
             batch: options.batch.unwrap_or(DEFAULT_BATCH).min(useful).max(sequences),
             draft_rows: if options.draft { draft::MAX_BATCH } else { 0 },
             cache_type: options.kv_cache_type()?,
+            splits_positions: true,
             sequences,
             snapshots: options.sharing.max_snapshots,
             recurrent: spec.model.program.recurrent_ops().next().is_some(),

@@ -16,6 +16,8 @@ pub struct Workload {
     /// The most sampled tokens and drafts in one pass, or 0 without speculative decoding.
     pub draft_rows: usize,
     pub cache_type: CacheType,
+    /// Whether there is room for threads to share out a token's attention by position.
+    pub splits_positions: bool,
     pub sequences: usize,
     /// The copies of its recurrent state and sliding windows that each sequence keeps, to reuse prompts.
     pub snapshots: usize,
@@ -61,6 +63,7 @@ impl Workload {
             sequences: self.sequences,
             draft_rows: if self.batch > 1 { self.draft_rows.min(self.batch) } else { 0 },
             cache_type: self.cache_type,
+            splits_positions: self.splits_positions,
             snapshots: self.sequences * self.snapshots_per_sequence(),
         }
     }
