@@ -21,7 +21,7 @@ macro_rules! vnni_set {
 
         impl Dot for $set {
             const TOKENS: usize = $tokens;
-            const SHARES_UNPACKING: bool = Self::LANES == 8;
+            const SHARES_UNPACKING: bool = size_of::<$int>() == 32;
             type Alone = Self;
 
             #[inline(always)]

@@ -2,7 +2,7 @@
 
 use nibmul_kernels::Format;
 
-/// Each format's number, and a digest of its weights. `checks/formats/record.py` prints the rows.
+/// Each format's number, and a digest of its weights. `checks/formats/digests.py` prints the rows.
 const RECORDED: [(Format, u32, u64); Format::ALL.len()] = [
     (Format::F32, 0, 0x65961fb9d637ca2b),
     (Format::F16, 1, 0x319f276609c66000),

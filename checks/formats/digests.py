@@ -1,6 +1,6 @@
 """Prints the table that kernels/tests/properties/formats.rs holds each block format to.
 
-    python checks/formats/record.py Q4_K IQ2_XS ...
+    python checks/formats/digests.py Q4_K IQ2_XS ...
 
 Needs `numpy`, and a `gguf` package that knows the formats: for Q2_0, the one in llama.cpp's source.
 """
