@@ -32,8 +32,10 @@ impl OutFile {
         let (staged, file) = if path.metadata().is_ok_and(|stat| !stat.is_file()) {
             (None, File::options().write(true).open(path).map_err(Error::io("write", path))?)
         } else {
-            Staged::create(target.as_deref().unwrap_or(path))
-                .map(|(staged, file)| (Some(staged), file))?
+            let (staged, file) = Staged::create(target.as_deref().unwrap_or(path))?;
+            // A private file must stay private. This fails on file systems that have no modes.
+            let _ = path.metadata().and_then(|old| file.set_permissions(old.permissions()));
+            (Some(staged), file)
         };
         Ok(Self { path: path.into(), file, staged })
     }

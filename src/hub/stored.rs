@@ -109,7 +109,8 @@ pub(super) fn of_repository(reference: &Reference, job: Job) -> Result<Vec<Store
             Kind::Safetensors => (name.clone(), Ok(cache.snapshot_of(&files[0]))),
             Kind::Partial => {
                 let cause = "the download is not finished: `nibmul pull` resumes it";
-                (name.clone(), Err(Error::Hub(cause.into())))
+                // With the repository's own name, `rm` would take the finished models too.
+                (format!("{name}:partial"), Err(Error::Hub(cause.into())))
             }
             Kind::Gguf | Kind::Conversion => {
                 let short = found.find(|(_, path)| files.contains(path));

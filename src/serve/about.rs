@@ -175,7 +175,6 @@ pub fn running(server: &Server) -> Value {
     let mut model = server.about.listing();
     // Clients take the share of `size` that is not on the GPU for layers that run on the CPU.
     let on_gpu = server.plan.gpu.as_ref().map(|gpu| gpu.account.total());
-    // Ollama's clients show the GPU's share of this.
     let on_host = server.plan.placement.bytes();
     model["size"] = on_gpu.map_or(server.plan.host.total(), |bytes| bytes + on_host).into();
     model["size_vram"] = on_gpu.unwrap_or(0).into();

@@ -140,6 +140,22 @@ fn a_wrong_file_is_neither_loaded_nor_replaced() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn a_private_chat_stays_private_and_a_read_only_one_is_not_replaced() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let fixture = Fixture::new(&model("llama"));
+    for (mode, is_replaced) in [(0o600, true), (0o444, false)] {
+        let path = fixture.path("c");
+        fs::write(&path, VERSION_1).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(fixture.pipe("chat", b"/save c\n").status.success(), is_replaced);
+        assert_eq!(fs::read_to_string(&path).unwrap() != VERSION_1, is_replaced);
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, mode);
+    }
+}
+
 #[test]
 fn a_budget_bounds_a_message_and_the_turns_that_are_kept() {
     // This template shows only the start of each message, so that long ones cost no prefill.
@@ -165,30 +181,34 @@ fn a_budget_bounds_a_message_and_the_turns_that_are_kept() {
     assert!(fixture.path("c").metadata().unwrap().len() < 300_000);
 }
 
+/// Types `keys` into a chat at a terminal. Returns the questions that it got, and its stderr.
 #[cfg(target_os = "linux")]
-#[test]
-fn at_a_terminal_pasted_lines_all_arrive_mistakes_end_nothing_and_the_history_lasts() {
+fn at_a_terminal(fixture: &Fixture, history: &str, keys: &str) -> (Value, String) {
     use std::io::Write;
     use std::os::fd::FromRawFd;
     use std::ptr::{null, null_mut};
 
-    let mut fixture = Fixture::new(&model("llama"));
-    let history = fixture.path("new/history").into();
-    fixture.variables = vec![("NIBMUL_HISTORY", history), ("TERM", "xterm".into())];
-    let questions = |keys: &str| {
-        let (mut ours, mut theirs) = (0, 0);
-        // SAFETY: `openpty` writes two new descriptors, which nothing else owns.
-        let [mut keyboard, terminal] = unsafe {
-            assert_eq!(libc::openpty(&mut ours, &mut theirs, null_mut(), null(), null()), 0);
-            [ours, theirs].map(|descriptor| fs::File::from_raw_fd(descriptor))
-        };
-        keyboard.write_all(format!("{keys}/save c\n/bye\n").as_bytes()).unwrap();
-        assert!(fixture.command("chat -n 1").stdin(terminal).output().unwrap().status.success());
-        let messages = saved(&fixture, "c")["messages"].take();
-        Value::from_iter(
-            messages.as_array().unwrap().iter().step_by(2).map(|it| it["content"].clone()),
-        )
+    let (mut ours, mut theirs) = (0, 0);
+    // SAFETY: `openpty` writes two new descriptors, which nothing else owns.
+    let [mut keyboard, terminal] = unsafe {
+        assert_eq!(libc::openpty(&mut ours, &mut theirs, null_mut(), null(), null()), 0);
+        [ours, theirs].map(|descriptor| fs::File::from_raw_fd(descriptor))
     };
+    keyboard.write_all(format!("{keys}/save c\n/bye\n").as_bytes()).unwrap();
+    let mut command = fixture.command("chat -n 1");
+    command.env("NIBMUL_HISTORY", fixture.path(history)).env("TERM", "xterm");
+    let output = command.stdin(terminal).output().unwrap();
+    assert!(output.status.success());
+    let messages = saved(fixture, "c")["messages"].take();
+    let questions = messages.as_array().unwrap().iter().step_by(2).map(|it| it["content"].clone());
+    (questions.collect(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn at_a_terminal_pasted_lines_all_arrive_mistakes_end_nothing_and_the_history_lasts() {
+    let fixture = Fixture::new(&model("llama"));
+    let questions = |keys: &str| at_a_terminal(&fixture, "new/history", keys).0;
     let paste = "\x1b[200~a\nb\x1b[201~\n";
     assert_eq!(
         questions(&format!("/load no\none\n{paste} secret\n")),
@@ -196,4 +216,14 @@ fn at_a_terminal_pasted_lines_all_arrive_mistakes_end_nothing_and_the_history_la
     );
     // Ctrl-P goes back past /bye and /save, and the line with a space is not there.
     assert_eq!(questions("\x10\x10\x10\n"), json!(["a\nb"]));
+}
+
+/// A folder stands in for /dev/null, whose mode a failing test would change. Opening it would warn.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_history_that_is_no_regular_file_is_never_opened() {
+    let fixture = Fixture::new(&model("llama"));
+    let (questions, stderr) = at_a_terminal(&fixture, ".", "one\n");
+    assert_eq!(questions, json!(["one"]));
+    assert!(!stderr.contains("history in"), "{stderr}");
 }

@@ -33,6 +33,10 @@ pub fn save(log: &ChatLog, path: &Path) -> Result<()> {
             fail!(InvalidInput, "{} exists and is not a chat: name another file", path.display());
         }
     }
+    // A rename would pass over the mode that protects the file.
+    if path.metadata().is_ok_and(|stat| stat.is_file() && stat.permissions().readonly()) {
+        fail!(InvalidInput, "{} is read-only: name another file", path.display());
+    }
     let mut out = OutFile::replacing(path)?;
     let mut writer = BufWriter::new(out.file());
     log.write(&mut writer).and_then(|()| writer.flush()).map_err(Error::io("write", path))?;

@@ -50,7 +50,10 @@ impl Lines {
         }
         let config = Config::builder().history_ignore_space(true).max_history_size(HISTORY_ENTRIES);
         let editor = config.and_then(|config| DefaultEditor::with_config(config.build()));
-        let (mut editor, mut history_file) = (editor.map_err(input_error)?, history_file());
+        let mut editor = editor.map_err(input_error)?;
+        // The editor makes its file private, which for /dev/null would break the whole system.
+        let is_special = |path: &PathBuf| path.metadata().is_ok_and(|stat| !stat.is_file());
+        let mut history_file = history_file().filter(|path| !is_special(path));
         if let Some(path) = history_file.as_ref().filter(|path| path.exists())
             && let Err(error) = editor.load_history(path)
         {

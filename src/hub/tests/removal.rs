@@ -80,13 +80,25 @@ fn nothing_is_removed_while_it_is_downloaded() {
     let user = User::of(&hub);
     user.resolve(MODEL).unwrap();
     write(&user.cached("blobs/a.incomplete"), "half");
-    assert_eq!(user.list()[1], (String::new(), Kind::Partial));
+    assert_eq!(user.list()[1], (":partial".into(), Kind::Partial));
     let lock = fs::File::create(user.cached("../.locks/models--owner--repo/a.lock")).unwrap();
     lock.lock().unwrap();
     assert_refused(user.remove(MODEL, false), "another process");
     lock.unlock().unwrap();
     user.remove(MODEL, false).unwrap();
     assert_eq!(user.list(), []);
+}
+
+#[test]
+fn a_broken_download_is_removed_by_its_listed_name_and_finished_models_stay() {
+    let hub = Hub::new(named(&["m-Q4_0.gguf"]));
+    let user = User::of(&hub);
+    user.resolve(MODEL).unwrap();
+    write(&user.cached("blobs/a.incomplete"), "half");
+    let (name, _) = user.list().pop().unwrap();
+    user.remove(format!("{MODEL}{name}"), false).unwrap();
+    assert_eq!(user.list(), [(":Q4_0".into(), Kind::Gguf)]);
+    user.assert_sound();
 }
 
 #[test]
