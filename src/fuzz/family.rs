@@ -16,7 +16,7 @@ use crate::{Error, Options, Result};
 
 const SETTINGS_BYTES: usize = 5;
 const MOST_EDITS: usize = 8;
-const LARGEST_FILE: u64 = 16 << 20;
+const LARGEST_FILE: u64 = 64 << 20;
 const FLOATS: [f32; 8] = [0.0, -1.0, 0.5, 1e-30, 1e30, 3.0, f32::NAN, f32::INFINITY];
 const REFORMAT_ALL: u8 = 0;
 /// In every format, these bytes are small weights. Another format's could be infinite.
