@@ -10,6 +10,8 @@
 //
 // In sparse attention, a tile has one token, and its positions are counted among those it chose.
 // Compressed attention is a kind of that.
+//
+// An 8-bit cache is expanded to halves in the registers, on its way into the tensor cores.
 
 #include "kv_cache.cuh"
 
@@ -20,13 +22,14 @@ constexpr int SLICE = 256;
 constexpr int KEY_FRAGMENTS = PIECE / 8 / WARPS, VALUE_FRAGMENTS = SLICE / 8 / WARPS;
 
 // Each kind of attention is a kernel of its own, so that the usual one stays lean.
-template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE, int TILE_BANDS = 1> struct Kind {
+template <class CacheType, int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE, int TILE_BANDS = 1> struct Kind {
+    using Storage = CacheType;
     static constexpr int LARGEST_KEY = KEY_SIZE, VALUE_SLICES = KEY_SIZE / SLICE, BANDS = TILE_BANDS, QUERIES = BANDS * BAND;
-    static constexpr bool LATENT = IS_LATENT, SPARSE = IS_SPARSE;
+    static constexpr bool LATENT = IS_LATENT, SPARSE = IS_SPARSE, Q8 = Storage::IS_Q8;
 
     // The dimension in one column of one of this warp's fragments of values.
     static DEVICE int dimension(int slice, int fragment, int column) {
-        if constexpr (LATENT) return slice * SLICE + (warp() * 8 + column) * VALUE_FRAGMENTS + fragment;
+        if constexpr (LATENT || Q8) return slice * SLICE + (warp() * 8 + column) * VALUE_FRAGMENTS + fragment;
         else return slice * SLICE + (fragment * WARPS + warp()) * 8 + column;
     }
 };
@@ -34,7 +37,9 @@ template <int KEY_SIZE, bool IS_LATENT, bool IS_SPARSE, int TILE_BANDS = 1> stru
 // A warp for each token and key head.
 extern "C" __global__ void __launch_bounds__(32) append_kv(const Attend job) {
     await_inputs();
-    append_token(job, span_of(job.spans, blockIdx.x), blockIdx.x, blockIdx.y);
+    const Span& span = span_of(job.spans, blockIdx.x);
+    if (job.is_q8) append_token(job, Q8Cache(job, span.sequence, blockIdx.y), span, blockIdx.x, blockIdx.y);
+    else append_token(job, Cache(job, span.sequence, blockIdx.y), span, blockIdx.x, blockIdx.y);
 }
 
 // A softmax over some positions: the largest score, and the sum of the weights relative to it.
@@ -99,10 +104,54 @@ template <class K> struct Tile {
     }
 };
 
+// Zeroes all but `count` halves. An earlier sequence may have left a NaN there, which no weight of 0 would hide.
+DEVICE uint4 first_halves(uint4 words, int count) {
+    auto mask = [&](int word) { return count > 2 * word + 1 ? ~0u : count > 2 * word ? 0xffffu : 0u; };
+    return {words.x & mask(0), words.y & mask(1), words.z & mask(2), words.w & mask(3)};
+}
+
+// Eight codes of a `Q8Cache`, each times its own scale. Under a byte of 0x64, a byte is the half 1024 + itself.
+DEVICE uint4 expand(uint2 codes, uint4 scales) {
+    auto pair = [](uint32_t four, uint32_t selectors, uint32_t two_scales) {
+        return scaled_differences(permute(four, 0x64, selectors), (0x6400 + Q8_ZERO) * 0x10001, two_scales);
+    };
+    return {pair(codes.x, 0x4140, scales.x), pair(codes.x, 0x4342, scales.y), pair(codes.y, 0x4140, scales.z), pair(codes.y, 0x4342, scales.w)};
+}
+
+// A lane's part of some keys or values, as it was loaded. `at` gives its 8 of one step's 32 halves in fragment `n`.
+template <int N, int STEPS> struct LoadedHalves {
+    uint4 halves[N][STEPS];
+
+    DEVICE uint4 at(int n, int step) const { return halves[n][step]; }
+};
+
+struct LoadedQ8Keys {
+    uint2 codes[KEY_FRAGMENTS][SLICE / 32];
+    uint32_t scales[KEY_FRAGMENTS][SLICE / 32];
+
+    DEVICE uint4 at(int n, int step) const {
+        uint32_t twice = scales[n][step] * 0x10001;
+        return expand(codes[n][step], {twice, twice, twice, twice});
+    }
+};
+
+struct LoadedQ8Values {
+    // A step has two runs of four positions, and each run a word of codes for each fragment.
+    uint4 codes[PIECE / 32][2];
+    uint2 scales[PIECE / 32][2];
+    // The piece's filled positions, from the lane's first on.
+    int filled;
+
+    DEVICE uint4 at(int n, int step) const {
+        uint2 low = scales[step][0], high = scales[step][1];
+        return expand({word_of(codes[step][0], n), word_of(codes[step][1], n)}, first_halves({low.x, low.y, high.x, high.y}, filled - 32 * step));
+    }
+};
+
 // One piece of the positions that a tile sees, of which the first `filled` may be visible.
 template <class K> struct Piece {
     const Attend& job;
-    const Cache& cache;
+    const typename K::Storage& cache;
     int token, position, start, filled;
 
     // Where the cache has the piece's position number `at`.
@@ -128,8 +177,58 @@ template <class K> struct Piece {
         return cache.entries + (size_t)entry * job.heads.size;
     }
 
+    // Loads this lane's part of the warp's keys, in the slice that starts at dimension `first`.
+    DEVICE auto load_keys(int first_key, int first) const {
+        int size = job.heads.padded_size();
+        if constexpr (K::Q8) {
+            LoadedQ8Keys b;
+#pragma unroll
+            for (int n = 0; n < KEY_FRAGMENTS; n++) {
+                size_t own = slot(first_key + 8 * n + lane() / 4);
+                const uint2* codes = (const uint2*)cache.key(job, own, first) + lane() % 4;
+                const uint16_t* scale = cache.key_scale(job, own, first);
+#pragma unroll
+                for (int step = 0; step < SLICE / 32; step++, scale += job.capacity) {
+                    b.codes[n][step] = first + 32 * step < size ? codes[4 * step] : uint2{};
+                    b.scales[n][step] = first + 32 * step < size ? *scale : 0;
+                }
+            }
+            return b;
+        } else {
+            LoadedHalves<KEY_FRAGMENTS, SLICE / 32> b;
+#pragma unroll
+            for (int n = 0; n < KEY_FRAGMENTS; n++) {
+                const uint4* own = (const uint4*)(key(first_key + 8 * n + lane() / 4) + first) + lane() % 4;
+#pragma unroll
+                for (int step = 0; step < SLICE / 32; step++) b.halves[n][step] = first + 32 * step < size ? own[4 * step] : uint4{};
+            }
+            return b;
+        }
+    }
+
     // Loads this lane's part of a slice of the values: 8 of each 32 positions, in 4 dimensions.
-    DEVICE void load_values(int slice, uint4 (&b)[VALUE_FRAGMENTS][PIECE / 32]) const {
+    DEVICE auto load_values(int slice) const {
+        if constexpr (K::Q8) return load_q8_values(K::dimension(slice, 0, lane() / 4));
+        else return load_half_values(slice);
+    }
+
+    DEVICE LoadedQ8Values load_q8_values(int dimension) const {
+        LoadedQ8Values b;
+        b.filled = filled - lane() % 4 * 8;
+#pragma unroll
+        for (int run = 0; run < PIECE / 16; run++) {
+            int step = run / 2;
+            size_t first = slot(32 * step + lane() % 4 * 8 + run % 2 * BLOCK_POSITIONS);
+            bool is_needed = dimension < job.value_size && 32 * step < filled;
+            b.codes[step][run % 2] = is_needed ? *(const uint4*)cache.value(job, first, dimension) : uint4{};
+            b.scales[step][run % 2] = is_needed ? *(const uint2*)cache.value_scale(job, first, dimension) : uint2{};
+        }
+        return b;
+    }
+
+    DEVICE auto load_half_values(int slice) const {
+        LoadedHalves<VALUE_FRAGMENTS, PIECE / 32> loaded;
+        auto& b = loaded.halves;
 #pragma unroll
         for (int step = 0; step < PIECE / 32; step++) {
             int first = 32 * step + lane() % 4 * 8;
@@ -148,12 +247,7 @@ template <class K> struct Piece {
                 b[n][step] = first_halves(b[n][step], filled - first);
             }
         }
-    }
-
-    // Zeroes all but `count` halves. An earlier sequence may have left a NaN there, which no weight of 0 would hide.
-    static DEVICE uint4 first_halves(uint4 words, int count) {
-        auto mask = [&](int word) { return count > 2 * word + 1 ? ~0u : count > 2 * word ? 0xffffu : 0u; };
-        return {words.x & mask(0), words.y & mask(1), words.z & mask(2), words.w & mask(3)};
+        return loaded;
     }
 
     // One dimension of the values at eight positions.
@@ -199,8 +293,8 @@ template <class K> DEVICE Shared<K>& shared_memory() {
 
 // c[n] += a b[n], for a band of `a` from column `first` on, where a lane has 8 of each 32 halves. The order
 // within the 32 is not the instruction's own, but it is the same on both sides.
-template <int STRIDE, int N, int STEPS>
-DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (*a)[STRIDE], int first, const uint4 (&b)[N][STEPS], int steps) {
+template <int STEPS, int STRIDE, int N, class Loaded>
+DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (*a)[STRIDE], int first, const Loaded& b, int steps) {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
         if (step >= steps) break;
@@ -208,8 +302,9 @@ DEVICE void multiply(FragmentC<float> (&c)[N], const uint16_t (*a)[STRIDE], int 
         uint4 lower = *(const uint4*)&a[fragment_row(1)][first + 32 * step + lane() % 4 * 8];
 #pragma unroll
         for (int n = 0; n < N; n++) {
-            mma_halves(c[n], {upper.x, lower.x}, {upper.y, lower.y}, b[n][step].x, b[n][step].y);
-            mma_halves(c[n], {upper.z, lower.z}, {upper.w, lower.w}, b[n][step].z, b[n][step].w);
+            uint4 halves = b.at(n, step);
+            mma_halves(c[n], {upper.x, lower.x}, {upper.y, lower.y}, halves.x, halves.y);
+            mma_halves(c[n], {upper.z, lower.z}, {upper.w, lower.w}, halves.z, halves.w);
         }
     }
 }
@@ -220,15 +315,9 @@ template <class K> DEVICE void score_piece(const Attend& job, Shared<K>& shared,
     FragmentC<float> c[K::BANDS][KEY_FRAGMENTS] = {};
 #pragma unroll 1
     for (int first = 0; first < K::LARGEST_KEY; first += SLICE) {
-        uint4 b[KEY_FRAGMENTS][SLICE / 32];
+        auto b = piece.load_keys(first_key, first);
 #pragma unroll
-        for (int n = 0; n < KEY_FRAGMENTS; n++) {
-            const uint4* key = (const uint4*)(piece.key(first_key + 8 * n + lane() / 4) + first) + lane() % 4;
-#pragma unroll
-            for (int step = 0; step < SLICE / 32; step++) b[n][step] = first + 32 * step < size ? key[4 * step] : uint4{};
-        }
-#pragma unroll
-        for (int band = 0; band < K::BANDS; band++) multiply(c[band], shared.queries + band * BAND, first, b, (size - first) / 32);
+        for (int band = 0; band < K::BANDS; band++) multiply<SLICE / 32>(c[band], shared.queries + band * BAND, first, b, (size - first) / 32);
     }
 #pragma unroll
     for (int i = 0; i < 2 * K::BANDS * KEY_FRAGMENTS; i++) {
@@ -318,7 +407,7 @@ template <class K> DEVICE void attention(const Attend& job) {
     if (blockIdx.z >= blocks) return;
 
     if (K::BANDS == 1 && job.appends && warp() == WARPS - 1 && (own_tile.pieces - 1) % blocks == blockIdx.z)
-        append_token(job, own_tile.span, own_tile.span.first, blockIdx.y);
+        append_token(job, typename K::Storage(job, own_tile.span.sequence, blockIdx.y), own_tile.span, own_tile.span.first, blockIdx.y);
     prepare_queries(job, shared, own_tile);
     if (threadIdx.x == 0) shared.tile = own_tile;
     __syncthreads();
@@ -338,13 +427,12 @@ template <class K> DEVICE void attention(const Attend& job) {
 #pragma unroll 1
     for (int index = blockIdx.z; index < tile.pieces; index += blocks) {
         int start = (tile.first_piece + index) * PIECE;
-        Cache cache(job, tile.span.sequence, blockIdx.y);
+        typename K::Storage cache(job, tile.span.sequence, blockIdx.y);
         Piece<K> piece = {job, cache, tile.token(0), tile.position(0), start, min(tile.last_end - start, PIECE)};
         score_piece(job, shared, piece);
 
         // The first values travel during the softmax.
-        uint4 b[VALUE_FRAGMENTS][PIECE / 32];
-        piece.load_values(0, b);
+        auto b = piece.load_values(0);
         __syncthreads();
 #pragma unroll 1
         for (int query = warp(); query < tile.count; query += WARPS)
@@ -354,9 +442,9 @@ template <class K> DEVICE void attention(const Attend& job) {
 #pragma unroll
         for (int task = 0; task < K::VALUE_SLICES * K::BANDS; task++) {
             int slice = task / K::BANDS, band = task % K::BANDS;
-            if (slice > 0 && band == 0) piece.load_values(slice, b);
+            if (slice > 0 && band == 0) b = piece.load_values(slice);
             FragmentC<float> mixed[VALUE_FRAGMENTS] = {};
-            multiply(mixed, shared.weights + band * BAND, 0, b, (piece.filled + 31) / 32);
+            multiply<PIECE / 32>(mixed, shared.weights + band * BAND, 0, b, (piece.filled + 31) / 32);
 #pragma unroll
             for (int own = 2 * band; own < 2 * band + 2; own++) {
                 int query = query_of(own);
@@ -397,13 +485,17 @@ template <class K> DEVICE void attention(const Attend& job) {
 #define ATTEND(NAME, BLOCKS, ...) \
     extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) NAME(const Attend job) { attention<Kind<__VA_ARGS__>>(job); }
 
-ATTEND(attend, 2, 256, false, false)
-ATTEND(attend_sparse, 1, 256, false, true)
-ATTEND(attend_wide, 1, 512, false, false)
-ATTEND(attend_latent, 1, 576, true, false)
-ATTEND(attend_latent_sparse, 1, 576, true, true)
+ATTEND(attend, 2, Cache, 256, false, false)
+ATTEND(attend_q8, 2, Q8Cache, 256, false, false)
+ATTEND(attend_sparse, 1, Cache, 256, false, true)
+ATTEND(attend_sparse_q8, 1, Q8Cache, 256, false, true)
+ATTEND(attend_wide, 1, Cache, 512, false, false)
+ATTEND(attend_wide_q8, 1, Q8Cache, 512, false, false)
+ATTEND(attend_latent, 1, Cache, 576, true, false)
+ATTEND(attend_latent_sparse, 1, Cache, 576, true, true)
 // The shared memory of sm_75 is too small for these.
 #if __CUDA_ARCH__ >= 800
-ATTEND(attend_tall, 1, 256, false, false, 4)
-ATTEND(attend_latent_tall, 1, 576, true, false, 2)
+ATTEND(attend_tall, 1, Cache, 256, false, false, 4)
+ATTEND(attend_tall_q8, 1, Q8Cache, 256, false, false, 4)
+ATTEND(attend_latent_tall, 1, Cache, 576, true, false, 2)
 #endif

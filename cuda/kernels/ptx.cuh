@@ -156,6 +156,13 @@ DEVICE uint16_t to_bf16(float value) {
 }
 #endif
 
+// (a - b) c, on two halves at once. Each step is rounded.
+DEVICE uint32_t scaled_differences(uint32_t a, uint32_t b, uint32_t c) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(c));
+    return a;
+}
+
 // The half in the low 16 bits.
 DEVICE float from_half(uint32_t bits) {
     float value;

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use nibmul_kernels::{KvHead, LatentHead, Pairing};
+use nibmul_kernels::{CacheType, KvHead, LatentHead, Pairing};
 
 use crate::launch::Shape;
 use crate::raw;
@@ -16,6 +16,8 @@ const TILE_QUERIES: usize = 16;
 const UNLIMITED: usize = 1 << 30;
 /// Larger heads take a kernel of their own.
 const USUAL_SIZE: usize = 256;
+/// The dimensions that share a scale in an 8-bit cache. Every cache pads its heads to a multiple of this.
+pub(crate) const Q8_BLOCK: usize = 32;
 /// Up to this many tokens, several blocks share out the positions that a query sees.
 pub(crate) const SPLIT_TOKENS: usize = 8;
 
@@ -29,6 +31,7 @@ struct Tall {
 
 impl Tall {
     const USUAL: Self = Self { kernel: c"attend_tall", queries: 64, key_size: USUAL_SIZE };
+    const Q8: Self = Self { kernel: c"attend_tall_q8", ..Self::USUAL };
     const LATENT: Self =
         Self { kernel: c"attend_latent_tall", queries: 32, key_size: LatentHead::MAX_SIZE };
 
@@ -45,6 +48,8 @@ pub struct KvShape {
     pub size: usize,
     /// In latent attention, a key's last so many dimensions are also its value.
     pub latent: Option<usize>,
+    /// A latent cache must be f16.
+    pub cache_type: CacheType,
     /// The cache is a ring of at least this many.
     pub positions: usize,
     /// In compressed attention, the entries that a sequence has room for.
@@ -63,11 +68,16 @@ impl KvShape {
         self.latent.unwrap_or(self.size)
     }
 
-    /// The bytes of one sequence's KV cache in one layer: f16 keys, then any f16 values.
+    fn is_q8(&self) -> bool {
+        self.cache_type == CacheType::Q8_0
+    }
+
+    /// The bytes of one sequence's KV cache in one layer: each head's keys, any values, and any scales.
     /// Zero it before use, for the sake of the padding.
     pub fn cache_bytes(&self) -> usize {
         let copies = if self.latent.is_some() { 1 } else { 2 };
-        copies * 2 * self.kv_heads * self.capacity() * self.size.next_multiple_of(32)
+        let block_bytes = if self.is_q8() { Q8_BLOCK + 2 } else { 2 * Q8_BLOCK };
+        copies * self.kv_heads * self.capacity() * self.size.div_ceil(Q8_BLOCK) * block_bytes
     }
 
     fn most_pieces(&self) -> usize {
@@ -87,6 +97,10 @@ impl KvShape {
                 && self.value_size() <= KvHead::MAX_SIZE.min(self.size)
         );
         match (self.latent, is_sparse, self.size <= USUAL_SIZE) {
+            (Some(_), ..) if self.is_q8() => panic!("a latent cache must be f16"),
+            (None, false, true) if self.is_q8() => c"attend_q8",
+            (None, false, false) if self.is_q8() => c"attend_wide_q8",
+            (None, true, true) if self.is_q8() => c"attend_sparse_q8",
             (None, false, true) => c"attend",
             (None, false, false) => c"attend_wide",
             (None, true, true) => c"attend_sparse",
@@ -178,7 +192,11 @@ pub struct Compressed {
 impl Gpu {
     /// The launch with tall tiles, if there are enough of them to give each multiprocessor one.
     fn tall_shape(&self, shape: &KvShape) -> Option<Shape> {
-        let tall = if shape.latent.is_some() { Tall::LATENT } else { Tall::USUAL };
+        let tall = match shape.latent {
+            Some(_) => Tall::LATENT,
+            None if shape.is_q8() => Tall::Q8,
+            None => Tall::USUAL,
+        };
         let queries = |span: &Span| span.tokens as usize * shape.query_heads / shape.kv_heads;
         let spans = self.spans.list();
         let whole_tiles: usize = spans.iter().map(|span| queries(span) / tall.queries).sum();
@@ -265,7 +283,7 @@ impl Gpu {
             latent: latent.is_some().into(),
             norms_values: attention.norms_values.into(),
             appends: appends.into(),
-            unused: 0,
+            is_q8: shape.is_q8().into(),
         };
         if keys.is_some() && !appends {
             self.pending.push(Shape::new(c"append_kv", [tokens, kv_heads, 1], 32), &job);

@@ -37,7 +37,7 @@ pub fn load_mtp(program: &Program, catalog: &Catalog, plan: &Plan) -> Result<Opt
             CudaProgram::new(&block.program, &block.catalog)?,
             Split::all_resident(&block.catalog),
         );
-        let gpu = program.open_tested(on_gpu.index).map_err(unusable)?;
+        let gpu = program.open_tested(on_gpu.index, params.cache_type).map_err(unusable)?;
         return mtp(Box::new(program.load(gpu, &params, &split, &share)?));
     }
     let (weights, pool) =
@@ -58,7 +58,7 @@ fn load_gpu(
     use crate::size::Size;
 
     let program = CudaProgram::new(program, catalog)?;
-    let gpu = program.open_tested(on_gpu.index).map_err(unusable)?;
+    let gpu = program.open_tested(on_gpu.index, plan.workload.cache_type).map_err(unusable)?;
     let (needed, free) = (on_gpu.account.allocated_by_loading(), gpu.free_bytes()?);
     if needed > free && !gpu.info().is_integrated {
         fail!(

@@ -105,9 +105,8 @@ fn drafts_that_stand_or_fail_at_any_position_change_no_logit() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn nor_do_they_on_the_gpu() {
-    ["qwen35", "deepseek4"]
-        .into_iter()
-        .for_each(|preset| assert_drafts_change_no_logit(preset, "--device cuda", 9));
+    assert_drafts_change_no_logit("qwen35", "--device cuda --cache-type q8_0", 9);
+    assert_drafts_change_no_logit("deepseek4", "--device cuda", 9);
 }
 
 #[test]

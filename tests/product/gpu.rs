@@ -23,6 +23,7 @@ const MAIN_PRESETS: [&str; 7] = [
     "nemotron_h_moe",
     "llama-quantized",
 ];
+const Q8: &str = "--cache-type q8_0";
 const KERNELS: &str = "NIBMUL_CUDA_KERNELS";
 
 pub fn total(plan: &Value) -> u64 {
@@ -57,6 +58,18 @@ fn a_plan_needs_no_gpu_and_stays_within_both_budgets() {
         &format!("needs {least} bytes"),
     );
     fixture.refuses(&format!("run hi {CUDA} --memory {}", host_minimum(1 << 30) - 1), "on the GPU");
+}
+
+#[test]
+fn an_8_bit_cache_takes_17_32nds_of_the_gpu_s_memory_unless_it_is_latent() {
+    for (preset, share) in [("llama", 17), ("deepseek2", 32)] {
+        let fixture = Fixture::new(&model(preset));
+        let bytes = |flags: &str| {
+            let plan = fixture.json(&format!("inspect {CUDA} --gpu-memory 1G {flags}"));
+            plan["gpu"]["plan"]["kv_cache"].as_u64().unwrap()
+        };
+        assert_eq!(bytes(Q8), bytes("") * share / 32, "{preset}");
+    }
 }
 
 #[test]
@@ -203,6 +216,36 @@ fn slow_a_model_in_any_format_follows_the_cpu_and_paging_changes_no_bit() {
         let share = difference(&resident, &fixture.logits(&tokens, ""));
         // The products have the CPU's bits, but norms and attention can move an activation's code.
         assert!(share < 0.05, "{format} is off by {share} of the logits' size");
+    }
+}
+
+fn assert_an_8_bit_cache_follows_the_cpu_s_in_any_batch_and_budget(preset: &'static str) {
+    let (fixture, tokens) = (Fixture::new(&model(preset)), tokens(12));
+    let on_gpu = |flags: &str| fixture.logits(&tokens, &format!("{CUDA} {Q8} {flags}"));
+    let expected = on_gpu("");
+    let [to_q8, to_f16] = [Q8, ""].map(|it| difference(&expected, &fixture.logits(&tokens, it)));
+    // The GPU's halves move a few codes, which matters less than rounding every number to a code.
+    assert!(
+        to_q8 < to_f16 && to_f16 < 0.05,
+        "{preset} is off by {to_q8}, and by {to_f16} from f16"
+    );
+    let paged = format!("--gpu-memory {}", least_gpu_memory(&fixture, Q8));
+    for flags in ["-b 5", &paged] {
+        assert!(on_gpu(flags) == expected, "{preset} differs with {flags}");
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn an_8_bit_cache_follows_the_cpu_s_in_any_batch_and_budget() {
+    assert_an_8_bit_cache_follows_the_cpu_s_in_any_batch_and_budget("gemma4-e");
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn slow_so_does_one_with_sinks_or_sparse_attention() {
+    for preset in ["gpt-oss", "qwen4exp"] {
+        assert_an_8_bit_cache_follows_the_cpu_s_in_any_batch_and_budget(preset);
     }
 }
 
@@ -375,14 +418,15 @@ mod emulated {
     #[test]
     #[ignore = "needs the emulator"]
     fn a_wrong_kernel_is_refused_or_passed_over() {
-        for (preset, edit, trial) in [
-            ("llama-quantized", "matvec:dp2a.hi:dp2a.lo", "products with"),
-            ("llama-quantized", "matmul_LargeMins:0f00000000:0f3A800000", "products with"),
-            ("llama", "attend_tall:shfl.sync.bfly:shfl.sync.idx", "attention"),
-            ("qwen35", "delta_net_32:sub.rn.f32:add.rn.f32", "the delta net"),
+        for (preset, flags, edit, trial) in [
+            ("llama-quantized", "", "matvec:dp2a.hi:dp2a.lo", "products with"),
+            ("llama-quantized", "", "matmul_LargeMins:0f00000000:0f3A800000", "products with"),
+            ("llama", "", "attend_tall:shfl.sync.bfly:shfl.sync.idx", "attention"),
+            ("llama", Q8, "attend_q8:0f42FE0000:0f43020000", "attention"),
+            ("qwen35", "", "delta_net_32:sub.rn.f32:add.rn.f32", "the delta net"),
         ] {
             let mut fixture = Fixture::new(&model(preset));
-            let run = "run hi -n 3 --temp 0 --json";
+            let run = &format!("run hi -n 3 --temp 0 --json {flags}");
             let on_cpu: Value = serde_json::from_str(&fixture.stdout(run)).unwrap();
             fixture.variables = vec![(MISCOMPILE, edit.into())];
             let cause = format!("failed the self-test of {trial}");
@@ -400,18 +444,20 @@ mod emulated {
     #[ignore = "needs the emulator"]
     fn slow_the_self_test_has_every_kernel_that_a_model_uses_and_misses_none_that_is_broken() {
         let mut broken = BTreeSet::new();
-        for preset in PRESETS {
+        let with_q8 = ["gemma4-e", "qwen4exp"].map(|preset| (preset, Q8));
+        for (preset, cache) in PRESETS.iter().map(|&preset| (preset, "")).chain(with_q8) {
             let mut fixture = Fixture::new(&model(preset));
-            let least = least_gpu_memory(&fixture, "--ctx 48");
+            let least = least_gpu_memory(&fixture, &format!("--ctx 48 {cache}"));
             for flags in ["-b 33".into(), format!("-b 3 --gpu-memory {least}")] {
                 let prompt = "x".repeat(if flags == "-b 33" { 35 } else { 5 });
-                let line = format!("run --raw {prompt} -n 2 --temp 0 --ctx 48 {CUDA} {flags}");
+                let line =
+                    format!("run --raw {prompt} -n 2 --temp 0 --ctx 48 {CUDA} {cache} {flags}");
                 let [tried, used] = launched(&mut fixture, |fixture| drop(fixture.stdout(&line)));
                 assert!(used.is_subset(&tried), "{preset} uses {:?}", &used - &tried);
                 for kernel in used.into_iter().filter(|kernel| broken.insert(kernel.clone())) {
                     fixture.variables =
                         vec![(MISCOMPILE, format!("{kernel}:st.global:// ").into())];
-                    assert_loading_fails(&fixture, "run hi", "");
+                    assert_loading_fails(&fixture, &format!("run hi {cache}"), "");
                     fixture.variables.clear();
                 }
             }

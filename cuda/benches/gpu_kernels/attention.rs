@@ -3,7 +3,7 @@
 use nibmul_cuda::Variant::{PlainAttention, ShortTiles};
 use nibmul_cuda::{Attention, AttentionInputs, Heads, IndexShape, Indexer, KvShape};
 use nibmul_cuda::{Result, ScratchSizes};
-use nibmul_kernels::{KvHead, Pairing};
+use nibmul_kernels::{CacheType, KvHead, Pairing};
 
 use crate::bench::{Bench, Sizes, Work};
 
@@ -17,6 +17,7 @@ pub fn time_all(bench: &mut Bench) -> Result<()> {
         kv_heads: 4,
         size: 256,
         latent: None,
+        cache_type: CacheType::F16,
         positions: depth,
         entries: 0,
     };
@@ -24,6 +25,7 @@ pub fn time_all(bench: &mut Bench) -> Result<()> {
         KvShape { size: 512, ..usual },
         KvShape { kv_heads: 1, size: 576, latent: Some(512), ..usual },
     );
+    let q8 = |shape| KvShape { cache_type: CacheType::Q8_0, ..shape };
     let blocks = depth / KvHead::BLOCK;
     let index = IndexShape { heads: 4, size: 128, blocks, top_blocks: blocks / 4 };
     let sizes = ScratchSizes {
@@ -66,6 +68,9 @@ pub fn time_all(bench: &mut Bench) -> Result<()> {
                 ("latent attention", latent, false),
                 ("sparse attention", usual, true),
                 ("sparse latent attention", latent, true),
+                ("q8_0 attention", q8(usual), false),
+                ("q8_0 wide attention", q8(wide), false),
+                ("q8_0 sparse attention", q8(usual), true),
             ] {
                 let seen =
                     if is_sparse { index.top_blocks * KvHead::BLOCK } else { depth - tokens / 2 };

@@ -8,7 +8,9 @@ constexpr int LARGEST_HEAD = 576;
 // The positions that a token sees are numbered from `first` to `end`.
 struct Sight {
     const Attend& job;
+    // Both view the same memory, and `job.is_q8` says which is right.
     const Cache& cache;
+    const Q8Cache& q8;
     int token, positions, recent = job.entries ? min(positions, job.recent) : 0;
 
     DEVICE int end() const {
@@ -25,13 +27,17 @@ struct Sight {
         return min(block(index / BLOCK_POSITIONS), job.capacity / BLOCK_POSITIONS - 1u) * BLOCK_POSITIONS + index % BLOCK_POSITIONS;
     }
 
+    static DEVICE float expand(const uint8_t* code, const uint16_t* scale) { return (*code - Q8_ZERO) * from_half(*scale); }
+
     DEVICE float key(int index, int dimension) const {
+        if (job.is_q8) return expand(q8.key(job, slot(index), dimension), q8.key_scale(job, slot(index), dimension));
         if (!job.entries || index < recent) return from_half(cache.keys[slot(index) * job.heads.padded_size() + dimension]);
         size_t entry = job.blocks ? min(block(index - recent), job.entry_capacity - 1u) : index - recent;
         return from_half(cache.entries[entry * job.heads.size + dimension]);
     }
 
     DEVICE float value(int index, int dimension) const {
+        if (job.is_q8) return expand(q8.value(job, slot(index), dimension), q8.value_scale(job, slot(index), dimension));
         return job.latent ? key(index, job.heads.size - job.value_size + dimension) : from_half(*cache.value(job, slot(index), dimension));
     }
 };
@@ -43,9 +49,10 @@ extern "C" __global__ void __launch_bounds__(32) plain_attend(const Attend job) 
     int token = blockIdx.x, head = blockIdx.y;
     size_t index = (size_t)token * job.query_heads + head;
     const Span& span = span_of(job.spans, token);
-    int position = span.position + token - span.first;
-    Cache cache(job, span.sequence, head / (job.query_heads / job.kv_heads));
-    Sight sight = {job, cache, token, position + 1};
+    int position = span.position + token - span.first, kv_head = head / (job.query_heads / job.kv_heads);
+    Cache cache(job, span.sequence, kv_head);
+    Q8Cache q8(job, span.sequence, kv_head);
+    Sight sight = {job, cache, q8, token, position + 1};
     job.prepare_query(index, token, position, [&](int at, float x) { query[at] = x, totals[at] = 0.0f; });
 
     float largest = job.sinks ? job.sinks[head] : NEGATIVE_INFINITY, sum = job.sinks ? 1.0f : 0.0f;

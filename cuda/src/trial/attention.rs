@@ -1,9 +1,10 @@
 //! Attention, and the indexer and the compressor that serve it.
 
-use nibmul_kernels::{KvHead, Pairing, Rope};
+use nibmul_kernels::{CacheType, KvHead, Pairing, Rope};
 
 use super::Sight;
 use super::rig::{CPU, EPSILON, FLOATS, ROUNDED, Rig, dot};
+use crate::attention::Q8_BLOCK;
 use crate::{Attention, AttentionInputs, Compressed, Compressor, Heads, IndexShape, Indexer};
 use crate::{KvShape, Region, Result};
 
@@ -25,6 +26,7 @@ pub const SHAPE: KvShape = KvShape {
     kv_heads: 1,
     size: 0,
     latent: None,
+    cache_type: CacheType::F16,
     positions: 256,
     entries: 256 / RATIO,
 };
@@ -50,14 +52,23 @@ fn seen_by(position: usize, sight: Sight) -> [Vec<usize>; 2] {
     [(first..end).collect(), entries.collect()]
 }
 
+/// Rounds a key or a value as an 8-bit cache does, but leaves the scales as floats.
+fn round_to_codes(head: &mut [f32]) {
+    for block in head.chunks_mut(Q8_BLOCK) {
+        let scale = block.iter().fold(0.0, |most: f32, x| most.max(x.abs())) / 127.0;
+        block.iter_mut().for_each(|x| *x = (*x / scale).round() * scale);
+    }
+}
+
 impl Rig<'_> {
-    pub fn attention(&mut self, size: usize, latent: Option<usize>, sight: Sight) -> Result<()> {
+    pub fn attention(&mut self, shape: KvShape, sight: Sight) -> Result<()> {
+        let KvShape { size, latent, cache_type, .. } = shape;
         let batches = if sight == Sight::All { &BATCHES[..] } else { &SPARSE_BATCHES };
         let (tokens, value_size) = (batches.iter().sum::<usize>(), latent.unwrap_or(size));
         let (mut queries, queries_on_gpu) = self.input(tokens * QUERY_HEADS * size)?;
         let (mut keys, keys_on_gpu) = self.input(tokens * size)?;
         // In compressed attention, these are the entries.
-        let (values, values_on_gpu) = self.input(tokens * size)?;
+        let (mut values, values_on_gpu) = self.input(tokens * size)?;
         let ((tables, rotations), (norm, norm_on_gpu)) =
             (self.input(tokens * 2 * ROTATED)?, self.input(size)?);
         let scale = 4.0 / (size as f32).sqrt();
@@ -68,6 +79,9 @@ impl Rig<'_> {
                 CPU.rms_norm(head, &norm, EPSILON);
                 CPU.rotate(Rope::new(Pairing::Halves, table), head);
             }
+        }
+        if cache_type == CacheType::Q8_0 {
+            keys.chunks_mut(size).chain(values.chunks_mut(size)).for_each(round_to_codes);
         }
         let mut expected = vec![0.0; tokens * QUERY_HEADS * value_size];
         for (index, out) in expected.chunks_mut(value_size).enumerate() {
@@ -90,7 +104,6 @@ impl Rig<'_> {
             out.iter_mut().for_each(|value| *value /= sum);
         }
 
-        let shape = KvShape { size, latent, ..SHAPE };
         let norms = Some([norm_on_gpu; 2]);
         let layer = Attention {
             shape,

@@ -11,10 +11,10 @@ mod rows;
 
 use std::fmt;
 
-use nibmul_kernels::Format;
+use nibmul_kernels::{CacheType, Format};
 
 use self::rig::Rig;
-use crate::{Gpu, Result};
+use crate::{Gpu, KvShape, Result};
 
 /// Kernels that are tried together, in every form that a batch of any size can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,10 +24,11 @@ pub enum Trial {
     Rows,
     /// Routing, and the products and the sum of experts in this format.
     Experts(Format),
-    /// The numbers are those of [`KvShape`](crate::KvShape).
+    /// The numbers are those of [`KvShape`].
     Attention {
         size: usize,
         latent: Option<usize>,
+        cache_type: CacheType,
         sight: Sight,
     },
     Indexer,
@@ -88,7 +89,8 @@ impl Gpu {
                     Trial::Products(format) => rig.products(format),
                     Trial::Rows => rig.fused_rows().and_then(|()| rig.rows()),
                     Trial::Experts(format) => rig.experts(format),
-                    Trial::Attention { size, latent, sight } => rig.attention(size, latent, sight),
+                    Trial::Attention { size, latent, cache_type, sight } => rig
+                        .attention(KvShape { size, latent, cache_type, ..attention::SHAPE }, sight),
                     Trial::Indexer => rig.indexer(),
                     Trial::Compressor => rig.compressor(),
                     Trial::DeltaNet(size) => rig.delta_net(size),

@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use nibmul_cuda::{Attention, AttentionInputs, Heads, KvShape, ScratchSizes, Variant};
-use nibmul_kernels::{Activation, KvHead, LatentHead, Pairing, Rope};
+use nibmul_kernels::{Activation, CacheType, KvHead, LatentHead, Pairing, Rope};
 
 use crate::passes::{batches, gather, rows, scatter};
 use crate::problems::{uniform, updated};
@@ -22,6 +22,7 @@ struct Case {
     pairing: Pairing,
     normed_and_gated: bool,
     latent: Option<usize>,
+    cache_type: CacheType,
     has_sinks: bool,
     /// For sparse attention, how many whole blocks each token sees.
     top_blocks: Option<usize>,
@@ -35,6 +36,8 @@ struct Problem {
     sinks: Vec<f32>,
     /// Each token's blocks, which are integers.
     blocks: Vec<f32>,
+    /// The GPU's cache starts full of this.
+    stale_byte: u8,
 }
 
 impl Problem {
@@ -57,6 +60,7 @@ impl Problem {
         };
         Self {
             case,
+            stale_byte: 0,
             blocks: (0..2 * case.len).flat_map(blocks_of).collect(),
             sinks: uniform(rng, queries, 4.0),
             projected: heads.map(|heads| uniform(rng, 2 * case.len * heads * size, 2.0)),
@@ -71,7 +75,7 @@ impl Problem {
 
     fn on_cpu(&self) -> Vec<f32> {
         let Case { heads: [queries, keys, size], len, window, rotated, pairing, .. } = self.case;
-        let Case { normed_and_gated, latent, has_sinks, top_blocks, .. } = self.case;
+        let Case { normed_and_gated, latent, cache_type, has_sinks, top_blocks, .. } = self.case;
         let part = |kind: usize, index: usize| &self.projected[kind][index * size..][..size];
         let prepared = |kind: usize, row: usize, index: usize| {
             updated(part(kind, index), |head| {
@@ -84,7 +88,7 @@ impl Problem {
                 );
             })
         };
-        let mut caches = vec![vec![0; KvHead::buffer_len(size, len)]; keys];
+        let mut caches = vec![vec![0; cache_type.buffer_len(size, len)]; keys];
         let mut gathered = caches.clone();
         let (value_size, mut scratch) = (latent.unwrap_or(size), caches[0].clone());
         let mut out = vec![0.0; 2 * len * queries * value_size];
@@ -94,14 +98,15 @@ impl Problem {
                 let key = &prepared(1, row, index);
                 match latent {
                     Some(_) => SCALAR.append_latent(cache, end - 1, key),
-                    None => SCALAR.remember(cache, end - 1, key, part(2, index)),
+                    None => SCALAR.append_kv(cache_type, cache, end - 1, [key, part(2, index)]),
                 }
             }
             let (mut seen, mut visible) = (&caches, end.saturating_sub(window.unwrap_or(end))..end);
             if let Some(top) = top_blocks {
                 let blocks = gather(&self.blocks, len, &[row]);
                 for (cache, gathered) in caches.iter().zip(&mut gathered) {
-                    KvHead::new(cache, size).gather(bytemuck::cast_slice(&blocks), gathered);
+                    KvHead::of_type(cache_type, cache, size)
+                        .gather(bytemuck::cast_slice(&blocks), gathered);
                 }
                 (seen, visible) =
                     (&gathered, 0..end.min(top * KvHead::BLOCK + end % KvHead::BLOCK));
@@ -122,7 +127,7 @@ impl Problem {
                         out,
                     );
                 } else {
-                    let head = KvHead::new(cache, size);
+                    let head = KvHead::of_type(cache_type, cache, size);
                     SCALAR.attend_with_sinks(head, query, visible, self.scale(), &[sink], out);
                 }
                 if normed_and_gated {
@@ -138,10 +143,12 @@ impl Problem {
             self.case;
         let positions = window.map_or(len, |window| window + LONGEST_SPAN);
         let (latent, width) = (self.case.latent, query_heads * self.case.latent.unwrap_or(size));
-        let shape = KvShape { query_heads, kv_heads, size, latent, positions, entries: 0 };
+        let cache_type = self.case.cache_type;
+        let shape =
+            KvShape { query_heads, kv_heads, size, latent, cache_type, positions, entries: 0 };
         let attention = Attention {
             shape,
-            cache: rig.put(&vec![0u8; 2 * shape.cache_bytes()]),
+            cache: rig.put(&vec![self.stale_byte; 2 * shape.cache_bytes()]),
             scale: self.scale(),
             window,
             heads: Heads {
@@ -209,9 +216,11 @@ const USUAL: Case = Case {
     pairing: Pairing::Adjacent,
     normed_and_gated: false,
     latent: None,
+    cache_type: CacheType::F16,
     has_sinks: false,
     top_blocks: None,
 };
+const Q8: Case = Case { cache_type: CacheType::Q8_0, ..USUAL };
 
 #[test]
 #[ignore = "needs a CUDA driver"]
@@ -273,6 +282,33 @@ fn tall_tiles_have_the_bits_of_short_ones() {
     check(Case { heads, len: 150, rotated: 32, normed_and_gated: true, has_sinks: true, ..USUAL });
     check(Case { heads, len: 200, rotated: 0, window: Some(20), ..USUAL });
     check(Case { heads: [9, 1, 320], len: 140, latent: Some(288), ..USUAL });
+}
+
+/// The bound is less than a code's rounding, so the codes must be the CPU's.
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn an_8_bit_cache_serves_every_kind_of_head() {
+    check(Case { heads: [2, 1, 48], len: 290, window: Some(150), rotated: 24, ..Q8 });
+    check(Case { heads: [2, 1, 256], len: 40, normed_and_gated: true, has_sinks: true, ..Q8 });
+    check(Case { heads: [2, 1, 512], len: 40, pairing: Pairing::Halves, ..Q8 });
+    check(Case { heads: [3, 1, 64], len: 150, top_blocks: Some(33), ..Q8 });
+    // This one takes tall tiles.
+    check(Case { heads: [28, 4, 32], len: 135, rotated: 32, ..Q8 });
+    check_plain(Case { heads: [4, 2, 48], len: 30, rotated: 32, top_blocks: Some(2), ..Q8 });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn huge_values_saturate_and_stale_nans_stay_unseen() {
+    let (rng, rig) = (&mut Rng::with_seed(1), &mut Rig::new());
+    for case in [USUAL, Q8] {
+        let mut problem = Problem::new(rng, Case { len: 13, ..case });
+        problem.projected[2][0] = 1e6;
+        let clean = problem.on_gpu(rig, rng);
+        assert!(clean[0] > 65_000.0 && clean.iter().all(|value| value.is_finite()));
+        problem.stale_byte = 0xff;
+        assert_same_bits(&problem.on_gpu(rig, rng), &clean);
+    }
 }
 
 #[test]

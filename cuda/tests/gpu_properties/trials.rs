@@ -1,6 +1,7 @@
 //! Right kernels pass the self-test, whichever are selected. The command's tests show that wrong ones fail it.
 
 use nibmul_cuda::{Sight, Trial, Variant};
+use nibmul_kernels::CacheType::{F16, Q8_0};
 use nibmul_kernels::Format;
 
 use crate::rig::Rig;
@@ -12,14 +13,24 @@ fn products() -> Vec<Trial> {
 
 fn attention() -> Vec<Trial> {
     let kinds = [
-        (16, None, Sight::All),
-        (512, None, Sight::All),
-        (256, None, Sight::Sparse),
-        (576, Some(512), Sight::All),
-        (80, Some(48), Sight::Sparse),
-        (64, Some(64), Sight::Compressed),
+        (16, None, F16, Sight::All),
+        (48, None, Q8_0, Sight::All),
+        (512, None, F16, Sight::All),
+        (272, None, Q8_0, Sight::All),
+        (256, None, F16, Sight::Sparse),
+        (16, None, Q8_0, Sight::Sparse),
+        (576, Some(512), F16, Sight::All),
+        (80, Some(48), F16, Sight::Sparse),
+        (64, Some(64), F16, Sight::Compressed),
     ];
-    kinds.map(|(size, latent, sight)| Trial::Attention { size, latent, sight }).into()
+    kinds
+        .map(|(size, latent, cache_type, sight)| Trial::Attention {
+            size,
+            latent,
+            cache_type,
+            sight,
+        })
+        .into()
 }
 
 fn recurrences() -> Vec<Trial> {

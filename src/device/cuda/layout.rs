@@ -18,7 +18,8 @@ pub fn kv_shape(op: &AttentionOp, params: &ContextParams) -> KvShape {
     let positions = op.attention.cached_positions(params.context, params.batch);
     let entries = op.compressed.map_or(0, |compressed| params.context / compressed.ratio);
     let Attention { heads: query_heads, kv_heads, head_size: size, latent, .. } = op.attention;
-    KvShape { query_heads, kv_heads, size, latent, positions, entries }
+    let cache_type = op.attention.cache_type(params.cache_type);
+    KvShape { query_heads, kv_heads, size, latent, cache_type, positions, entries }
 }
 
 pub fn index_shape(indexer: &Indexer, context: usize) -> IndexShape {

@@ -3,23 +3,25 @@
 use std::sync::{Mutex, PoisonError};
 
 use nibmul_cuda::{Gpu, Result, Sight, Trial};
+use nibmul_kernels::CacheType;
 
 use super::CudaProgram;
-use crate::program::{AttentionOp, Op};
+use crate::program::{Attention, AttentionOp, Op};
 
 /// The trials that each GPU has passed. A server plans and loads many times.
 static PASSED: Mutex<Vec<(usize, Trial)>> = Mutex::new(Vec::new());
 
-fn attention_trial(op: &AttentionOp) -> Trial {
+fn attention_trial(op: &AttentionOp, wanted: CacheType) -> Trial {
     let sight = match (op.compressed, op.blocks) {
         (Some(_), _) => Sight::Compressed,
         (None, Some(_)) => Sight::Sparse,
         (None, None) => Sight::All,
     };
-    Trial::Attention { size: op.attention.head_size, latent: op.attention.latent, sight }
+    let Attention { head_size: size, latent, .. } = op.attention;
+    Trial::Attention { size, latent, cache_type: op.attention.cache_type(wanted), sight }
 }
 
-fn trials_of(op: &Op) -> Vec<Trial> {
+fn trials_of(op: &Op, cache_type: CacheType) -> Vec<Trial> {
     vec![match op {
         Op::Embed(_) | Op::Lookup(_) | Op::Input { .. } => return vec![],
         Op::RmsNorm { .. }
@@ -44,7 +46,7 @@ fn trials_of(op: &Op) -> Vec<Trial> {
         | Op::Similarity { .. }
         | Op::StreamWeights(_)
         | Op::Remix(_) => Trial::Streams,
-        Op::Attention(op) => attention_trial(op),
+        Op::Attention(op) => attention_trial(op, cache_type),
         Op::Indexer(_) => Trial::Indexer,
         Op::Compress(_) => Trial::Compressor,
         Op::DeltaNet(op) => Trial::DeltaNet(op.net.head_size),
@@ -54,9 +56,9 @@ fn trials_of(op: &Op) -> Vec<Trial> {
 }
 
 impl CudaProgram<'_> {
-    fn untried(&self, index: usize) -> Vec<Trial> {
+    fn untried(&self, index: usize, cache_type: CacheType) -> Vec<Trial> {
         let (passed, mut trials) = (PASSED.lock().unwrap_or_else(PoisonError::into_inner), vec![]);
-        for trial in self.program.ops().iter().flat_map(trials_of) {
+        for trial in self.program.ops().iter().flat_map(|op| trials_of(op, cache_type)) {
             if !trials.contains(&trial) && !passed.contains(&(index, trial)) {
                 trials.push(trial);
             }
@@ -65,13 +67,13 @@ impl CudaProgram<'_> {
     }
 
     /// Whether GPU number `index` has passed this model's self-test already.
-    pub fn has_passed(&self, index: usize) -> bool {
-        self.untried(index).is_empty()
+    pub fn has_passed(&self, index: usize, cache_type: CacheType) -> bool {
+        self.untried(index, cache_type).is_empty()
     }
 
     /// Opens that GPU, unless it fails the self-test.
-    pub fn open_tested(&self, index: usize) -> Result<Gpu> {
-        let (mut gpu, trials) = (Gpu::open(index)?, self.untried(index));
+    pub fn open_tested(&self, index: usize, cache_type: CacheType) -> Result<Gpu> {
+        let (mut gpu, trials) = (Gpu::open(index)?, self.untried(index, cache_type));
         gpu.run_trials(&trials)?;
         let mut passed = PASSED.lock().unwrap_or_else(PoisonError::into_inner);
         passed.extend(trials.into_iter().map(|trial| (index, trial)));

@@ -23,8 +23,8 @@ impl Planner<'_> {
         for (program, catalog) in mtp.chain([(&self.spec.model.program, &self.spec.catalog)]) {
             let program = CudaProgram::new(program, catalog)?;
             if FAILURE.get().is_none()
-                && !program.has_passed(0)
-                && let Err(error) = program.open_tested(0)
+                && !program.has_passed(0, self.wanted.cache_type)
+                && let Err(error) = program.open_tested(0, self.wanted.cache_type)
             {
                 FAILURE.get_or_init(|| error);
             }

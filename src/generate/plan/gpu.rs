@@ -1,7 +1,6 @@
 //! Placement with a GPU: where every byte of it will go, and what the host holds beside it.
 
 use nibmul_cuda::Info;
-use nibmul_kernels::CacheType;
 
 use super::account::{Account, Part};
 use super::fit::{Footprint, PagedBatch};
@@ -61,9 +60,6 @@ impl Planner<'_> {
     /// Plans for the GPU in `info`. Without that, only `Options::gpu_memory` limits it.
     pub fn within_gpu(&self, index: usize, info: Option<Info>) -> Result<Plan> {
         let (catalog, wanted, options) = (&self.spec.catalog, &self.wanted, self.options);
-        if wanted.cache_type != CacheType::F16 {
-            fail!(Unsupported, "the GPU's kernels have only an f16 KV cache");
-        }
         let programs = &Programs {
             model: CudaProgram::new(&self.spec.model.program, catalog)?,
             mtp: self

@@ -54,9 +54,8 @@ mod gpu {
     #[test]
     #[ignore = "needs a CUDA driver"]
     fn four_conversations_prefill_their_beginning_once() {
-        for preset in ["gpt-oss", "qwen4exp"] {
-            super::assert_shared(preset, 70, true, "-c 128 --device cuda");
-        }
+        super::assert_shared("gpt-oss", 70, true, "-c 128 --device cuda --cache-type q8_0");
+        super::assert_shared("qwen4exp", 70, true, "-c 128 --device cuda");
     }
 }
 

@@ -1,6 +1,7 @@
-//! Arithmetic on `f32`.
+//! Arithmetic on `f32`, and on pairs of halves.
 
 use super::decoder::{Decoder, unknown_form};
+use super::halves::{from_f16, to_f16};
 use crate::Result;
 use crate::machine::Action;
 
@@ -20,6 +21,21 @@ fn truncated_sum(a: f32, b: f32) -> f32 {
         false => a.is_finite() && b.is_finite(),
     };
     f32::from_bits(sum.to_bits() - u32::from(rounded_away))
+}
+
+/// `sub` and `mul`. An `f32` has over twice a half's digits, so rounding to it first changes no result.
+pub fn pairs_of_halves(d: &mut Decoder) -> Result<Action> {
+    #[inline(always)]
+    fn on_both(a: u32, b: u32, operation: impl Fn(f32, f32) -> f32) -> u32 {
+        let half = |word: u32, shift: u32| from_f16((word >> shift) as u16);
+        let result = |shift| u32::from(to_f16(operation(half(a, shift), half(b, shift)))) << shift;
+        result(0) | result(16)
+    }
+    d.required(&["rn"])?;
+    match d.opcode {
+        "sub" => d.map2(|a: u32, b: u32| on_both(a, b, |a, b| a - b)),
+        _ => d.map2(|a: u32, b: u32| on_both(a, b, |a, b| a * b)),
+    }
 }
 
 /// An operation that names no rounding is refused, since a GPU may fuse it with its neighbour.

@@ -60,6 +60,9 @@ fn instruction<'a>(
 }
 
 fn action(d: &mut Decoder) -> Result<Action> {
+    if matches!(d.opcode, "sub" | "mul") && d.flag("f16x2") {
+        return float::pairs_of_halves(d);
+    }
     match d.opcode {
         "add" | "sub" | "mul" | "mad" | "fma" | "div" | "rem" | "min" | "max" | "abs" | "neg"
         | "sqrt" | "rcp" => match d.data_type()? {

@@ -54,6 +54,9 @@ fn floats() {
         ("sqrt.rn.f32 x, -1.0;", 0x7fff_ffff),
         ("max.f32 x, 0f7fc00000, 1.0;", one),
         ("max.f32 x, -0.0, 0.0;", 0),
+        ("sub.rn.f16x2 x, 0x64ff6401, 0x64806480;", 0x57f0_d7f0),
+        // The upper product overflows, and the lower is a tie between two subnormals.
+        ("mul.rn.f16x2 x, 0x7bff0003, 0x40003800;", 0x7c00_0002),
     ]);
 }
 
