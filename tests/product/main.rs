@@ -5,8 +5,8 @@ mod bench;
 mod budget;
 mod chat;
 mod chat_commands;
-#[cfg(unix)]
 mod drafts;
+#[cfg(unix)]
 mod faults;
 mod formats;
 mod generation;

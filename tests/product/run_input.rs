@@ -15,7 +15,7 @@ fn a_file_or_a_pipe_goes_before_the_prompt() {
         let output = fixture.pipe(&format!("run -n 0 --json {flags}"), b"piped\n");
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         let tokens = report["prompt_tokens"].as_array().unwrap().iter();
-        let bytes = tokens.filter_map(|token| token.as_u64()?.try_into().ok());
+        let bytes = tokens.filter_map(|token| u8::try_from(token.as_u64()?).ok());
         String::from_utf8(bytes.collect()).unwrap()
     };
     assert_eq!(prompt("why -f f"), "u:one\ntwo\n\nwhy");
