@@ -4,7 +4,9 @@ use std::io::{BufRead, BufReader};
 
 use serde_json::{Value, json};
 
-use super::client::{Reply, Server};
+#[cfg(unix)]
+use super::client::Reply;
+use super::client::Server;
 use super::load::{ENDLESS, RUNNING, endless};
 use super::{CHAT, body, content};
 use crate::gguf::{float, int};
