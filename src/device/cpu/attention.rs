@@ -14,6 +14,9 @@ use crate::device::{Batch, ContextParams};
 use crate::program::{Attention, AttentionOp, Program};
 use crate::sys::{Arena, Buffer};
 
+/// So many numbers of keys are worth a barrier, as each misses the cache when it is transposed.
+const SHARED_KEYS: usize = 1024;
+
 /// What one thread works in.
 pub(super) struct Tile {
     /// Its queries, and as many results.
@@ -118,8 +121,12 @@ impl Cores {
             };
             let cache = &mut caches[span.sequence];
             let head_len = cache.len() / kv_heads;
-            // Even one token is worth a barrier, as each of a transposed key's numbers misses the cache.
-            pool.for_each(cache.chunks_mut(head_len).enumerate(), append);
+            let heads = cache.chunks_mut(head_len).enumerate();
+            if span.tokens * kv_heads * size < SHARED_KEYS {
+                heads.for_each(append);
+            } else {
+                pool.for_each(heads, append);
+            }
         }
     }
 
