@@ -52,6 +52,12 @@ summarize() {
     printf '\nDone in %d s. Extras that could NOT run in full: %s\n' "$SECONDS" "${skipped[*]:-none}"
 }
 
+# Sets `model` to the given file, or else to the Granite that checks/real-models leaves behind.
+find_granite() {
+    model=${1:-$cache/granite.gguf}
+    [[ -f $model ]] || cannot_run "there is no $model: run checks/real-models first"
+}
+
 # The path of the kernels' property tests that this cargo command builds.
 property_tests() {
     "$@" --locked -p nibmul-kernels --test properties --no-run --message-format json-render-diagnostics |

@@ -59,5 +59,5 @@ pub use scan::{Scan, ScanRule};
 pub use scratch::{Scratch, ScratchSizes};
 pub use spans::Span;
 pub use streams::Sinkhorn;
-pub use trial::{Sight, Trial};
+pub use trial::{Sight, Trial, scalar_product};
 pub use variants::{Variant, Variants};

@@ -139,18 +139,13 @@ impl Cache {
 
     /// What any client has downloaded of `commit`, without hashes.
     pub fn downloaded(&self, commit: String) -> Listing {
-        fn walk(folder: &Path, prefix: &str, files: &mut Vec<RemoteFile>) {
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
-                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    walk(&entry.path(), &format!("{path}/"), files);
-                } else if let Ok(stat) = entry.path().metadata() {
-                    files.push(RemoteFile { path, size: stat.len(), hash: String::new() });
-                }
-            }
-        }
-        let mut files = Vec::new();
-        walk(&self.snapshot(&commit), "", &mut files);
+        let snapshot = self.snapshot(&commit);
+        let describe = |file: PathBuf| {
+            let parts = file.strip_prefix(&snapshot).ok()?.iter().map(|it| it.to_string_lossy());
+            let path = Vec::from_iter(parts).join("/");
+            Some(RemoteFile { path, size: file.metadata().ok()?.len(), hash: String::new() })
+        };
+        let files = descendants(&snapshot).into_iter().filter_map(describe).collect();
         Listing { commit, files }
     }
 }

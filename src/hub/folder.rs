@@ -30,10 +30,8 @@ pub fn converted(folder: &Path, name: &str, target: Target, job: Job) -> Result<
     if !out.is_file() {
         convert_once(folder, name, &out, target, job)?;
         // Nothing can ask for the folder's earlier states again.
-        for entry in fs::read_dir(&versions).into_iter().flatten().flatten() {
-            if entry.path() != version {
-                let _ = fs::remove_dir_all(entry.path());
-            }
+        for earlier in cache::children(&versions).iter().filter(|&path| *path != version) {
+            let _ = fs::remove_dir_all(earlier);
         }
     }
     Ok(out)

@@ -85,9 +85,8 @@ pub(super) fn of_repository(reference: &Reference, job: Job) -> Result<Vec<Store
     let (cache, mut groups) = (Cache::new(reference, job.settings)?, Groups::new());
     let mut add = |kind, quant: String, path| groups.entry((kind, quant)).or_default().push(path);
     for commit in cache.commits() {
-        let (snapshot, mut files) = (cache.snapshot(&commit), cache.downloaded(commit).files);
-        files.sort_by(|a, b| a.path.cmp(&b.path));
-        for file in files {
+        let snapshot = cache.snapshot(&commit);
+        for file in cache.downloaded(commit).files {
             if select::is_model(&file.path) {
                 add(Kind::Gguf, select::first_shard(&file.path), snapshot.join(file.path));
             } else if file.path.ends_with(".safetensors") {

@@ -14,6 +14,7 @@ use std::fmt;
 use nibmul_kernels::{CacheType, Format};
 
 use self::rig::Rig;
+pub use self::rig::scalar_product;
 use crate::{Gpu, KvShape, Result};
 
 /// Kernels that are tried together, in every form that a batch of any size can take.

@@ -33,19 +33,20 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// The CPU's product with each token.
     pub fn times(&self, tokens: &[f32]) -> Vec<f32> {
-        let encoding = self.format.encoding();
-        let mut words = vec![0; encoding.words(tokens.len())];
-        CPU.encode(encoding, tokens, &mut words);
-        let mut out = vec![0.0; tokens.len() / self.columns * self.rows];
-        CPU.matmul(
-            nibmul_kernels::Matrix::new(self.format, self.columns, &self.bytes),
-            Input::new(encoding, self.columns, &words),
-            Grid::new(&mut out, self.rows),
-        );
-        out
+        scalar_product(self.format, self.columns, &self.bytes, tokens)
     }
+}
+
+/// The product of a file's matrix with each token, on the kernels that define the right result.
+pub fn scalar_product(format: Format, columns: usize, bytes: &[u8], tokens: &[f32]) -> Vec<f32> {
+    let (matrix, encoding) =
+        (nibmul_kernels::Matrix::new(format, columns, bytes), format.encoding());
+    let mut words = vec![0; encoding.words(tokens.len())];
+    CPU.encode(encoding, tokens, &mut words);
+    let mut out = vec![0.0; tokens.len() / columns * matrix.rows()];
+    CPU.matmul(matrix, Input::new(encoding, columns, &words), Grid::new(&mut out, matrix.rows()));
+    out
 }
 
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytemuck::Pod;
 use fastrand::Rng;
-use nibmul_cuda::{Gpu, Matrix, Region, Scratch, ScratchSizes, Variant, Variants};
-use nibmul_kernels::{Format, Grid, Input, Kernels};
+use nibmul_cuda::{Gpu, Matrix, Region, Scratch, ScratchSizes, Variant, Variants, scalar_product};
+use nibmul_kernels::{Format, Kernels};
 
 use crate::problems::weights;
 
@@ -86,16 +86,7 @@ impl Weights {
 
     /// The scalar kernels' product with each token.
     pub fn times(&self, tokens: &[f32]) -> Vec<f32> {
-        let encoding = self.format.encoding();
-        let mut words = vec![0; encoding.words(tokens.len())];
-        SCALAR.encode(encoding, tokens, &mut words);
-        let mut out = vec![0.0; tokens.len() / self.columns * self.rows];
-        SCALAR.matmul(
-            nibmul_kernels::Matrix::new(self.format, self.columns, &self.bytes),
-            Input::new(encoding, self.columns, &words),
-            Grid::new(&mut out, self.rows),
-        );
-        out
+        scalar_product(self.format, self.columns, &self.bytes, tokens)
     }
 }
 
