@@ -206,13 +206,17 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
             let ahead = &mut walk.prefetcher::<S>(next, step);
             let mut totals = [s.splat(0.0); T];
             for index in 0..row_len {
+                let blocks = Blocks::new(s, &tile[index..], run * row_len);
+                if B::LEN == PANEL_COLUMNS && !B::LOOPS {
+                    *ahead = blocks.prefetcher(lead::<S>(), step);
+                }
                 let mut x = tokens;
                 for token in 0..T {
                     x[token] = &tokens[token][index * inputs::<B>()..][..inputs::<B>()];
                 }
                 let mut sink =
                     Direct::<S, B, T> { s, x, products: [[s.splat_int(0)]; T], totals, ahead };
-                B::unpack(s, Blocks::new(s, &tile[index..], run * row_len), &mut sink);
+                B::unpack(s, blocks, &mut sink);
                 totals = sink.totals;
                 ahead.rebase::<S>();
             }

@@ -66,7 +66,7 @@ pub struct Prefetcher {
 impl Prefetcher {
     /// Lane `r` starts at `first + r * stride`, and moves `step` bytes on each of its turns.
     #[inline(always)]
-    fn new(first: *const u8, stride: usize, step: usize) -> Self {
+    pub fn new(first: *const u8, stride: usize, step: usize) -> Self {
         Self { first, stride, step, taken: 0 }
     }
 

@@ -84,7 +84,7 @@ impl Unpack for Q3K {
     const CODES: Codes = Codes::Biased { shift: 2 };
     const QUADS: usize = 4;
     const SCALED: bool = true;
-    const DIRECT_TOKENS: usize = 2;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
@@ -149,13 +149,13 @@ impl Unpack for Q5K {
     const CODES: Codes = Codes::Unsigned;
     const QUADS: usize = 4; // 8 * 31 * 127 = 31,496
     const SCALED: bool = true;
-    const DIRECT_TOKENS: usize = 2;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let header = blocks.quads(0);
         let (scales, mins) = six_bit_scales(s, header);
-        for half in 0..2 {
+        unroll!(half in [0, 1] {
             let high = blocks.quads(offset_of!(Self, high) + 16 * half);
             unroll!(run in [0, 1, 2, 3] {
                 let packed = blocks.quads(offset_of!(Self, nibbles) + 32 * run + 16 * half);
@@ -168,7 +168,7 @@ impl Unpack for Q5K {
                     sink.group(2 * sub + half, codes, Some(s.byte(scales[sub / 4], sub % 4)));
                 });
             });
-        }
+        });
         sink.span(0, factors_with_min(s, header[0]), &mins);
     }
 
@@ -182,12 +182,12 @@ impl Unpack for Q6K {
     const CODES: Codes = Codes::Biased { shift: 5 };
     const QUADS: usize = 4; // 8 * 32 * 127 = 32,512
     const SCALED: bool = true;
-    const DIRECT_TOKENS: usize = 2;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let scales = blocks.quads(offset_of!(Self, scales));
-        for half in 0..2 {
+        unroll!(half in [0, 1] {
             unroll!(column in [0, 1] {
                 let high = blocks.quads(offset_of!(Self, high) + 32 * half + 16 * column);
                 unroll!(run in [0, 1] {
@@ -201,7 +201,7 @@ impl Unpack for Q6K {
                     });
                 });
             });
-        }
+        });
         let d = s.shift_right(blocks.quads(size_of::<Self>() - 16)[3], 16);
         sink.span(0, Factors::from_halves(s, d), &[]);
     }
@@ -211,11 +211,12 @@ impl Unpack for Iq4Xs {
     const CODES: Codes = Codes::Signed { largest: 127 };
     const QUADS: usize = 4;
     const SCALED: bool = true;
+    const DIRECT_TOKENS: usize = 4;
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let [d_and_high, low, ..] = blocks.quads(0);
-        for sub in 0..8 {
+        unroll!(sub in [0, 1, 2, 3, 4, 5, 6, 7] {
             let low = s.and(s.shift_right(low, 4 * sub), s.splat_int(0x0f));
             let high = s.and(s.shift_right(d_and_high, 12 + 2 * sub), s.splat_int(0x30));
             let scale = s.add_int(s.or(low, high), s.splat_int(-32));
@@ -224,7 +225,7 @@ impl Unpack for Iq4Xs {
                 let codes = look_up_levels(s, Self::CODES, LEVELS, nibbles(s, packed, side));
                 sink.group(2 * sub + side, codes, Some(scale));
             });
-        }
+        });
         sink.span(0, Factors::from_halves(s, d_and_high), &[]);
     }
 }

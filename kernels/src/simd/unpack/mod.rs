@@ -7,6 +7,7 @@ mod small;
 use std::marker::PhantomData;
 
 use super::dot::{Codes, Dot, Magnitudes};
+use super::walk::Prefetcher;
 use super::{Simd, unroll};
 use crate::format::Quantized;
 
@@ -25,6 +26,12 @@ impl<'a, S: Simd, B> Blocks<'a, S, B> {
         assert!((S::LANES - 1) * stride < blocks.len());
         let stride = stride * size_of::<B>();
         Self { s, first: blocks.as_ptr().cast(), stride, borrow: PhantomData }
+    }
+
+    /// Fetches from `lead` bytes past each block. It shares the loads' addresses, which saves registers.
+    #[inline(always)]
+    pub fn prefetcher(&self, lead: usize, step: usize) -> Prefetcher {
+        Prefetcher::new(self.first.wrapping_add(lead), self.stride, step)
     }
 
     /// The four quads at byte `offset` of each block.
