@@ -11,6 +11,10 @@ const TIME_RATE: f64 = 1.0 / 4.0;
 const LEAST_CHANCE: f64 = 0.1;
 /// One pass in this many tries one draft more or less than seems best.
 const PROBE_PERIOD: usize = 32;
+/// The same while drafts keep failing. A pass with one draft can take half as long again.
+const HOPELESS_PERIOD: usize = 4 * PROBE_PERIOD;
+/// Below this chance, a plain pass is worth timing. The first failed draft brings it there.
+const DOUBTFUL_CHANCE: f64 = 0.6;
 
 pub struct Pace {
     /// Recent drafts that had their turn, and those that stood.
@@ -22,12 +26,22 @@ pub struct Pace {
     /// The most drafts that a pass has room for.
     most: usize,
     passes: usize,
+    /// After such a pass, the next tries fewer again.
+    found_fewer_better: bool,
 }
 
 impl Pace {
     pub fn new() -> Self {
         let (seconds, most) = ([None; _], MOST_DRAFTS);
-        Self { tried: 2.0, accepted: 2.0, seconds, requests: 0, most, passes: 0 }
+        Self {
+            tried: 2.0,
+            accepted: 2.0,
+            seconds,
+            requests: 0,
+            most,
+            passes: 0,
+            found_fewer_better: false,
+        }
     }
 
     /// Notes what became of one request's drafts. Those after a failed one had no turn.
@@ -41,32 +55,49 @@ impl Pace {
         if std::mem::replace(&mut self.requests, requests) != requests {
             self.seconds = [None; _];
         }
+        let best = self.best();
         // Passes slow down as the context grows. While one number of drafts is in use, the others
         // are taken to slow down with it.
         match self.seconds[drafts] {
-            Some(old) if drafts == self.best() => {
+            Some(old) if drafts == best => {
                 let factor = 1.0 + TIME_RATE * (seconds / old - 1.0);
                 self.seconds.iter_mut().flatten().for_each(|seconds| *seconds *= factor);
             }
-            old => self.seconds[drafts] = Some(old.map_or(seconds, |old| old.midpoint(seconds))),
+            // A slow pass may be noise, but a fast one is not.
+            Some(old) if seconds > old => self.seconds[drafts] = Some(old.midpoint(seconds)),
+            _ => self.seconds[drafts] = Some(seconds),
         }
+        self.found_fewer_better = self.best() == drafts && drafts < best;
         self.passes += 1;
     }
 
     /// The drafts for the next pass, which has room for the `most`.
     pub fn drafts(&mut self, most: usize) -> usize {
         self.most = most;
-        let best = self.best();
+        let (best, chance) = (self.best(), self.chance());
+        if chance < DOUBTFUL_CHANCE && self.seconds[0].is_none() {
+            return 0;
+        }
+        if self.found_fewer_better {
+            return best.saturating_sub(1);
+        }
+        let period =
+            if best == 0 && chance < ASSUMED_COST { HOPELESS_PERIOD } else { PROBE_PERIOD };
         let tries_fewer = best == most || (self.passes / PROBE_PERIOD % 2 == 1 && best > 0);
-        match self.passes % PROBE_PERIOD == PROBE_PERIOD - 1 {
+        match self.passes % period == period - 1 {
             true if tries_fewer => best.saturating_sub(1),
             true => best + 1,
             false => best,
         }
     }
 
+    /// The chance that a draft stands, if it has its turn.
+    fn chance(&self) -> f64 {
+        self.accepted / (self.tried + 0.5)
+    }
+
     fn best(&self) -> usize {
-        let chance = self.accepted / (self.tried + 0.5);
+        let chance = self.chance();
         let assumed = |drafts: usize| 1.0 + ASSUMED_COST * drafts as f64;
         let rate = |drafts: usize| {
             let known = (0..=MOST_DRAFTS).filter_map(|other| Some((other, self.seconds[other]?)));
@@ -84,10 +115,14 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// The speed against that with no drafts, over 2000 passes.
     fn gain(pace: &mut Pace, most: usize, chance: f64, cost: f64) -> f64 {
+        gain_over(2000, pace, most, chance, cost)
+    }
+
+    /// The speed against that with no drafts.
+    fn gain_over(passes: usize, pace: &mut Pace, most: usize, chance: f64, cost: f64) -> f64 {
         let (rng, mut tokens, mut time) = (&mut fastrand::Rng::with_seed(1), 0, 0.0);
-        for _ in 0..2000 {
+        for _ in 0..passes {
             let drafts = pace.drafts(most);
             assert!(drafts <= most);
             let (accepted, seconds) = (
@@ -108,6 +143,14 @@ mod tests {
         // Three drafts every time would give 2.27.
         assert!(gain(&mut pace, 3, 0.8, 0.1) > 2.1);
         assert!(gain(&mut pace, 3, 0.6, 0.9) > 0.95);
+    }
+
+    /// Each draft costs 0.4 of a plain step, as on a CPU that is bound by its arithmetic.
+    #[test]
+    fn failing_drafts_cost_little_even_in_a_short_answer() {
+        let mut pace = Pace::new();
+        assert!(gain_over(128, &mut pace, 3, 0.0, 0.4) > 0.975);
+        assert!(gain(&mut pace, 3, 0.0, 0.4) > 0.995);
     }
 
     /// One draft every time would give 0.8.
