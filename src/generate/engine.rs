@@ -201,7 +201,7 @@ impl Engine {
         let Self { plan, device, mtp, slots, spans, .. } = self;
         if let Some(mtp) = mtp {
             if spans.iter().all(|span| span.sampled == span.tokens) {
-                mtp.note_pass(spans.len(), started.elapsed());
+                mtp.note_pass(spans, started.elapsed());
             }
             let sequences = spans.iter().map(|&span| match &slots[span.sequence] {
                 Slot { sequence, task: Some(task), .. } if !task.embeds() => (

@@ -35,8 +35,8 @@ pub struct Mtp {
     reach: Reach,
     /// Without this, a pass always has the most drafts.
     pub pace: Option<Pace>,
-    /// How many drafts the last pass asked for, and the time that they took.
-    made: (usize, Duration),
+    /// The time that the latest drafts took.
+    drafting: Option<Duration>,
 }
 
 struct Queue {
@@ -107,7 +107,7 @@ impl Mtp {
             drafts: (0..params.sequences).map(|_| (Vec::with_capacity(MOST_DRAFTS), 0)).collect(),
             reach: Reach::new(block.program.embed().table.rows),
             pace: adapts.then(Pace::new),
-            made: (0, Duration::ZERO),
+            drafting: None,
         }
     }
 
@@ -116,12 +116,13 @@ impl Mtp {
         &self.drafts[sequence].0
     }
 
-    /// Notes the time of a pass that only decoded, for so many `requests`.
-    pub fn note_pass(&mut self, requests: usize, time: Duration) {
-        let (drafts, drafting) = self.made;
-        self.pace
-            .iter_mut()
-            .for_each(|pace| pace.note_pass(requests, drafts, (time + drafting).as_secs_f64()));
+    /// Notes the time of a pass whose `spans` only decoded. The very first is slowed by cold weights.
+    pub fn note_pass(&mut self, spans: &[Span], time: Duration) {
+        // At the end of an answer, a pass has fewer drafts than were asked for.
+        let drafts = spans.iter().map(|span| span.tokens - 1).max().unwrap_or(0);
+        if let (Some(pace), Some(drafting)) = (&mut self.pace, self.drafting) {
+            pace.note_pass(spans.len(), drafts, (time + drafting).as_secs_f64());
+        }
     }
 
     /// Takes in a pass of the `model`, in which every token was an output. For each of its spans,
@@ -154,7 +155,7 @@ impl Mtp {
             self.run()?;
             std::mem::swap(&mut self.queue, &mut self.next);
         }
-        self.made = (count, started.elapsed());
+        self.drafting = Some(started.elapsed());
         Ok(())
     }
 
