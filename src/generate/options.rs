@@ -30,7 +30,7 @@ pub struct Options {
     /// Whether to use speculative decoding: to draft tokens from the context, and check several in one pass.
     pub draft: bool,
     /// Whether to draft with the file's own MTP block instead. By default that is done if the file has
-    /// one, the budget has room and the drafts pay. With `Some(true)`, every pass has three drafts.
+    /// one, the budget has room and the drafts pay. With `Some(true)`, every pass with room has three drafts.
     pub mtp: Option<bool>,
     /// How the KV cache is stored: `f16`, which is the default, or `q8_0`, in 0.53 of the memory.
     pub cache_type: Option<String>,

@@ -206,9 +206,10 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
             let ahead = &mut walk.prefetcher::<S>(next, step);
             let mut totals = [s.splat(0.0); T];
             for index in 0..row_len {
-                let blocks = Blocks::new(s, &tile[index..], run * row_len);
+                let rows = Blocks::new(s, &tile[index..], run * row_len);
+                // Such a block takes whole turns of the lanes, at offsets that the compiler knows.
                 if B::LEN == PANEL_COLUMNS && !B::LOOPS {
-                    *ahead = blocks.prefetcher(lead::<S>(), step);
+                    *ahead = rows.prefetcher(lead::<S>(), step);
                 }
                 let mut x = tokens;
                 for token in 0..T {
@@ -216,7 +217,7 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
                 }
                 let mut sink =
                     Direct::<S, B, T> { s, x, products: [[s.splat_int(0)]; T], totals, ahead };
-                B::unpack(s, blocks, &mut sink);
+                B::unpack(s, rows, &mut sink);
                 totals = sink.totals;
                 ahead.rebase::<S>();
             }

@@ -35,7 +35,7 @@ pub struct Mtp {
     reach: Reach,
     /// Without this, a pass always has the most drafts.
     pub pace: Option<Pace>,
-    /// The time that the latest drafts took.
+    /// The time that the latest drafts took, unless the block also took in part of a prompt.
     drafting: Option<Duration>,
 }
 
@@ -116,7 +116,7 @@ impl Mtp {
         &self.drafts[sequence].0
     }
 
-    /// Notes the time of a pass whose `spans` only decoded. The very first is slowed by cold weights.
+    /// Notes the time of a pass whose `spans` only decoded.
     pub fn note_pass(&mut self, spans: &[Span], time: Duration) {
         // At the end of an answer, a pass has fewer drafts than were asked for.
         let drafts = spans.iter().map(|span| span.tokens - 1).max().unwrap_or(0);
@@ -137,7 +137,9 @@ impl Mtp {
         let (started, mut first) = (Instant::now(), 0);
         let room = room.min(MOST_DRAFTS);
         let count = self.pace.as_mut().map_or(room, |pace| pace.drafts(room));
+        let mut only_decoded = true;
         for (span, tokens, most) in sequences {
+            only_decoded &= span.sampled == span.tokens;
             let (drafts, wanted) = &mut self.drafts[span.sequence];
             drafts.clear();
             *wanted = count.min(most);
@@ -155,7 +157,7 @@ impl Mtp {
             self.run()?;
             std::mem::swap(&mut self.queue, &mut self.next);
         }
-        self.drafting = Some(started.elapsed());
+        self.drafting = only_decoded.then(|| started.elapsed());
         Ok(())
     }
 

@@ -11,34 +11,39 @@ const TIME_RATE: f64 = 1.0 / 4.0;
 const LEAST_CHANCE: f64 = 0.1;
 /// One pass in this many tries one draft more or less than seems best.
 const PROBE_PERIOD: usize = 32;
-/// The same while drafts keep failing. A pass with one draft can take half as long again.
+/// After so many failures in a row, probes come more seldom, since one can cost 1.5 plain passes.
+const HOPELESS_FAILURES: usize = 3;
 const HOPELESS_PERIOD: usize = 4 * PROBE_PERIOD;
-/// Below this chance, a plain pass is worth timing. The first failed draft brings it there.
+/// Below this chance, drafts may not pay, so a plain pass is timed at once.
 const DOUBTFUL_CHANCE: f64 = 0.6;
+/// Passes for this many requests or more share their times.
+const MANY_REQUESTS: usize = 16;
 
 pub struct Pace {
     /// Recent drafts that had their turn, and those that stood.
     tried: f64,
     accepted: f64,
-    /// By its number of drafts, the time of a pass for so many `requests`.
-    seconds: [Option<f64>; MOST_DRAFTS + 1],
+    /// The latest tries in a row in which no draft stood.
+    failures: usize,
+    /// The time of a pass, by its number of requests and then by its number of drafts.
+    seconds: [[Option<f64>; MOST_DRAFTS + 1]; MANY_REQUESTS + 1],
     requests: usize,
     /// The most drafts that a pass has room for.
     most: usize,
     passes: usize,
-    /// After such a pass, the next tries fewer again.
+    /// Whether the last pass showed fewer drafts to be better. The next then tries fewer still.
     found_fewer_better: bool,
 }
 
 impl Pace {
     pub fn new() -> Self {
-        let (seconds, most) = ([None; _], MOST_DRAFTS);
         Self {
             tried: 2.0,
             accepted: 2.0,
-            seconds,
+            failures: 0,
+            seconds: [[None; _]; _],
             requests: 0,
-            most,
+            most: MOST_DRAFTS,
             passes: 0,
             found_fewer_better: false,
         }
@@ -48,43 +53,42 @@ impl Pace {
     pub fn note_drafts(&mut self, proposed: usize, accepted: usize) {
         self.tried = self.tried * (1.0 - ACCEPTANCE_RATE) + proposed.min(accepted + 1) as f64;
         self.accepted = self.accepted * (1.0 - ACCEPTANCE_RATE) + accepted as f64;
+        self.failures = if accepted > 0 { 0 } else { self.failures + proposed.min(1) };
     }
 
     /// Notes the time for making and checking so many `drafts` for each of some `requests`.
     pub fn note_pass(&mut self, requests: usize, drafts: usize, seconds: f64) {
-        if std::mem::replace(&mut self.requests, requests) != requests {
-            self.seconds = [None; _];
-        }
+        self.requests = requests.min(MANY_REQUESTS);
         let best = self.best();
-        // Passes slow down as the context grows. While one number of drafts is in use, the others
-        // are taken to slow down with it.
-        match self.seconds[drafts] {
+        let known = &mut self.seconds[self.requests];
+        match known[drafts] {
+            // Passes slow down as the context grows. While one number of drafts is in use, the
+            // others are taken to slow down with it.
             Some(old) if drafts == best => {
                 let factor = 1.0 + TIME_RATE * (seconds / old - 1.0);
-                self.seconds.iter_mut().flatten().for_each(|seconds| *seconds *= factor);
+                known.iter_mut().flatten().for_each(|seconds| *seconds *= factor);
             }
-            // A slow pass may be noise, but a fast one is not.
-            Some(old) if seconds > old => self.seconds[drafts] = Some(old.midpoint(seconds)),
-            _ => self.seconds[drafts] = Some(seconds),
+            // Noise mostly slows a pass, so a slow probe is only half believed.
+            Some(old) if seconds > old => known[drafts] = Some(old.midpoint(seconds)),
+            _ => known[drafts] = Some(seconds),
         }
         self.found_fewer_better = self.best() == drafts && drafts < best;
-        self.passes += 1;
     }
 
     /// The drafts for the next pass, which has room for the `most`.
     pub fn drafts(&mut self, most: usize) -> usize {
-        self.most = most;
-        let (best, chance) = (self.best(), self.chance());
-        if chance < DOUBTFUL_CHANCE && self.seconds[0].is_none() {
-            return 0;
-        }
-        if self.found_fewer_better {
+        (self.most, self.passes) = (most, self.passes + 1);
+        let best = self.best();
+        if std::mem::take(&mut self.found_fewer_better) {
             return best.saturating_sub(1);
         }
-        let period =
-            if best == 0 && chance < ASSUMED_COST { HOPELESS_PERIOD } else { PROBE_PERIOD };
+        if self.chance() < DOUBTFUL_CHANCE && self.seconds[self.requests][0].is_none() {
+            return 0;
+        }
+        let is_hopeless = best == 0 && self.failures >= HOPELESS_FAILURES;
+        let period = if is_hopeless { HOPELESS_PERIOD } else { PROBE_PERIOD };
         let tries_fewer = best == most || (self.passes / PROBE_PERIOD % 2 == 1 && best > 0);
-        match self.passes % period == period - 1 {
+        match self.passes.is_multiple_of(period) {
             true if tries_fewer => best.saturating_sub(1),
             true => best + 1,
             false => best,
@@ -97,10 +101,10 @@ impl Pace {
     }
 
     fn best(&self) -> usize {
-        let chance = self.chance();
+        let (chance, times) = (self.chance(), self.seconds[self.requests]);
         let assumed = |drafts: usize| 1.0 + ASSUMED_COST * drafts as f64;
         let rate = |drafts: usize| {
-            let known = (0..=MOST_DRAFTS).filter_map(|other| Some((other, self.seconds[other]?)));
+            let known = (0..=MOST_DRAFTS).filter_map(|other| Some((other, times[other]?)));
             let (other, seconds) =
                 known.min_by_key(|(other, _)| other.abs_diff(drafts)).unwrap_or((0, 1.0));
             let tokens: f64 = (0..=drafts as i32).map(|standing| chance.powi(standing)).sum();
@@ -151,6 +155,26 @@ mod tests {
         let mut pace = Pace::new();
         assert!(gain_over(128, &mut pace, 3, 0.0, 0.4) > 0.975);
         assert!(gain(&mut pace, 3, 0.0, 0.4) > 0.995);
+    }
+
+    #[test]
+    fn a_time_with_no_room_for_drafts_is_no_failure() {
+        let mut pace = Pace::new();
+        gain_over(128, &mut pace, 0, 1.0, 0.1);
+        assert!(gain_over(100, &mut pace, 3, 1.0, 0.1) > 2.0);
+    }
+
+    #[test]
+    fn their_cost_is_remembered_while_requests_come_and_go() {
+        let mut pace = Pace::new();
+        gain(&mut pace, 3, 0.7, 0.9);
+        for _ in 0..100 {
+            pace.note_drafts(1, 1);
+            pace.note_drafts(2, 1);
+        }
+        pace.note_pass(2, 0, 1.5);
+        pace.note_pass(1, 1, 1.9);
+        assert_eq!(pace.best(), 0);
     }
 
     /// One draft every time would give 0.8.

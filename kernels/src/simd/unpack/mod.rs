@@ -106,6 +106,7 @@ pub trait Unpack: Quantized {
     /// Whether its groups come with scales.
     const SCALED: bool;
     /// Whether its groups come from a loop, where working out an address to prefetch is dear.
+    /// Otherwise they must be unrolled, which makes those addresses constants.
     const LOOPS: bool = false;
     /// Up to so many tokens, its unpacking and their sums fit the registers, and a panel is slower.
     const DIRECT_TOKENS: usize = 1;
