@@ -146,8 +146,28 @@ impl Kernels {
         rate: f32,
     ) {
         assert!(query.len() == key.len() && state.len() == key.len() * value.len());
-        assert!(!key.is_empty() && value.len().is_multiple_of(STRIPE));
-        dispatch!(self, delta::step(state, query, key, value, decay, rate));
+        assert!(!key.is_empty());
+        if !value.is_empty() {
+            let values = Grid::new(value, value.len());
+            self.delta_steps(state, &[[query, key]], [&[decay], &[rate]], values);
+        }
+    }
+
+    /// [`Kernels::delta_step`] for several `tokens` in turn, each a query and a key. It gives the
+    /// same bits, faster.
+    pub fn delta_steps(
+        self,
+        state: &mut [f32],
+        tokens: &[[&[f32]; 2]],
+        [decays, rates]: [&[f32]; 2],
+        values: Grid<'_>,
+    ) {
+        assert!([decays.len(), rates.len(), values.tokens()] == [tokens.len(); 3]);
+        assert!(!state.is_empty() && values.width().is_multiple_of(STRIPE));
+        assert!(tokens.as_flattened().iter().all(|x| x.len() * values.width() == state.len()));
+        if !tokens.is_empty() {
+            dispatch!(self, delta::steps(state, tokens, [decays, rates], values));
+        }
     }
 
     /// [`Kernels::delta_step`] with a decay for each dimension of the key, as in Kimi's delta

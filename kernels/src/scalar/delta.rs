@@ -1,10 +1,11 @@
 //! The gated delta net, its relatives, and the convolution before them.
 
 use super::math::silu;
+use crate::Grid;
 
 pub const TAPS: usize = 4;
 /// The state is stored as `[stripe][key][value]`, with this many values in a stripe. Values are
-/// independent, and a stripe stays in the first-level cache between its two passes.
+/// independent, and a stripe stays in the first-level cache from one pass to the next.
 pub const STRIPE: usize = 32;
 
 pub fn convolve(taps: &[f32], biases: &[f32], history: &mut [f32], values: &mut [f32]) {
@@ -25,14 +26,18 @@ pub fn convolve(taps: &[f32], biases: &[f32], history: &mut [f32], values: &mut 
     }
 }
 
-pub fn step(
+pub fn steps(
     state: &mut [f32],
-    query: &[f32],
-    key: &[f32],
-    value: &mut [f32],
-    decay: f32,
-    rate: f32,
+    tokens: &[[&[f32]; 2]],
+    [decays, rates]: [&[f32]; 2],
+    mut values: Grid<'_>,
 ) {
+    for (token, [query, key]) in tokens.iter().enumerate() {
+        step(state, query, key, values.token(token), decays[token], rates[token]);
+    }
+}
+
+fn step(state: &mut [f32], query: &[f32], key: &[f32], value: &mut [f32], decay: f32, rate: f32) {
     for (index, value) in value.iter_mut().enumerate() {
         let column = &mut state[index / STRIPE * STRIPE * key.len() + index % STRIPE..];
         let cells = column.iter().step_by(STRIPE);

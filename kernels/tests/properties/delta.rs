@@ -1,4 +1,5 @@
 use fastrand::Rng;
+use nibmul_kernels::Grid;
 use proptest::prelude::*;
 
 use crate::problems::{assert_close, same_everywhere, seeded, uniform, updated};
@@ -59,6 +60,12 @@ proptest! {
                 kernels.delta_step(&mut state, [q, k], v, decay, rate);
             }
         }));
+        let tokens: Vec<_> = q.chunks(size).zip(k.chunks(size)).map(|(q, k)| [q, k]).collect();
+        let together = |decays: &[f32], rates: &[f32]| same_everywhere(|kernels| updated(&v, |v| {
+            kernels.delta_steps(&mut vec![0.0; size * size], &tokens, [decays, rates], Grid::new(v, size));
+        }));
+        prop_assert_eq!(&together(&[decay; TOKENS], &[rate; TOKENS]), &actual);
+        together(&uniform(rng, TOKENS, 1.0), &uniform(rng, TOKENS, 1.0));
         let dot = |row: &[f64], x: &[f32]| row.iter().zip(x).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
         let (mut state, mut expected) = (vec![vec![0.0; size]; size], Vec::new());
         for (i, &v) in v.iter().enumerate() {

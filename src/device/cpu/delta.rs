@@ -67,13 +67,14 @@ impl Cores {
         [channels, gates, alphas, betas]: [View<'_>; 4],
         out: Grid<'_>,
     ) {
+        // So many tokens' queries and keys stay cached while each stripe of the state passes over them.
+        const RUN: usize = 16;
         let Self { kernels, weights, pool } = self;
-        let (size, tokens, matrices) =
-            (net.head_size, out.tokens(), &mut state[net.conv_state_len()..]);
+        let (size, matrices) = (net.head_size, &mut state[net.conv_state_len()..]);
         let strips = out.strips(size);
         pool.for_each(
             strips.zip(matrices.chunks_mut(size * size)).enumerate(),
-            |(head, (mut strip, matrix))| {
+            |(head, (strip, matrix))| {
                 let key_head = if net.tiled {
                     head % net.key_heads
                 } else {
@@ -81,21 +82,29 @@ impl Cores {
                 };
                 let (decay_rate, bias) =
                     (weights.vector(net.decay_rates)[head], weights.vector(net.alpha_biases)[head]);
-                for token in 0..tokens {
-                    let query_and_key = [key_head, net.key_heads + key_head]
-                        .map(|at| channels.part(token, at, size));
-                    let decay = exp(decay_rate * softplus(alphas.part(token, head, 1)[0] + bias));
-                    let value = strip.token(token);
-                    value.copy_from_slice(channels.part(token, 2 * net.key_heads + head, size));
-                    kernels.delta_step(
-                        matrix,
-                        query_and_key,
-                        value,
-                        decay,
-                        sigmoid(betas.part(token, head, 1)[0]),
-                    );
-                    kernels.rms_norm(value, weights.vector(net.norm.weight), net.norm.epsilon);
-                    kernels.gate(net.gate, gates.part(token, head, size), value);
+                for (run, mut values) in strip.runs(RUN).enumerate() {
+                    let (mut inputs, mut decays, mut rates) =
+                        ([[&[][..]; 2]; RUN], [0.0; RUN], [0.0; RUN]);
+                    let count = values.tokens();
+                    for (at, token) in (0..count).zip(run * RUN..) {
+                        inputs[at] = [key_head, net.key_heads + key_head]
+                            .map(|head| channels.part(token, head, size));
+                        decays[at] =
+                            exp(decay_rate * softplus(alphas.part(token, head, 1)[0] + bias));
+                        rates[at] = sigmoid(betas.part(token, head, 1)[0]);
+                        values.token(at).copy_from_slice(channels.part(
+                            token,
+                            2 * net.key_heads + head,
+                            size,
+                        ));
+                    }
+                    let factors = [&decays[..count], &rates[..count]];
+                    kernels.delta_steps(matrix, &inputs[..count], factors, values.reborrow());
+                    for (at, token) in (0..count).zip(run * RUN..) {
+                        let value = values.token(at);
+                        kernels.rms_norm(value, weights.vector(net.norm.weight), net.norm.epsilon);
+                        kernels.gate(net.gate, gates.part(token, head, size), value);
+                    }
                 }
             },
         );
