@@ -79,6 +79,14 @@ impl<'a> Input<'a> {
         self.picks.map_or(self.words.len() / self.stride, <[u32]>::len)
     }
 
+    /// The bytes from token `index` on and those of one token, unless the tokens were picked.
+    #[inline]
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn evenly_spaced(&self, index: usize) -> Option<(&'a [u8], usize)> {
+        let rest = || (bytemuck::cast_slice(&self.words[index * self.stride..]), 4 * self.stride);
+        self.picks.is_none().then(rest)
+    }
+
     /// One token, as the blocks of its encoding.
     #[inline]
     pub(crate) fn token<X: Pod>(&self, index: usize) -> &'a [X] {
@@ -92,6 +100,9 @@ impl<'a> Input<'a> {
 pub(crate) trait Q8: Pod {
     const LEN: usize;
     const ENCODING: Encoding;
+    /// The offset of the codes.
+    #[cfg(target_arch = "x86_64")]
+    const CODES_AT: usize;
 
     fn scale(&self) -> f32;
     fn codes(&self) -> &[i8];
@@ -123,6 +134,8 @@ pub(crate) struct Q8x256 {
     pub sums_of_16: [[i16; 2]; 8],
     halves_of_32: [[i16; 2]; 8],
     halves_of_16: [[i16; 2]; 16],
+    /// Whole cache lines keep the codes aligned, and then a matrix unit loads them twice as fast.
+    padding: [u32; 11],
 }
 
 /// Minus the sum of codes 0 and 1 of every four, and minus that of codes 2 and 3: the two 16-bit
@@ -158,6 +171,9 @@ fn sum([first, second]: [i16; 2]) -> i16 {
 
 macro_rules! q8_fields {
     () => {
+        #[cfg(target_arch = "x86_64")]
+        const CODES_AT: usize = std::mem::offset_of!(Self, codes);
+
         #[inline(always)]
         fn negated_halves(&self, group: usize, len: usize) -> i32 {
             bytemuck::cast(if len == 16 {

@@ -38,6 +38,12 @@ impl<'a> Grid<'a> {
         self.width
     }
 
+    /// The values from the start of one token to the start of the next.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
     /// One token's values.
     #[inline]
     pub fn token(&mut self, index: usize) -> &mut [f32] {

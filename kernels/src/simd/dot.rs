@@ -108,7 +108,7 @@ impl<S: Simd, const Q: usize> Magnitudes<'_, S, Q> {
 pub trait Dot: Simd {
     /// The most tokens whose sums fit in registers: 4 or 6.
     const TOKENS: usize;
-    /// Whether to heed a format's `DIRECT_TOKENS`. That was timed only on AVX2, whose registers AVX-VNNI shares.
+    /// Whether to heed a format's `DIRECT_TOKENS`. That was timed only on x86-64.
     const SHARES_UNPACKING: bool = false;
     /// The set that multiplies a single token. It is this one, unless this one needs pairs.
     type Alone: Dot;
@@ -153,6 +153,15 @@ pub trait Dot: Simd {
     /// Adds to each lane of `sum` the two products of its pair in `a` and the 16-bit halves of `b`.
     /// Shared code must take `a` from [`Simd::byte_pair`], and give every lane the same `b`.
     fn dot_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+
+    /// The same four times over, with each `b` in memory.
+    #[inline(always)]
+    fn dot_four_pairs(self, mut sum: Self::Int, a: [Self::Int; 4], b: &[[i16; 2]; 4]) -> Self::Int {
+        for pair in 0..4 {
+            sum = self.dot_pairs(sum, a[pair], self.splat_int(bytemuck::cast(b[pair])));
+        }
+        sum
+    }
 }
 
 /// A loop over a group's quads that is certain to be unrolled.

@@ -27,7 +27,7 @@ pub fn matmul<B: Unpack>(s: impl Dot, matrix: Matrix<'_>, input: Input<'_>, out:
 fn run<S: Dot, B: Unpack>(s: S, blocks: &[B], row_len: usize, input: Input<'_>, mut out: Grid<'_>) {
     macro_rules! if_direct {
         ($($count:literal)*) => {$(
-            if const { S::SHARES_UNPACKING && $count <= B::DIRECT_TOKENS } && input.tokens() == $count {
+            if const { $count <= direct_tokens::<S, B>() } && input.tokens() == $count {
                 return s.enter(
                     #[inline(always)]
                     move || direct::<S, B, $count>(s, blocks, (input, 0), &mut out),
@@ -68,6 +68,15 @@ pub(super) fn accumulate<S: Dot, B: Unpack>(
         block = s.fma(factors.m, B::min_products(s, mins, x), block);
     }
     s.fma(block, s.splat(x.scale()), total)
+}
+
+/// The most tokens that are multiplied with no panel. With sixteen lanes, every small block gains too.
+const fn direct_tokens<S: Dot, B: Unpack>() -> usize {
+    match S::SHARES_UNPACKING {
+        true if S::LANES == 16 && !B::SCALED => 4,
+        true => B::DIRECT_TOKENS,
+        false => 1,
+    }
 }
 
 /// The groups in a block of weights.
@@ -346,13 +355,7 @@ fn fill<S: Dot, B: Unpack>(
 
 /// Moves the totals of the tile that starts at `row` to `out`, leaving zeros.
 #[inline(always)]
-pub(super) fn flush<S: Dot>(
-    s: S,
-    walk: &Walk,
-    totals: &mut [[S::Float; R]],
-    out: &mut Grid<'_>,
-    row: usize,
-) {
+fn flush<S: Dot>(s: S, walk: &Walk, totals: &mut [[S::Float; R]], out: &mut Grid<'_>, row: usize) {
     for (token, totals) in totals.iter_mut().enumerate() {
         let out = &mut out.token(token)[row..];
         for register in 0..R {

@@ -1,11 +1,13 @@
 //! Intel's matrix unit, AMX. Rust's intrinsics for it are unstable, so these are assembly.
 
 use std::arch::asm;
-use std::arch::x86_64::__cpuid_count;
+use std::arch::x86_64::*;
 use std::sync::OnceLock;
 
 use super::Avx512;
-use crate::simd::tiles::{Config, Tiles};
+use super::avx512::pinned;
+use crate::simd::register_ops;
+use crate::simd::tiles::{Config, Split, Tiles};
 
 /// Proof that this CPU has AMX for bytes, and that the process may use it.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +40,27 @@ fn ask_the_system() -> bool {
         }
     }
     result == 0i64
+}
+
+impl Split for Avx512 {
+    register_ops! {
+        fn levels(codes: __m512i, bias: u8) -> __m512i { _mm512_sub_epi8(codes, _mm512_set1_epi8(bias as i8)) }
+        fn split(codes: __m512i, bias: u8, scales: __m512i) -> [__m512i; 2] {
+            const EVEN: u64 = 0x5555_5555_5555_5555;
+            let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            let mut products = [codes; 2];
+            for (products, bytes) in products.iter_mut().zip([EVEN, !EVEN]) {
+                // With every other scale zero, a sum of two products is just one of them.
+                let scales = _mm512_maskz_shuffle_epi8(bytes, scales, firsts);
+                let offset = if bias == 0 { _mm512_setzero_si512() } else { _mm512_maddubs_epi16(_mm512_set1_epi8(bias as i8), scales) };
+                *products = _mm512_sub_epi16(_mm512_maddubs_epi16(codes, scales), offset);
+            }
+            let [even, odd] = products;
+            // Knowing this order, the compiler would make three instructions of each shuffle.
+            let swap = pinned(_mm512_broadcast_i32x4(_mm_setr_epi8(1, 0, 3, 2, 5, 4, 7, 6, 9, 8, 11, 10, 13, 12, 15, 14)));
+            [_mm512_mask_shuffle_epi8(even, !EVEN, odd, swap), _mm512_mask_shuffle_epi8(odd, EVEN, even, swap)]
+        }
+    }
 }
 
 /// The calling thread's tiles, for as long as they have one configuration.
@@ -74,10 +97,14 @@ impl Tiles for Unit {
     }
 
     #[inline(always)]
-    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self) {
+    fn multiply<const C: usize, const A: usize, const B: usize>(&mut self, unsigned: bool) {
         // SAFETY: as in `zero`.
         unsafe {
-            asm!("tdpbssd tmm{}, tmm{}, tmm{}", const C, const A, const B, options(nomem, nostack, preserves_flags));
+            if unsigned {
+                asm!("tdpbsud tmm{}, tmm{}, tmm{}", const C, const A, const B, options(nomem, nostack, preserves_flags));
+            } else {
+                asm!("tdpbssd tmm{}, tmm{}, tmm{}", const C, const A, const B, options(nomem, nostack, preserves_flags));
+            }
         }
     }
 

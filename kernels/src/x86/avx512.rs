@@ -28,7 +28,7 @@ type I = __m512i;
 /// Hides a register from the optimizer, so that the instructions around it stay as they are written.
 #[target_feature(enable = "avx512f")]
 #[inline]
-fn pinned(mut register: I) -> I {
+pub(super) fn pinned(mut register: I) -> I {
     // SAFETY: the assembly is empty.
     unsafe {
         std::arch::asm!("/* {} */", inout(zmm_reg) register, options(nomem, nostack, preserves_flags))

@@ -32,7 +32,7 @@ pub(crate) fn matmul<'a, 'b, B: Unpack>(
             );
             return None;
         }
-        Set::Amx(isa, amx) if input.tokens() >= tiles::FEWEST_TOKENS => isa.enter(
+        Set::Amx(isa, amx) if input.tokens() >= tiles::fewest_tokens::<B>() => isa.enter(
             #[inline(always)]
             || tiles::matmul::<_, Unit, B>(isa, amx, matrix, input, &mut out),
         ),

@@ -2,17 +2,25 @@
 
 use std::marker::PhantomData;
 
+use super::Tiles;
 use crate::format::Block;
 use crate::simd::Simd;
-use crate::simd::dot::Codes;
-use crate::simd::unpack::{Blocks, Factors, Sink, Unpack, select};
+use crate::simd::dot::{Codes, Dot};
+use crate::simd::unpack::{Blocks, Factors, Sink, Unpack};
+use crate::simd::walk::{CACHE_LINE, Prefetcher};
 
 /// The registers of rows in a panel, and its columns.
 pub const R: usize = 2;
 pub const COLUMNS: usize = 256;
 
-const TOP_BITS: i32 = 0x8080_8080_u32 as i32;
-const EVEN_BYTES: u32 = 0x00ff_00ff;
+/// A vector set that can prepare a matrix unit's weights.
+pub trait Split: Dot {
+    /// Takes `bias` from each byte.
+    fn levels(self, codes: Self::Int, bias: u8) -> Self::Int;
+    /// The low bytes, unsigned, and the high bytes of each `scale * (code - bias)`. Codes are
+    /// unsigned, and a lane's scale must fit a signed byte.
+    fn split(self, codes: Self::Int, bias: u8, scales: Self::Int) -> [Self::Int; 2];
+}
 
 #[repr(C)]
 pub struct Panel<S: Simd> {
@@ -22,7 +30,7 @@ pub struct Panel<S: Simd> {
     pub mins: [[S::Int; COLUMNS / 32]; R],
 }
 
-impl<S: Simd> Panel<S> {
+impl<S: Split> Panel<S> {
     #[inline(always)]
     pub fn new(s: S) -> Self {
         let (zero, factors) = (s.splat_int(0), Factors::of(s, s.splat(0.0)));
@@ -31,11 +39,21 @@ impl<S: Simd> Panel<S> {
 
     /// Unpacks the first `count` blocks of each of the first rows of `blocks`.
     #[inline(always)]
-    pub fn fill<B: Unpack>(&mut self, s: S, blocks: &[B], row_len: usize, count: usize) {
+    pub fn fill<B: Unpack>(
+        &mut self,
+        s: S,
+        blocks: &[B],
+        row_len: usize,
+        count: usize,
+        ahead: &mut [Prefetcher; R],
+        unit: &mut impl Tiles,
+    ) {
         for block in 0..count {
             for register in 0..R {
                 let rows = &blocks[register * S::LANES * row_len + block..];
-                let mut sink = Keep { s, panel: self, block, register, format: PhantomData::<B> };
+                let ahead = &mut ahead[register];
+                let mut sink =
+                    Keep { s, panel: self, block, register, ahead, unit, format: PhantomData::<B> };
                 B::unpack(s, Blocks::new(s, rows, row_len), &mut sink);
             }
         }
@@ -43,44 +61,38 @@ impl<S: Simd> Panel<S> {
 }
 
 /// Keeps the groups of one block and one register.
-struct Keep<'a, S: Simd, B> {
+struct Keep<'a, S: Simd, T, B> {
     s: S,
     panel: &'a mut Panel<S>,
     block: usize,
     register: usize,
+    ahead: &'a mut Prefetcher,
+    unit: &'a mut T,
     format: PhantomData<B>,
 }
 
-/// Turns codes into their levels plus 128. No byte carries into the next.
-#[inline(always)]
-fn excess_128<S: Simd>(s: S, kind: Codes, codes: S::Int) -> S::Int {
-    let difference =
-        s.splat_int(i32::from_le_bytes([128u8.wrapping_sub(kind.bias::<S>() as u8); 4]));
-    match kind {
-        Codes::Signed { .. } => s.xor(codes, difference),
-        _ => s.add_int(codes, difference),
-    }
-}
-
-impl<S: Simd, B: Unpack> Sink<S> for Keep<'_, S, B> {
+impl<S: Split, T: Tiles, B: Unpack> Sink<S> for Keep<'_, S, T, B> {
     #[inline(always)]
     fn group<const Q: usize>(&mut self, index: usize, quads: [S::Int; Q], scales: Option<S::Int>) {
         let (s, first) = (self.s, self.block * B::LEN / 4 + index * Q);
-        let ([low, high], flip) = (&mut self.panel.planes[self.register], s.splat_int(TOP_BITS));
+        let [low, high] = &mut self.panel.planes[self.register];
+        // Half of the next rows are fetched while these are unpacked, and half while they are multiplied.
+        self.ahead.advance(s, (S::LANES * size_of::<B>() * 2 * Q).div_ceil(B::LEN * CACHE_LINE));
+        if first.is_multiple_of(16) {
+            self.unit.keep_awake();
+        }
+        let bias = B::CODES.bias::<S>() as u8;
         for quad in 0..Q {
-            let codes = excess_128(s, B::CODES, quads[quad]);
-            let Some(scales) = scales else {
-                low[first + quad] = s.xor(codes, flip);
-                continue;
-            };
-            // Each half of a lane becomes `scale * level + 0x8080`, which is positive and so borrows
-            // nothing from the other. Its two bytes are then 128 above the signed ones that we want.
-            let offset = s.add_int(s.mul_int(scales, s.splat_int(-128 * 0x0001_0001)), flip);
-            let mask = s.splat_int(EVEN_BYTES as i32);
-            let even = s.add_int(s.mul_int(s.and(codes, mask), scales), offset);
-            let odd = s.add_int(s.mul_int(s.and(s.shift_right(codes, 8), mask), scales), offset);
-            low[first + quad] = s.xor(select(s, EVEN_BYTES, even, s.shift_left(odd, 8)), flip);
-            high[first + quad] = s.xor(select(s, EVEN_BYTES, s.shift_right(even, 8), odd), flip);
+            let at = first + quad;
+            match (scales, B::CODES) {
+                (None, _) => low[at] = s.levels(quads[quad], bias),
+                (Some(scales), Codes::Signed { .. }) => {
+                    // Flipping the top bit of a signed byte adds 128 to it.
+                    let flip = s.splat_int(i32::from_le_bytes([128 ^ bias; 4]));
+                    [low[at], high[at]] = s.split(s.xor(quads[quad], flip), 128, scales);
+                }
+                (Some(scales), _) => [low[at], high[at]] = s.split(quads[quad], bias, scales),
+            }
         }
     }
 

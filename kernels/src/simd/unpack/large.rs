@@ -40,8 +40,8 @@ fn factors_with_min<S: Simd>(s: S, halves: S::Int) -> Factors<S> {
 #[inline(always)]
 fn min_products<S: Dot>(s: S, mins: &[S::Int], sums: &[[i16; 2]]) -> S::Float {
     let mut sum = s.splat_int(0);
-    for pair in 0..sums.len() {
-        sum = s.dot_pairs(sum, mins[pair], s.splat_int(bytemuck::cast(sums[pair])));
+    for (four, sums) in sums.as_chunks().0.iter().enumerate() {
+        sum = s.dot_four_pairs(sum, mins.as_chunks().0[four], sums);
     }
     s.to_float(sum)
 }
