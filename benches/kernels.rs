@@ -33,11 +33,14 @@ fn floats(len: usize) -> Vec<f32> {
 
 fn product<'a>(kernels: Kernels, matrix: Matrix<'a>, tokens: usize) -> impl FnMut() + 'a {
     let encoding = matrix.format().encoding();
-    let mut words = vec![0; encoding.words(tokens * COLUMNS)];
-    kernels.encode(encoding, &floats(tokens * COLUMNS), &mut words);
+    // As in the engine, the activations start on a cache line.
+    let len = encoding.words(tokens * COLUMNS);
+    let mut words = vec![0u32; len + 16];
+    let first = words.as_ptr().align_offset(64);
+    kernels.encode(encoding, &floats(tokens * COLUMNS), &mut words[first..][..len]);
     let mut out = vec![0.0; tokens * matrix.rows()];
     move || {
-        let input = Input::new(encoding, COLUMNS, &words);
+        let input = Input::new(encoding, COLUMNS, &words[first..][..len]);
         kernels.matmul(matrix, input, Grid::new(black_box(&mut out), matrix.rows()));
     }
 }

@@ -17,7 +17,8 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// The 32-bit words that hold `len` activations, rounded up to whole blocks.
+    /// The 32-bit words that hold `len` activations, rounded up to whole blocks. Their layout is
+    /// private. Products are fastest if they start on a cache line.
     pub fn words(self, len: usize) -> usize {
         match self {
             Self::F32 => len,
@@ -230,5 +231,6 @@ impl Q8 for Q8x256 {
         for group in 0..8 {
             self.sums_of_32[group / 2][group % 2] = sum(self.halves_of_32[group]);
         }
+        self.padding = Zeroable::zeroed();
     }
 }

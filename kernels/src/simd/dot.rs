@@ -108,7 +108,7 @@ impl<S: Simd, const Q: usize> Magnitudes<'_, S, Q> {
 pub trait Dot: Simd {
     /// The most tokens whose sums fit in registers: 4 or 6.
     const TOKENS: usize;
-    /// Whether to heed a format's `DIRECT_TOKENS`. That was timed only on x86-64.
+    /// Whether a few tokens may do without a panel. That was timed only on x86-64.
     const SHARES_UNPACKING: bool = false;
     /// The set that multiplies a single token. It is this one, unless this one needs pairs.
     type Alone: Dot;

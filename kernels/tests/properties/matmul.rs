@@ -48,6 +48,21 @@ fn rows_that_take_several_walks_give_the_same_bits() {
     }
 }
 
+#[test]
+fn encoding_writes_every_word() {
+    let values: Vec<_> = (0..512).map(|index| index as f32).collect();
+    for encoding in [Format::Q4_K, Format::Q8_0].map(Format::encoding) {
+        for kernels in Kernels::supported() {
+            let [over_zeros, over_ones] = [0, u32::MAX].map(|before| {
+                let mut words = vec![before; encoding.words(values.len())];
+                kernels.encode(encoding, &values, &mut words);
+                words
+            });
+            assert_eq!(over_zeros, over_ones);
+        }
+    }
+}
+
 /// The batches fill every size of register tile, and the last takes two panels of tokens.
 #[test]
 fn a_token_does_not_depend_on_its_batch() {

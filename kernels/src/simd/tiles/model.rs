@@ -92,7 +92,8 @@ fn product<S: Split>(s: S, matrix: Matrix<'_>, input: Input<'_>, out: &mut [f32]
 }
 
 /// Any bytes are a block, so random ones reach every code and scale. Picked tokens are gathered,
-/// and the others mostly read in place. A CPU with AMX also runs the real thing.
+/// and the others mostly read in place. A CPU with AMX also runs its own set, which leaves
+/// batches below `fewest_tokens` to AVX-512.
 fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: bool) {
     const ROWS: usize = 64;
     const DISTINCT: usize = 7;

@@ -1,4 +1,4 @@
-//! Unpacking blocks into tiles of signed bytes. Sixteen registers of quads are already such a tile.
+//! Unpacking blocks into tiles of bytes. Sixteen registers of quads are already such a tile.
 
 use std::marker::PhantomData;
 
