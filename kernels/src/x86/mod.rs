@@ -7,8 +7,7 @@ mod avx512;
 mod look_up;
 mod vnni_dot;
 
-pub use amx::Amx;
-use amx::Unit;
+pub use amx::{Amx, Unit};
 pub use avx2::{Avx2, AvxVnni};
 pub use avx512::Avx512;
 

@@ -8,8 +8,8 @@ use fastrand::Rng;
 use super::{Config, RUN_TOKENS, SLAB_BYTES, Split, Tiles, matmul};
 use crate::format::with_block;
 use crate::simd::Simd;
-use crate::x86::{Avx2, Avx512};
-use crate::{Format, Grid, Input, Kernels, Matrix};
+use crate::x86::{Amx, Avx2, Avx512, Unit};
+use crate::{Format, Grid, Input, Kernels, Matrix, scalar};
 
 struct Model {
     config: Config,
@@ -82,18 +82,23 @@ impl Split for Avx2 {
     }
 }
 
-fn product<S: Split>(s: S, matrix: Matrix<'_>, input: Input<'_>, out: &mut [f32]) {
+fn product<S: Split, T: Tiles>(
+    s: S,
+    proof: T::Proof,
+    matrix: Matrix<'_>,
+    input: Input<'_>,
+    out: &mut [f32],
+) {
     let mut out = Grid::new(out, matrix.rows());
     let rows = with_block!(matrix.format, B =>
         float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
-        quantized: s.enter(#[inline(always)] || matmul::<S, Model, B>(s, (), matrix, input, &mut out))
+        quantized: s.enter(#[inline(always)] || matmul::<S, T, B>(s, proof, matrix, input, &mut out))
     );
     assert_eq!(rows, matrix.rows());
 }
 
 /// Any bytes are a block, so random ones reach every code and scale. Picked tokens are gathered,
-/// and the others mostly read in place. A CPU with AMX also runs its own set, which leaves
-/// batches below `fewest_tokens` to AVX-512.
+/// and the others mostly read in place. A CPU with AMX also runs the real unit.
 fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: bool) {
     const ROWS: usize = 64;
     const DISTINCT: usize = 7;
@@ -116,7 +121,11 @@ fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: b
     let (matrix, distinct) =
         (Matrix::new(format, columns, &bytes), Input::new(encoding, columns, &words));
     let mut products = [0.0; DISTINCT * ROWS];
-    Kernels::SCALAR.matmul(matrix, distinct, Grid::new(&mut products, ROWS));
+    // Through `Kernels::matmul`, every set would be compiled a second time for this test.
+    with_block!(format, B =>
+        float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
+        quantized: scalar::matmul::matmul::<B>(matrix, distinct, Grid::new(&mut products, ROWS))
+    );
     assert!(products.iter().all(|x| x.is_finite()), "{format}");
 
     let picks: Vec<_> = (0..tokens).map(|_| rng.u32(..DISTINCT as u32)).collect();
@@ -133,12 +142,14 @@ fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: b
         assert!(is_same, "{name}: {format}, {columns} columns, {tokens} tokens, picked: {picked}");
     };
     match (Avx512::detect(), Avx2::detect()) {
-        (Some(s), _) => compare("model", &|out| product(s, matrix, input, out)),
-        (_, Some(s)) => compare("model", &|out| product(s, matrix, input, out)),
+        (Some(s), _) => compare("model", &|out| product::<_, Model>(s, (), matrix, input, out)),
+        (_, Some(s)) => compare("model", &|out| product::<_, Model>(s, (), matrix, input, out)),
         _ => eprintln!("this CPU has no vector set to drive the tiles with"),
     }
-    if let Some(amx) = Kernels::named("amx") {
-        compare("amx", &|out| amx.matmul(matrix, input, Grid::new(out, ROWS)));
+    if let Some(s) = Avx512::detect()
+        && let Some(amx) = Amx::detect(s)
+    {
+        compare("amx", &|out| product::<_, Unit>(s, amx, matrix, input, out));
     }
 }
 
