@@ -101,9 +101,6 @@ impl<'a> Input<'a> {
 pub(crate) trait Q8: Pod {
     const LEN: usize;
     const ENCODING: Encoding;
-    /// The offset of the codes.
-    #[cfg(target_arch = "x86_64")]
-    const CODES_AT: usize;
 
     fn scale(&self) -> f32;
     fn codes(&self) -> &[i8];
@@ -127,6 +124,7 @@ pub(crate) struct Q8x32 {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Q8x256 {
+    /// They come first, where a matrix unit reads them in place.
     codes: [i8; 256],
     scale: f32,
     /// One for every 32 codes, paired.
@@ -172,9 +170,6 @@ fn sum([first, second]: [i16; 2]) -> i16 {
 
 macro_rules! q8_fields {
     () => {
-        #[cfg(target_arch = "x86_64")]
-        const CODES_AT: usize = std::mem::offset_of!(Self, codes);
-
         #[inline(always)]
         fn negated_halves(&self, group: usize, len: usize) -> i32 {
             bytemuck::cast(if len == 16 {

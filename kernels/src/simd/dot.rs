@@ -21,7 +21,7 @@ pub enum Codes {
 impl Codes {
     /// What is added to a level, modulo 256, to give its code.
     #[inline(always)]
-    pub fn bias<S: Simd>(self) -> i8 {
+    pub const fn bias<S: Simd>(self) -> i8 {
         match self {
             Self::Unsigned => 0,
             Self::Biased { shift } => 1 << shift,
@@ -36,6 +36,13 @@ impl Codes {
             Self::Signed { largest } => 1 << (i16::MAX as usize / (127 * largest)).ilog2(),
             _ => 2 * quads,
         }
+    }
+
+    /// Whether all of a group's products, less the bias, are sure to sum within 16 bits.
+    #[inline(always)]
+    #[cfg(target_arch = "x86_64")]
+    pub fn sum_fits_16_bits(self, quads: usize) -> bool {
+        matches!(self, Self::Biased { shift } if (4 * quads * 127) << shift < 1 << 15)
     }
 }
 
@@ -110,6 +117,8 @@ pub trait Dot: Simd {
     const TOKENS: usize;
     /// Whether a few tokens may do without a panel. That was timed only on x86-64.
     const SHARES_UNPACKING: bool = false;
+    /// Up to so many tokens of a block without scales do so too.
+    const SMALL_DIRECT_TOKENS: usize = 1;
     /// The set that multiplies a single token. It is this one, unless this one needs pairs.
     type Alone: Dot;
 

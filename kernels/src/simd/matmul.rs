@@ -70,13 +70,18 @@ pub(super) fn accumulate<S: Dot, B: Unpack>(
     s.fma(block, s.splat(x.scale()), total)
 }
 
-/// The most tokens that are multiplied with no panel. With sixteen lanes, every small block gains too.
+/// The most tokens that are multiplied with no panel.
 const fn direct_tokens<S: Dot, B: Unpack>() -> usize {
     match S::SHARES_UNPACKING {
-        true if S::LANES == 16 && !B::SCALED => 4,
+        true if !B::SCALED => S::SMALL_DIRECT_TOKENS,
         true => B::DIRECT_TOKENS,
         false => 1,
     }
+}
+
+/// The length that cuts `len` into the fewest even parts of at `most` so much, in whole `units`.
+pub(super) fn even_part(len: usize, most: usize, units: usize) -> usize {
+    len.div_ceil(len.div_ceil(most)).next_multiple_of(units)
 }
 
 /// The groups in a block of weights.
@@ -169,7 +174,7 @@ impl<S: Dot, B: Unpack, const T: usize> Sink<S> for Direct<'_, S, B, T> {
         scales: S::Int,
     ) {
         // Such a block meets one block of activations, and prefetches at the end of its span.
-        debug_assert!(inputs::<B>() == 1 && B::LOOPS && T == 1);
+        assert!(inputs::<B>() == 1 && B::LOOPS && T == 1);
         match s.dot_magnitudes(self.products[0][0], index, group, scales, &self.x[0][0]) {
             Some(sum) => self.products[0][0] = sum,
             None => self.group(index, group.codes(s), Some(scales)),
@@ -212,13 +217,13 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
         for row in done..done + run.max(1) {
             let tile = &blocks[row * row_len..];
             let next = tile.as_ptr().cast::<u8>().wrapping_add(lead::<S>());
-            let ahead = &mut walk.prefetcher::<S>(next, step);
+            let ahead = &mut walk.prefetcher::<S>(next, step).near();
             let mut totals = [s.splat(0.0); T];
             for index in 0..row_len {
-                let rows = Blocks::new(s, &tile[index..], run * row_len);
+                let rows = Blocks::new(s, blocks, row * row_len + index, run * row_len);
                 // Such a block takes whole turns of the lanes, at offsets that the compiler knows.
                 if B::LEN == PANEL_COLUMNS && !B::LOOPS {
-                    *ahead = rows.prefetcher(lead::<S>(), step);
+                    *ahead = rows.prefetcher(lead::<S>(), step).near();
                 }
                 let mut x = tokens;
                 for token in 0..T {
@@ -301,7 +306,7 @@ fn many_tokens<S: Dot, B: Unpack>(
     let panel_blocks = PANEL_COLUMNS / B::LEN;
     let mut tokens: [&[B::Input]; PANEL_TOKENS] = [&[]; _];
     let mut totals = [[s.splat(0.0); R]; PANEL_TOKENS];
-    let run_len = input.tokens().div_ceil(input.tokens().div_ceil(PANEL_TOKENS));
+    let run_len = even_part(input.tokens(), PANEL_TOKENS, 1);
     for (run, mut out) in out.runs(run_len).enumerate() {
         let (tokens, totals) = (&mut tokens[..out.tokens()], &mut totals[..out.tokens()]);
         for (index, token) in tokens.iter_mut().enumerate() {
@@ -321,7 +326,7 @@ fn many_tokens<S: Dot, B: Unpack>(
                 for first in (0..row_len).step_by(panel_blocks) {
                     let count =
                         if panel_blocks == 1 { 1 } else { panel_blocks.min(row_len - first) };
-                    fill(s, &mut panel, &walk, &tile[first..], row_len, count, ahead);
+                    fill(s, &mut panel, &walk, tile, row_len, (first, count), ahead);
                     let blocks = first * inputs::<B>()..(first + count) * inputs::<B>();
                     sweep::<S, B>(s, &panel, blocks, tokens, totals, ahead);
                 }
@@ -332,7 +337,7 @@ fn many_tokens<S: Dot, B: Unpack>(
     }
 }
 
-/// Unpacks the first `count` blocks of each row of a tile.
+/// Unpacks `count` blocks of each row of a tile, from the `first` on.
 #[inline(always)]
 fn fill<S: Dot, B: Unpack>(
     s: S,
@@ -340,15 +345,15 @@ fn fill<S: Dot, B: Unpack>(
     walk: &Walk,
     tile: &[B],
     row_len: usize,
-    count: usize,
+    (first, count): (usize, usize),
     ahead: &mut Prefetcher,
 ) {
     for block in 0..count {
         for register in 0..R {
-            let rows = &tile[register * walk.register * row_len + block..];
+            let first = first + register * walk.register * row_len + block;
             let format = std::marker::PhantomData::<B>;
             let mut sink = Keep { s, panel, block, register, ahead, format };
-            B::unpack(s, Blocks::new(s, rows, walk.lane * row_len), &mut sink);
+            B::unpack(s, Blocks::new(s, tile, first, walk.lane * row_len), &mut sink);
         }
     }
 }

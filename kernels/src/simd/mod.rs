@@ -39,6 +39,11 @@ pub trait Simd: Copy {
     /// Starts loading a line into the second-level cache, where it cannot push out the rows in use.
     /// Any address is allowed.
     fn prefetch(self, address: *const u8);
+    /// Starts loading a line into the first-level cache too, on the sets where that was timed.
+    #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        self.prefetch(address);
+    }
 
     fn splat(self, value: f32) -> Self::Float;
     fn load_f16(self, bytes: &[u8]) -> Self::Float;
@@ -111,12 +116,34 @@ pub trait Simd: Copy {
     /// The 16 bytes at `first + r * stride` must be readable for every lane `r`.
     unsafe fn load_transposed(self, first: *const u8, stride: usize) -> [Self::Int; 4];
 
+    /// The same for 32 bytes, if this set has a faster way than two such loads.
+    ///
+    /// # Safety
+    /// The 32 bytes at `first + r * stride` must be readable for every lane `r`.
+    #[inline(always)]
+    unsafe fn load_transposed_wide(
+        self,
+        _first: *const u8,
+        _stride: usize,
+    ) -> Option<[[Self::Int; 4]; 2]> {
+        None
+    }
+
     /// In every byte, moves the `count` bits at bit `from` to bit `to`, and clears the rest.
     #[inline(always)]
     fn byte_field(self, bytes: Self::Int, from: usize, count: usize, to: usize) -> Self::Int {
         let lowered = self.shift_right(bytes, from.saturating_sub(to));
         let moved = self.shift_left(lowered, to.saturating_sub(from));
         self.and(moved, self.splat_int(0x0101_0101 * (((1 << count) - 1) << to)))
+    }
+
+    /// The bits of `set` where `mask` has a one, and those of `clear` elsewhere.
+    #[inline(always)]
+    fn select(self, mask: u32, set: Self::Int, clear: Self::Int) -> Self::Int {
+        self.or(
+            self.and(set, self.splat_int(mask as i32)),
+            self.and(clear, self.splat_int(!mask as i32)),
+        )
     }
 
     /// Byte `index` of each lane, zero-extended.
@@ -143,9 +170,9 @@ pub trait Simd: Copy {
         from: usize,
     ) -> [Self::Int; 4] {
         let mut codes = unpack::nibbles(self, packed, side);
-        for quad in 0..4 {
+        unroll!(quad in [0, 1, 2, 3] {
             codes[quad] = self.or(codes[quad], self.byte_field(high[quad], from, 2, 4));
-        }
+        });
         codes
     }
 
@@ -192,10 +219,19 @@ pub fn write<T: Pod, V: Pod>(items: &mut [T], register: V) {
 }
 
 /// Repeats a block of code with `$index` as each of the constants, which a loop would not promise.
+/// With `< LEN`, only those under that constant count. Short loops in code that is inlined many
+/// times also compile faster this way.
 macro_rules! unroll {
     ($index:ident in [$($value:literal),*] $body:block) => {{$({
         let $index: usize = $value;
         $body
     })*}};
+    ($index:ident in [$($value:literal),*] < $len:tt $body:block) => {{
+        const { assert!($len <= [$($value),*].len()) };
+        $(if const { $value < $len } {
+            let $index: usize = $value;
+            $body
+        })*
+    }};
 }
 pub(crate) use unroll;

@@ -2,7 +2,7 @@
 //!
 //! A core reads memory fastest from many distant places at once, each in a straight line. So each
 //! lane gets a long *run* of consecutive rows, rather than the row beside its neighbour's. That is 1.3
-//! to 2 times as fast for one token, while wider loads or a longer lead gain nothing.
+//! to 2 times as fast for one token, while a longer lead gains nothing.
 
 use super::Simd;
 
@@ -61,13 +61,26 @@ pub struct Prefetcher {
     stride: usize,
     step: usize,
     taken: usize,
+    is_near: bool,
 }
 
 impl Prefetcher {
     /// Lane `r` starts at `first + r * stride`, and moves `step` bytes on each of its turns.
     #[inline(always)]
     pub fn new(first: *const u8, stride: usize, step: usize) -> Self {
-        Self { first, stride, step, taken: 0 }
+        Self { first, stride, step, taken: 0, is_near: false }
+    }
+
+    /// Fetches into the first-level cache. That suits a [`lead`], but a whole tile ahead would push
+    /// out the rows in use.
+    #[inline(always)]
+    pub fn near(self) -> Self {
+        Self { is_near: true, ..self }
+    }
+
+    #[inline(always)]
+    fn fetch<S: Simd>(&self, s: S, address: *const u8) {
+        if self.is_near { s.prefetch_near(address) } else { s.prefetch(address) }
     }
 
     /// Changes nothing, but after whole turns it lets the compiler work out the lanes to come.
@@ -81,7 +94,7 @@ impl Prefetcher {
     pub fn advance<S: Simd>(&mut self, s: S, steps: usize) {
         for _ in 0..steps {
             let (turn, lane) = (self.taken / S::LANES, self.taken % S::LANES);
-            s.prefetch(self.first.wrapping_add(lane * self.stride + turn * self.step));
+            self.fetch(s, self.first.wrapping_add(lane * self.stride + turn * self.step));
             self.taken += 1;
         }
     }
@@ -92,7 +105,7 @@ impl Prefetcher {
         let (turn, lane) = (self.taken / S::LANES, self.taken % S::LANES);
         let first = self.first.wrapping_add(lane * self.stride + turn * self.step);
         for lane in 0..steps {
-            s.prefetch(first.wrapping_add(lane * self.stride));
+            self.fetch(s, first.wrapping_add(lane * self.stride));
         }
         self.taken += steps;
     }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::sync::OnceLock;
 
 use super::Avx512;
-use super::avx512::pinned;
+use super::avx512::{FIRST_BYTES, pinned};
 use crate::simd::register_ops;
 use crate::simd::tiles::{Config, Split, Tiles};
 
@@ -47,11 +47,10 @@ impl Split for Avx512 {
         fn levels(codes: __m512i, bias: u8) -> __m512i { _mm512_sub_epi8(codes, _mm512_set1_epi8(bias as i8)) }
         fn split(codes: __m512i, bias: u8, scales: __m512i) -> [__m512i; 2] {
             const EVEN: u64 = 0x5555_5555_5555_5555;
-            let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
             let mut products = [codes; 2];
             for (products, bytes) in products.iter_mut().zip([EVEN, !EVEN]) {
                 // With every other scale zero, a sum of two products is just one of them.
-                let scales = _mm512_maskz_shuffle_epi8(bytes, scales, firsts);
+                let scales = _mm512_maskz_shuffle_epi8(bytes, scales, FIRST_BYTES);
                 let offset = if bias == 0 { _mm512_setzero_si512() } else { _mm512_maddubs_epi16(_mm512_set1_epi8(bias as i8), scales) };
                 *products = _mm512_sub_epi16(_mm512_maddubs_epi16(codes, scales), offset);
             }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::look_up::two_octets;
 use crate::simd::codebook::{Indices, Quads};
-use crate::simd::{Simd, read, register_ops, write};
+use crate::simd::{Simd, read, register_ops, unroll, write};
 
 /// Proof that this CPU has AVX2, FMA and F16C, and with `VNNI`, AVX-VNNI too.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +78,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        // SAFETY: as in `prefetch`.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
     register_ops! {
@@ -169,12 +175,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         // SAFETY: `self` proves the instructions.
         unsafe {
             let mut pairs = [[_mm_setzero_si128(); 4]; 2];
-            for pair in 0..4 {
+            unroll!(pair in [0, 1, 2, 3] {
                 let (first, second) = (indices.lane(2 * pair), indices.lane(2 * pair + 1));
-                for half in 0..2 {
+                unroll!(half in [0, 1] {
                     pairs[half][pair] = two_octets(grid, [first[half], second[half]]);
-                }
-            }
+                });
+            });
             [self.split_octets(pairs[0]), self.split_octets(pairs[1])]
         }
     }
@@ -185,10 +191,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         unsafe {
             // Rows `r` and `r + 4` share a register, so the shuffles stay within 128-bit halves.
             let mut rows = [_mm256_setzero_si256(); 4];
-            for r in 0..4 {
+            unroll!(r in [0, 1, 2, 3] {
                 let (low, high) = (first.add(r * stride), first.add((r + 4) * stride));
                 rows[r] = _mm256_loadu2_m128i(high.cast(), low.cast());
-            }
+            });
             let [a, b, c, d] = rows;
             let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
             let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::look_up::two_octets;
 use crate::simd::codebook::{Indices, Quads};
-use crate::simd::{Simd, read, register_ops, write};
+use crate::simd::{Simd, read, register_ops, unroll, write};
 
 /// Proof that this CPU has AVX-512 F, BW, DQ, VL and VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,10 @@ impl Avx512 {
 
 type F = __m512;
 type I = __m512i;
+
+/// The shuffle that fills each lane with its own first byte.
+pub(super) const FIRST_BYTES: I =
+    bytemuck::must_cast([[0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c]; 4]);
 
 /// Hides a register from the optimizer, so that the instructions around it stay as they are written.
 #[target_feature(enable = "avx512f")]
@@ -53,6 +57,18 @@ impl Avx512 {
         fn split_octets(octets: [I; 2]) -> [I; 2] {
             let (a, b) = (_mm512_castsi512_ps(pinned(octets[0])), _mm512_castsi512_ps(pinned(octets[1])));
             bytemuck::cast([_mm512_shuffle_ps::<0b10_00_10_00>(a, b), _mm512_shuffle_ps::<0b11_01_11_01>(a, b)])
+        }
+        // Transposes the four words of each 128-bit quarter with those of the other registers.
+        fn transpose_quarters(rows: [I; 4]) -> [I; 4] {
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+            [
+                _mm512_unpacklo_epi64(ab_low, cd_low),
+                _mm512_unpackhi_epi64(ab_low, cd_low),
+                _mm512_unpacklo_epi64(ab_high, cd_high),
+                _mm512_unpackhi_epi64(ab_high, cd_high),
+            ]
         }
         fn look_up_64(entries: &[u16], indices: I) -> I {
             _mm512_permutex2var_epi16(read(entries), indices, read(&entries[32..]))
@@ -93,6 +109,12 @@ impl Simd for Avx512 {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 
+    #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        // SAFETY: as in `prefetch`.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
     register_ops! {
         fn splat(value: f32) -> F { _mm512_set1_ps(value) }
         fn load_f16(bytes: &[u8]) -> F { _mm512_cvtph_ps(read(bytes)) }
@@ -129,6 +151,9 @@ impl Simd for Avx512 {
         fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
         fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
         fn xor(a: I, b: I) -> I { _mm512_xor_si512(a, b) }
+        fn select(mask: u32, set: I, clear: I) -> I {
+            _mm512_ternarylogic_epi32::<0xe4>(set, clear, _mm512_set1_epi32(mask as i32))
+        }
         fn add_int(a: I, b: I) -> I { _mm512_add_epi32(a, b) }
         fn mul_int(a: I, b: I) -> I { _mm512_mullo_epi32(a, b) }
         fn max_int(a: I, b: I) -> I { _mm512_max_epi32(a, b) }
@@ -142,8 +167,7 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(read(table)), indices)
         }
         fn with_signs(octet: [I; 2], signs: I, index: usize, bias: i8) -> [I; 2] {
-            let firsts = _mm512_broadcast_i32x4(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
-            let repeated = _mm512_shuffle_epi8(signs, _mm512_add_epi8(firsts, _mm512_set1_epi8(index as i8)));
+            let repeated = _mm512_shuffle_epi8(signs, _mm512_add_epi8(FIRST_BYTES, _mm512_set1_epi8(index as i8)));
             let (mut codes, bias) = (octet, _mm512_set1_epi8(bias));
             for quad in 0..2 {
                 let negative = _mm512_test_epi8_mask(repeated, _mm512_set1_epi32(0x0804_0201 << (4 * quad)));
@@ -151,6 +175,18 @@ impl Simd for Avx512 {
             }
             codes
         }
+    }
+
+    // With the fields beside it cleared first, a field of `high` takes a selection and no mask.
+    #[inline(always)]
+    fn six_bit_codes(self, packed: [I; 4], side: usize, high: [I; 4], from: usize) -> [I; 4] {
+        let mut codes = packed;
+        unroll!(quad in [0, 1, 2, 3] {
+            let two = self.and(self.shift_right(high[quad], from % 4), self.splat_int(0x3333_3333));
+            let top = self.shift_left(two, 4 - from / 4 * 4);
+            codes[quad] = self.select(0x0f0f_0f0f, self.shift_right(packed[quad], 4 * side), top);
+        });
+        codes
     }
 
     // As nibbles, a grid of quads is small enough for permutes, which find 32 entries at once.
@@ -180,12 +216,12 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves the instructions.
         unsafe {
             let mut pairs = [[[_mm_setzero_si128(); 4]; 2]; 2];
-            for pair in 0..8 {
+            unroll!(pair in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let (first, second) = (indices.lane(2 * pair), indices.lane(2 * pair + 1));
-                for half in 0..2 {
+                unroll!(half in [0, 1] {
                     pairs[half][pair % 2][pair / 2] = two_octets(grid, [first[half], second[half]]);
-                }
-            }
+                });
+            });
             [
                 self.split_octets(bytemuck::cast(pairs[0])),
                 self.split_octets(bytemuck::cast(pairs[1])),
@@ -199,22 +235,34 @@ impl Simd for Avx512 {
         unsafe {
             // Every fourth row shares a register, so the shuffles stay within 128-bit quarters.
             let mut rows = [_mm512_setzero_si512(); 4];
-            for r in 0..4 {
+            unroll!(r in [0, 1, 2, 3] {
                 let (row, step) = (first.add(r * stride), 4 * stride);
                 let mut four = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
                 four = _mm512_inserti32x4::<1>(four, _mm_loadu_si128(row.add(step).cast()));
                 four = _mm512_inserti32x4::<2>(four, _mm_loadu_si128(row.add(2 * step).cast()));
                 rows[r] = _mm512_inserti32x4::<3>(four, _mm_loadu_si128(row.add(3 * step).cast()));
-            }
-            let [a, b, c, d] = rows;
-            let (ab_low, ab_high) = (_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-            let (cd_low, cd_high) = (_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
-            [
-                _mm512_unpacklo_epi64(ab_low, cd_low),
-                _mm512_unpackhi_epi64(ab_low, cd_low),
-                _mm512_unpacklo_epi64(ab_high, cd_high),
-                _mm512_unpackhi_epi64(ab_high, cd_high),
-            ]
+            });
+            self.transpose_quarters(rows)
+        }
+    }
+
+    // This takes 32 shuffles and insertions, where two narrow loads take 40.
+    #[inline(always)]
+    unsafe fn load_transposed_wide(self, first: *const u8, stride: usize) -> Option<[[I; 4]; 2]> {
+        // SAFETY: as in `load_transposed`.
+        unsafe {
+            let mut rows = [[_mm512_setzero_si512(); 4]; 2];
+            unroll!(r in [0, 1, 2, 3] {
+                let mut pairs = rows[0];
+                unroll!(pair in [0, 1] {
+                    let row = first.add((r + 8 * pair) * stride);
+                    let low = _mm512_castsi256_si512(_mm256_loadu_si256(row.cast()));
+                    pairs[pair] = _mm512_inserti64x4::<1>(low, _mm256_loadu_si256(row.add(4 * stride).cast()));
+                });
+                rows[0][r] = _mm512_shuffle_i32x4::<0b10_00_10_00>(pairs[0], pairs[1]);
+                rows[1][r] = _mm512_shuffle_i32x4::<0b11_01_11_01>(pairs[0], pairs[1]);
+            });
+            Some([self.transpose_quarters(rows[0]), self.transpose_quarters(rows[1])])
         }
     }
 }

@@ -53,7 +53,7 @@ four_broadcasts!(four_quads, "vpdpbusd", [i8; 4]);
 four_broadcasts!(four_pairs, "vpdpwssd", [i16; 2]);
 
 macro_rules! vnni_set {
-    ($set:ty, $int:ty, $tokens:literal, $quads:ident, $pairs:ident $(, $four_quads:ident, $four_pairs:ident)?) => {
+    ($set:ty, $int:ty, $tokens:literal, $small:literal, $quads:ident, $pairs:ident $(, $four_quads:ident, $four_pairs:ident)?) => {
         impl Vnni for $set {
             register_ops! {
                 fn add_products(partial: $int, codes: $int, x: $int) -> $int { $quads(partial, codes, x) }
@@ -64,6 +64,7 @@ macro_rules! vnni_set {
         impl Dot for $set {
             const TOKENS: usize = $tokens;
             const SHARES_UNPACKING: bool = true;
+            const SMALL_DIRECT_TOKENS: usize = $small;
             type Alone = Self;
 
             #[inline(always)]
@@ -103,8 +104,8 @@ fn dot_pairs_512(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
-vnni_set!(Avx512, __m512i, 6, _mm512_dpbusd_epi32, dot_pairs_512, four_quads, four_pairs);
-vnni_set!(AvxVnni, __m256i, 4, _mm256_dpbusd_avx_epi32, _mm256_dpwssd_avx_epi32);
+vnni_set!(Avx512, __m512i, 6, 4, _mm512_dpbusd_epi32, dot_pairs_512, four_quads, four_pairs);
+vnni_set!(AvxVnni, __m256i, 4, 1, _mm256_dpbusd_avx_epi32, _mm256_dpwssd_avx_epi32);
 
 #[inline(always)]
 fn dot<S: Vnni, const R: usize, const T: usize>(
@@ -144,7 +145,7 @@ fn dot<S: Vnni, const R: usize, const T: usize>(
         });
     }
     // If the products fit 16 bits, one instruction scales and adds them.
-    let is_short = matches!(group.kind, Codes::Biased { shift } if (4 * group.quads.len() * 127) << shift < 1 << 15);
+    let is_short = group.kind.sum_fits_16_bits(group.quads.len());
     for t in 0..T {
         for r in 0..R {
             sums[t][r] = match group.scales {

@@ -16,6 +16,15 @@ impl Problem {
     fn new(seed: u64, format: Format, rows: usize, tokens: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let columns = format.block_len() * rng.usize(1..=(768 / format.block_len()).min(70));
+        Self::with_columns(rng, format, [rows, columns], tokens)
+    }
+
+    fn with_columns(
+        rng: &mut Rng,
+        format: Format,
+        [rows, columns]: [usize; 2],
+        tokens: usize,
+    ) -> Self {
         let bytes = std::iter::once(0)
             .chain((0..rows).flat_map(|_| weights(rng, format, columns)))
             .collect();
@@ -77,6 +86,34 @@ fn a_token_does_not_depend_on_its_batch() {
                 picks.iter().flat_map(|&token| alone[token as usize].clone()).collect();
             let actual = same_everywhere(|kernels| problem.product(kernels, Some(&picks)));
             assert_eq!(actual, expected, "{format}, {batch} tokens");
+        }
+    }
+}
+
+/// A matrix unit reads whole tiles of unpicked tokens in place, and takes long rows in slabs.
+#[test]
+fn long_batches_in_place_give_the_scalar_bits() {
+    let rng = &mut Rng::with_seed(3);
+    let short = Format::ALL.iter().map(|&format| (format, 512, &[33, 48, 112, 157][..]));
+    let long = [Format::Q4_K, Format::Q8_0].map(|format| (format, 21 * 256, &[128][..]));
+    for (format, columns, batches) in short.chain(long) {
+        let columns = columns + format.block_len() % 256;
+        let mut problem = Problem::with_columns(rng, format, [64, columns], 7);
+        let (x, products) = (problem.x.clone(), problem.product(Kernels::SCALAR, None));
+        for &batch in batches {
+            let picks: Vec<_> = (0..batch).map(|_| rng.usize(..7)).collect();
+            let copies = |all: &[f32]| -> Vec<f32> {
+                picks
+                    .iter()
+                    .flat_map(|&pick| all.chunks(all.len() / 7).nth(pick).unwrap())
+                    .copied()
+                    .collect()
+            };
+            problem.x = copies(&x);
+            assert!(
+                problem.product(Kernels::best(), None) == copies(&products),
+                "{format}, {batch} tokens"
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use bytemuck::{Zeroable, cast_slice};
 pub use self::panel::Split;
 use self::panel::{COLUMNS, Panel, R};
 use self::sweep::Sweep;
-use super::matmul::inputs;
+use super::matmul::{even_part, inputs};
 use super::unpack::Unpack;
 use super::walk::{CACHE_LINE, Prefetcher};
 use crate::format::Block;
@@ -109,6 +109,9 @@ pub fn matmul<S: Split, T: Tiles, B: Unpack>(
 ) -> usize {
     const { assert!(B::SCALED == (B::SPAN == COLUMNS)) };
     let rows = out.width() - out.width() % (R * S::LANES);
+    if rows == 0 {
+        return 0;
+    }
     let (blocks, row_len): (&[B], _) = (cast_slice(matrix.bytes), matrix.columns / B::LEN);
     let mut unit = T::configure(proof, const { Config::new(S::LANES, depth::<B>()) });
     let mut panel = Aligned(Panel::new(s));
@@ -163,11 +166,6 @@ pub fn matmul<S: Split, T: Tiles, B: Unpack>(
         }
     }
     rows
-}
-
-/// The length that cuts `len` into the fewest even parts of at `most` so much, in whole `units`.
-fn even_part(len: usize, most: usize, units: usize) -> usize {
-    len.div_ceil(len.div_ceil(most)).next_multiple_of(units)
 }
 
 /// For each register, fetches along its rows. The first row's start is block number `first`.

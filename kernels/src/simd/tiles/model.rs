@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::{Config, RUN_TOKENS, SLAB_BYTES, Split, Tiles, matmul};
 use crate::format::with_block;
 use crate::simd::Simd;
-use crate::x86::{Amx, Avx2, Avx512, Unit};
+use crate::x86::{Avx2, Avx512};
 use crate::{Format, Grid, Input, Kernels, Matrix, scalar};
 
 struct Model {
@@ -82,34 +82,30 @@ impl Split for Avx2 {
     }
 }
 
-fn product<S: Split, T: Tiles>(
-    s: S,
-    proof: T::Proof,
-    matrix: Matrix<'_>,
-    input: Input<'_>,
-    out: &mut [f32],
-) {
-    let mut out = Grid::new(out, matrix.rows());
-    let rows = with_block!(matrix.format, B =>
-        float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
-        quantized: s.enter(#[inline(always)] || matmul::<S, T, B>(s, proof, matrix, input, &mut out))
-    );
-    assert_eq!(rows, matrix.rows());
+/// How a test's problem differs from the plain one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Twist {
+    None,
+    /// Picked tokens are gathered, while the others are mostly read in place.
+    Picked,
+    /// Infinite, invalid and huge factors stay. One of them hides the rest of its row.
+    Damaged,
 }
 
-/// Any bytes are a block, so random ones reach every code and scale. Picked tokens are gathered,
-/// and the others mostly read in place. A CPU with AMX also runs the real unit.
-fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: bool) {
+/// Any bytes are a block, so random ones reach every code and scale.
+fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, twist: Twist) {
     const ROWS: usize = 64;
     const DISTINCT: usize = 7;
+    let Some(s) = Avx2::detect() else {
+        return eprintln!("this CPU has no vector set to drive the tiles with");
+    };
     let encoding = format.encoding();
     let mut bytes: Vec<_> = (0..ROWS * format.bytes(columns)).map(|_| rng.u8(..)).collect();
     let mut values = vec![0.0; format.block_len()];
     for block in bytes.chunks_mut(format.block_bytes()) {
-        // One infinite factor would hide the rest of a long row.
         while {
             format.dequantize(block, &mut values);
-            !values.iter().all(|value| value.abs() < 1e12)
+            twist != Twist::Damaged && !values.iter().all(|value| value.abs() < 1e12)
         } {
             rng.fill(block);
         }
@@ -120,37 +116,32 @@ fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: b
     Kernels::SCALAR.encode(encoding, &x, &mut words);
     let (matrix, distinct) =
         (Matrix::new(format, columns, &bytes), Input::new(encoding, columns, &words));
-    let mut products = [0.0; DISTINCT * ROWS];
-    // Through `Kernels::matmul`, every set would be compiled a second time for this test.
-    with_block!(format, B =>
-        float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
-        quantized: scalar::matmul::matmul::<B>(matrix, distinct, Grid::new(&mut products, ROWS))
-    );
-    assert!(products.iter().all(|x| x.is_finite()), "{format}");
 
     let picks: Vec<_> = (0..tokens).map(|_| rng.u32(..DISTINCT as u32)).collect();
     let picked_from = |all: &[u32]| -> Vec<u32> {
         let len = all.len() / DISTINCT;
         picks.iter().flat_map(|&pick| &all[pick as usize * len..][..len]).copied().collect()
     };
-    let (expected, copies) = (picked_from(&products.map(f32::to_bits)), picked_from(&words));
-    let input = if picked { distinct.pick(&picks) } else { Input::new(encoding, columns, &copies) };
-    let compare = |name: &str, multiply: &dyn Fn(&mut [f32])| {
-        let mut actual = vec![f32::NAN; ROWS * tokens];
-        multiply(&mut actual);
-        let is_same = bytemuck::cast_slice::<_, u32>(&actual) == expected;
-        assert!(is_same, "{name}: {format}, {columns} columns, {tokens} tokens, picked: {picked}");
+    let copies = picked_from(&words);
+    let input = match twist {
+        Twist::Picked => distinct.pick(&picks),
+        _ => Input::new(encoding, columns, &copies),
     };
-    match (Avx512::detect(), Avx2::detect()) {
-        (Some(s), _) => compare("model", &|out| product::<_, Model>(s, (), matrix, input, out)),
-        (_, Some(s)) => compare("model", &|out| product::<_, Model>(s, (), matrix, input, out)),
-        _ => eprintln!("this CPU has no vector set to drive the tiles with"),
-    }
-    if let Some(s) = Avx512::detect()
-        && let Some(amx) = Amx::detect(s)
-    {
-        compare("amx", &|out| product::<_, Unit>(s, amx, matrix, input, out));
-    }
+    let (mut products, mut actual) = ([0.0; DISTINCT * ROWS], vec![f32::NAN; ROWS * tokens]);
+    // Through `Kernels::matmul`, every set would be compiled a second time for this test.
+    let rows = with_block!(format, B =>
+        float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
+        quantized: {
+            scalar::matmul::matmul::<B>(matrix, distinct, Grid::new(&mut products, ROWS));
+            let out = &mut Grid::new(&mut actual, ROWS);
+            s.enter(#[inline(always)] || matmul::<_, Model, B>(s, (), matrix, input, out))
+        }
+    );
+    assert_eq!(rows, ROWS);
+    assert!(twist == Twist::Damaged || products.iter().all(|x| x.is_finite()), "{format}");
+    let bits = |x: f32| if x.is_nan() { u32::MAX } else { x.to_bits() };
+    let is_same = actual.into_iter().map(bits).eq(picked_from(&products.map(bits)));
+    assert!(is_same, "{format}, {columns} columns, {tokens} tokens, {twist:?}");
 }
 
 /// The batches end inside the first tile of tokens, with it, inside the second, and in a later run.
@@ -158,8 +149,14 @@ fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, picked: b
 fn the_tiles_give_the_scalar_bits_for_every_format() {
     let rng = &mut Rng::with_seed(1);
     for &format in Format::ALL.iter().filter(|format| format.block_len() > 1) {
-        for (tokens, picked) in [(33, false), (48, false), (61, true), (270, false)] {
-            check(rng, format, 512 + format.block_len() % 256, tokens, picked);
+        for (tokens, twist) in [
+            (33, Twist::None),
+            (48, Twist::None),
+            (61, Twist::Picked),
+            (270, Twist::None),
+            (17, Twist::Damaged),
+        ] {
+            check(rng, format, 512 + format.block_len() % 256, tokens, twist);
         }
     }
 }
@@ -170,6 +167,31 @@ fn totals_carry_over_from_one_slab_to_the_next() {
     for format in [Format::Q4_K, Format::Q8_0] {
         let columns = 21 * 256 + format.block_len() % 256;
         assert!(4 * format.encoding().words(columns) * RUN_TOKENS > SLAB_BYTES);
-        check(rng, format, columns, RUN_TOKENS, false);
+        check(rng, format, columns, RUN_TOKENS, Twist::None);
+    }
+}
+
+/// The model takes its weights from plain code, and the real unit from AVX-512.
+#[test]
+fn avx512_prepares_the_weights_that_the_model_gets() {
+    let (Some(wide), Some(plain)) = (Avx512::detect(), Avx2::detect()) else {
+        return eprintln!("this CPU has no AVX-512");
+    };
+    for bias in [0, 4, 16, 32, 128] {
+        for (code, scale) in
+            (0..=255u8).flat_map(|code| (-128..128).map(move |scale| (code, scale)))
+        {
+            let codes: [u8; 32] = from_fn(|at| code.wrapping_add(37u8.wrapping_mul(at as u8)));
+            let scales: [i32; 8] = from_fn(|lane| i32::from((scale + 29 * lane as i32) as i8));
+            let [low, high] = plain.split(cast(codes), bias, cast(scales));
+            let levels = plain.levels(cast(codes), bias);
+            let (codes, scales) = (cast([codes; 2]), cast([scales; 2]));
+            let actual = wide.enter(|| {
+                let [low, high] = wide.split(codes, bias, scales);
+                [low, high, wide.levels(codes, bias)]
+            });
+            let expected = [low, low, high, high, levels, levels];
+            assert_eq!(cast::<_, [u8; 192]>(actual), cast::<_, [u8; 192]>(expected));
+        }
     }
 }

@@ -50,11 +50,11 @@ impl<S: Split> Panel<S> {
     ) {
         for block in 0..count {
             for register in 0..R {
-                let rows = &blocks[register * S::LANES * row_len + block..];
+                let first = register * S::LANES * row_len + block;
                 let ahead = &mut ahead[register];
                 let mut sink =
                     Keep { s, panel: self, block, register, ahead, unit, format: PhantomData::<B> };
-                B::unpack(s, Blocks::new(s, rows, row_len), &mut sink);
+                B::unpack(s, Blocks::new(s, blocks, first, row_len), &mut sink);
             }
         }
     }

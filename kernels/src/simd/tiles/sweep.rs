@@ -89,7 +89,7 @@ impl<S: Dot, T: Tiles, B: Unpack> Sweep<'_, S, T, B> {
             && tokens.is_multiple_of(TILE_ROWS)
             && let Some((bytes, stride)) = input.evenly_spaced(first_token)
         {
-            let first = self.blocks.start * size_of::<B::Input>() + B::Input::CODES_AT;
+            let first = self.blocks.start * size_of::<B::Input>();
             return Codes { bytes: &bytes[first..], stride };
         }
         for (codes, token) in gathered.iter_mut().zip(&self.tokens[first_token..][..tokens]) {

@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use super::{Blocks, Codes, Factors, Magnitudes, Simd, Sink, Unpack, select, unroll};
+use super::{Blocks, Codes, Factors, Magnitudes, Simd, Sink, Unpack, moved, unroll};
 use crate::format::grids;
 use crate::format::iq1::{Iq1M, Iq1S};
 use crate::format::iq2::{Iq2S, Iq2Xs, Iq2Xxs};
@@ -52,19 +52,13 @@ fn long_indices<S: Simd, const N: usize, const W: usize>(
         if word < W {
             let first = word * (4 * step).next_power_of_two();
             let (bytes, high, first) = (words[word], high[first / 32], first % 32);
-            let tops = select(s, LOW_HALF, moved(s, high, first, 8), moved(s, high, first + 2 * step, 24));
-            let even = select(s, EVEN_BYTES, bytes, tops);
-            let odd = select(s, EVEN_BYTES, s.shift_right(bytes, 8), s.shift_right(tops, step));
+            let tops = s.select(LOW_HALF, moved(s, high, first, 8), moved(s, high, first + 2 * step, 24));
+            let even = s.select(EVEN_BYTES, bytes, tops);
+            let odd = s.select(EVEN_BYTES, s.shift_right(bytes, 8), s.shift_right(tops, step));
             indices[word] = [Indices::new(s, even), Indices::new(s, odd)];
         }
     });
     indices
-}
-
-/// Shifts each lane so that bit `from` lands on bit `to`.
-#[inline(always)]
-fn moved<S: Simd>(s: S, lanes: S::Int, from: usize, to: usize) -> S::Int {
-    s.shift_left(s.shift_right(lanes, from.saturating_sub(to)), to.saturating_sub(from))
 }
 
 /// The two octets that four indices choose in a grid of quads.
@@ -102,8 +96,8 @@ fn with_parity<S: Simd>(s: S, bytes: S::Int) -> S::Int {
 /// The sign bytes and the scale in a [`SignsAndScale`](crate::format::iq2::SignsAndScale).
 #[inline(always)]
 fn signs_and_scale<S: Simd>(s: S, word: S::Int) -> (S::Int, S::Int) {
-    let pairs = select(s, LOW_HALF, word, s.shift_left(word, 2));
-    let bytes = select(s, EVEN_BYTES, pairs, s.shift_left(pairs, 1));
+    let pairs = s.select(LOW_HALF, word, s.shift_left(word, 2));
+    let bytes = s.select(EVEN_BYTES, pairs, s.shift_left(pairs, 1));
     (with_parity(s, bytes), s.or(s.shift_right(word, 27), s.splat_int(1)))
 }
 
@@ -203,7 +197,7 @@ impl Unpack for Iq2Xs {
             let (front, back) = (words[2 * sub], words[2 * sub + 1]);
             let scales = s.shift_right(scales[sub / 4], sub % 4 * 8);
             // The front's signs go to the even bytes, and the back's to the odd ones.
-            let signs = select(s, EVEN_BYTES, s.shift_right(front, 9), s.shift_right(back, 1));
+            let signs = s.select(EVEN_BYTES, s.shift_right(front, 9), s.shift_right(back, 1));
             let signs = with_parity(s, signs);
             unroll!(half in [0, 1] {
                 let octets = &s.look_up_octets(&IQ2_XS, &indices[2 * sub + half]);
@@ -292,8 +286,8 @@ impl Unpack for Iq1M {
             });
         }
         let [front, back] = scales;
-        let low = select(s, 0x000f, s.shift_right(front, 12), s.shift_right(front, 24));
-        let high = select(s, 0x0f00, s.shift_right(back, 4), s.shift_right(back, 16));
-        sink.span(0, factors(s, select(s, 0x00ff, low, high), 0.125), &[]);
+        let low = s.select(0x000f, s.shift_right(front, 12), s.shift_right(front, 24));
+        let high = s.select(0x0f00, s.shift_right(back, 4), s.shift_right(back, 16));
+        sink.span(0, factors(s, s.select(0x00ff, low, high), 0.125), &[]);
     }
 }

@@ -2,7 +2,10 @@
 
 use std::mem::offset_of;
 
-use super::{Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, look_up_levels, nibbles, unroll};
+use super::{
+    Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, coded, look_up_levels, moved, nibbles,
+    swap_bits, unroll,
+};
 use crate::encoding::Q8x256;
 use crate::format::iq4::{Iq4Xs, LEVELS};
 use crate::format::q2_k::Q2K;
@@ -97,21 +100,37 @@ impl Unpack for Q3K {
         let mut scales = [tail[0]; 4];
         unroll!(four in [0, 1, 2, 3] {
             let low = s.byte_field(packed[four % 2], four / 2 * 4, 4, 0);
-            scales[four] = s.or(low, s.byte_field(packed[2], 2 * four, 2, 4));
+            let biased = s.or(low, s.byte_field(packed[2], 2 * four, 2, 4));
+            // With its top bit flipped, a scale that is stored plus 32 is in two's complement.
+            scales[four] = s.xor(biased, s.splat_int(0x2020_2020));
         });
+        let high = blocks.columns(offset_of!(Self, high));
+        let low =
+            [blocks.columns(offset_of!(Self, low)), blocks.columns(offset_of!(Self, low) + 32)];
         unroll!(column in [0, 1] {
-            let high = blocks.quads(offset_of!(Self, high) + 16 * column);
+            // Two quarters' low bits lie a nibble apart. Once their third bits do too, one selection
+            // puts both codes together.
+            let mut high = high.get(column);
+            unroll!(quad in [0, 1, 2, 3] {
+                high[quad] = swap_bits(s, high[quad], 0x0c0c_0c0c, 2);
+            });
             unroll!(half in [0, 1] {
-                let low = blocks.quads(offset_of!(Self, low) + 32 * half + 16 * column);
-                unroll!(quarter in [0, 1, 2, 3] {
-                    let mut codes = low;
-                    for quad in 0..4 {
-                        let third = s.byte_field(high[quad], 4 * half + quarter, 1, 2);
-                        codes[quad] = s.or(s.byte_field(low[quad], 2 * quarter, 2, 0), third);
-                    }
-                    let sub = 8 * half + 2 * quarter + column;
-                    let scale = s.add_int(s.byte(scales[sub / 4], sub % 4), s.splat_int(-32));
-                    sink.group(sub, codes, Some(scale));
+                let low = low[half].get(column);
+                unroll!(run in [0, 1] {
+                    let mut both = low;
+                    unroll!(quad in [0, 1, 2, 3] {
+                        let thirds = moved(s, high[quad], 2 * half + run, 2);
+                        both[quad] = s.select(0x3333_3333, s.shift_right(both[quad], 2 * run), thirds);
+                    });
+                    unroll!(side in [0, 1] {
+                        let mut codes = both;
+                        unroll!(quad in [0, 1, 2, 3] {
+                            codes[quad] = s.byte_field(both[quad], 4 * side, 3, 0);
+                        });
+                        let sub = 8 * half + 4 * side + 2 * run + column;
+                        let top = s.shift_left(scales[sub / 4], 26 - sub % 4 * 8);
+                        sink.group(sub, codes, Some(s.shift_right_signed(top, 26)));
+                    });
                 });
             });
         });
@@ -162,9 +181,9 @@ impl Unpack for Q5K {
                 unroll!(side in [0, 1] {
                     let sub = 2 * run + side;
                     let mut codes = nibbles(s, packed, side);
-                    for quad in 0..4 {
+                    unroll!(quad in [0, 1, 2, 3] {
                         codes[quad] = s.or(codes[quad], s.byte_field(high[quad], sub, 1, 4));
-                    }
+                    });
                     sink.group(2 * sub + half, codes, Some(s.byte(scales[sub / 4], sub % 4)));
                 });
             });
@@ -188,10 +207,12 @@ impl Unpack for Q6K {
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
         let scales = blocks.quads(offset_of!(Self, scales));
         unroll!(half in [0, 1] {
+            let high = blocks.columns(offset_of!(Self, high) + 32 * half);
+            let low = [blocks.columns(64 * half), blocks.columns(64 * half + 32)];
             unroll!(column in [0, 1] {
-                let high = blocks.quads(offset_of!(Self, high) + 32 * half + 16 * column);
+                let high = high.get(column);
                 unroll!(run in [0, 1] {
-                    let packed = blocks.quads(64 * half + 32 * run + 16 * column);
+                    let packed = low[run].get(column);
                     unroll!(side in [0, 1] {
                         let quarter = 2 * side + run;
                         let codes = s.six_bit_codes(packed, side, high, 2 * quarter);
@@ -222,7 +243,7 @@ impl Unpack for Iq4Xs {
             let scale = s.add_int(s.or(low, high), s.splat_int(-32));
             let packed = blocks.quads(offset_of!(Self, nibbles) + 16 * sub);
             unroll!(side in [0, 1] {
-                let codes = look_up_levels(s, Self::CODES, LEVELS, nibbles(s, packed, side));
+                let codes = look_up_levels(s, &const { coded::<S, Self>(LEVELS) }, nibbles(s, packed, side));
                 sink.group(2 * sub + side, codes, Some(scale));
             });
         });

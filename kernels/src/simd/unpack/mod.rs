@@ -16,16 +16,19 @@ pub struct Blocks<'a, S, B> {
     s: S,
     first: *const u8,
     stride: usize,
+    /// Whether the slice has a block before that of every lane.
+    follows: bool,
     borrow: PhantomData<&'a B>,
 }
 
 impl<'a, S: Simd, B> Blocks<'a, S, B> {
-    /// Lane `r` gets block `r * stride` of `blocks`.
+    /// Lane `r` gets block `first + r * stride` of `blocks`.
     #[inline(always)]
-    pub fn new(s: S, blocks: &'a [B], stride: usize) -> Self {
-        assert!((S::LANES - 1) * stride < blocks.len());
-        let stride = stride * size_of::<B>();
-        Self { s, first: blocks.as_ptr().cast(), stride, borrow: PhantomData }
+    pub fn new(s: S, blocks: &'a [B], first: usize, stride: usize) -> Self {
+        assert!(first + (S::LANES - 1) * stride < blocks.len());
+        let (stride, follows) = (stride * size_of::<B>(), first > 0);
+        let first = blocks.as_ptr().wrapping_add(first).cast();
+        Self { s, first, stride, follows, borrow: PhantomData }
     }
 
     /// Fetches from `lead` bytes past each block. It shares the loads' addresses, which saves registers.
@@ -43,16 +46,75 @@ impl<'a, S: Simd, B> Blocks<'a, S, B> {
         unsafe { self.s.load_transposed(self.first.add(offset), self.stride) }
     }
 
+    /// The 32 bytes at `offset`.
+    #[inline(always)]
+    fn columns(&self, offset: usize) -> Columns<'_, S, B> {
+        assert!(offset + 32 <= size_of::<B>());
+        // SAFETY: as in `quads`.
+        let both = unsafe { self.s.load_transposed_wide(self.first.add(offset), self.stride) };
+        Columns { blocks: self, offset, both }
+    }
+
+    /// All of a block that has 17 to 24 bytes.
+    #[inline(always)]
+    fn small(&self) -> Small<S> {
+        let (s, len) = (self.s, size_of::<B>());
+        assert!((17..=24).contains(&len));
+        // One wide load takes the place of two or three narrow ones, if it starts in the block before.
+        let excess = 32 - len;
+        if self.follows
+            // SAFETY: these 32 bytes end with each lane's block. The others are fewer than a block has,
+            // so they lie in the one before, which `follows` shows to be in the slice.
+            && let Some([front, packed]) = unsafe { s.load_transposed_wide(self.first.sub(excess), self.stride) }
+        {
+            let head = s.shift_right(front[excess / 4], excess % 4 * 8);
+            return Small { head, high: front[3], packed };
+        }
+        let high = self.quads(len.saturating_sub(20))[0];
+        Small { head: self.quads(0)[0], high, packed: self.quads(len - 16) }
+    }
+
     /// The `N` quads at byte `offset`, where `N` is a multiple of four.
     #[inline(always)]
     fn words<const N: usize>(&self, offset: usize) -> [S::Int; N] {
         let mut words = [self.s.splat_int(0); N];
-        unroll!(four in [0, 1, 2, 3] {
-            if four < N / 4 {
-                words[4 * four..][..4].copy_from_slice(&self.quads(offset + 16 * four));
-            }
+        let fours = words.as_chunks_mut().0;
+        unroll!(eight in [0, 1] < (N / 8) {
+            let columns = self.columns(offset + 32 * eight);
+            (fours[2 * eight], fours[2 * eight + 1]) = (columns.get(0), columns.get(1));
         });
+        if N % 8 == 4 {
+            fours[N / 4 - 1] = self.quads(offset + 4 * N - 16);
+        }
         words
+    }
+}
+
+/// The parts of a small block. A part that the format lacks has no meaning.
+struct Small<S: Simd> {
+    /// Starts with the block's factors.
+    head: S::Int,
+    /// The word before `packed`.
+    high: S::Int,
+    /// The last 16 bytes.
+    packed: [S::Int; 4],
+}
+
+/// Two columns of four quads, side by side in each block.
+struct Columns<'a, S: Simd, B> {
+    blocks: &'a Blocks<'a, S, B>,
+    offset: usize,
+    both: Option<[[S::Int; 4]; 2]>,
+}
+
+impl<S: Simd, B> Columns<'_, S, B> {
+    /// A set that gains nothing from loading both at once loads a column only now, which saves registers.
+    #[inline(always)]
+    fn get(&self, column: usize) -> [S::Int; 4] {
+        match &self.both {
+            Some(both) => both[column],
+            None => self.blocks.quads(self.offset + 16 * column),
+        }
     }
 }
 
@@ -123,31 +185,44 @@ pub trait Unpack: Quantized {
 /// The low (0) or high (1) nibbles.
 #[inline(always)]
 pub fn nibbles<S: Simd, const Q: usize>(s: S, mut quads: [S::Int; Q], side: usize) -> [S::Int; Q] {
-    for quad in &mut quads {
-        *quad = s.byte_field(*quad, 4 * side, 4, 0);
-    }
+    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] < Q {
+        quads[quad] = s.byte_field(quads[quad], 4 * side, 4, 0);
+    });
     quads
 }
 
-/// The bits of `set` where `mask` has a one, and those of `clear` elsewhere.
+/// Shifts each lane so that bit `from` lands on bit `to`.
 #[inline(always)]
-pub fn select<S: Simd>(s: S, mask: u32, set: S::Int, clear: S::Int) -> S::Int {
-    s.or(s.and(set, s.splat_int(mask as i32)), s.and(clear, s.splat_int(!mask as i32)))
+fn moved<S: Simd>(s: S, lanes: S::Int, from: usize, to: usize) -> S::Int {
+    s.shift_left(s.shift_right(lanes, from.saturating_sub(to)), to.saturating_sub(from))
 }
 
-/// Replaces each nibble by its level, as a code of this kind.
+/// Exchanges the bits under `mask` with those that lie `distance` above them.
+#[inline(always)]
+fn swap_bits<S: Simd>(s: S, word: S::Int, mask: u32, distance: usize) -> S::Int {
+    let lowered = s.select(mask, s.shift_right(word, distance), word);
+    s.select(mask << distance, s.shift_left(word, distance), lowered)
+}
+
+/// The codes that stand for these levels in the format `B`.
+const fn coded<S: Simd, B: Unpack>(mut levels: [i8; 16]) -> [i8; 16] {
+    let mut level = 0;
+    while level < 16 {
+        levels[level] = levels[level].wrapping_add(B::CODES.bias::<S>());
+        level += 1;
+    }
+    levels
+}
+
+/// Replaces each nibble by its entry in the table.
 #[inline(always)]
 fn look_up_levels<S: Simd, const Q: usize>(
     s: S,
-    kind: Codes,
-    mut levels: [i8; 16],
+    table: &[i8; 16],
     mut nibbles: [S::Int; Q],
 ) -> [S::Int; Q] {
-    for level in &mut levels {
-        *level = level.wrapping_add(kind.bias::<S>());
-    }
-    for quad in &mut nibbles {
-        *quad = s.look_up(&levels, *quad);
-    }
+    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] < Q {
+        nibbles[quad] = s.look_up(table, nibbles[quad]);
+    });
     nibbles
 }

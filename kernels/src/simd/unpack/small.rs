@@ -3,7 +3,8 @@
 use std::mem::offset_of;
 
 use super::{
-    Blocks, Codes, Dot, Factors, Simd, Sink, Unpack, look_up_levels, nibbles, select, unroll,
+    Blocks, Codes, Dot, Factors, Simd, Sink, Small, Unpack, coded, look_up_levels, nibbles,
+    swap_bits, unroll,
 };
 use crate::encoding::Q8x32;
 use crate::format::fp4::{self, Mxfp4, Nvfp4};
@@ -15,50 +16,40 @@ use crate::format::q8_0::Q8_0;
 
 /// The 32 nibbles that end each block.
 #[inline(always)]
-fn four_bit_codes<S: Simd, B>(s: S, blocks: &Blocks<'_, S, B>) -> [S::Int; 8] {
-    let packed = blocks.quads(size_of::<B>() - 16);
-    let ([a, b, c, d], [e, f, g, h]) = (nibbles(s, packed, 0), nibbles(s, packed, 1));
+fn four_bit_codes<S: Simd>(s: S, block: &Small<S>) -> [S::Int; 8] {
+    let ([a, b, c, d], [e, f, g, h]) = (nibbles(s, block.packed, 0), nibbles(s, block.packed, 1));
     [a, b, c, d, e, f, g, h]
 }
 
 /// The same, with a fifth bit from the word before them.
 #[inline(always)]
-fn five_bit_codes<S: Simd, B>(s: S, blocks: &Blocks<'_, S, B>) -> [S::Int; 8] {
-    let high = blocks.quads(size_of::<B>() - 20)[0];
-    let mut codes = four_bit_codes(s, blocks);
+fn five_bit_codes<S: Simd>(s: S, block: &Small<S>) -> [S::Int; 8] {
+    let mut codes = four_bit_codes(s, block);
     for quad in 0..8 {
         // The product copies bit `i` of the four to bit 4 of byte `i`, with no carries.
-        let four = s.and(s.shift_right(high, 4 * quad), s.splat_int(15));
+        let four = s.and(s.shift_right(block.high, 4 * quad), s.splat_int(15));
         let spread = s.and(s.mul_int(four, s.splat_int(0x0204_0810)), s.splat_int(0x1010_1010));
         codes[quad] = s.or(codes[quad], spread);
     }
     codes
 }
 
-#[inline(always)]
-fn eight_bit_codes<S: Simd>(s: S, blocks: &Blocks<'_, S, Q8_0>) -> [S::Int; 8] {
-    let mut codes = blocks.words(offset_of!(Q8_0, codes));
-    for quad in &mut codes {
-        *quad = s.xor(*quad, s.splat_int(i32::from_le_bytes([S::SIGN_FLIP as u8; 4])));
-    }
-    codes
-}
-
 /// Implements `Unpack` from an expression for the block's eight quads.
 macro_rules! small_format {
-    ($block:ty, $kind:expr, $quads:literal, |$s:ident, $blocks:ident| $codes:expr) => {
+    ($block:ty, $kind:expr, $quads:literal, |$s:ident, $small:ident| $codes:expr) => {
         impl Unpack for $block {
             const CODES: Codes = $kind;
             const QUADS: usize = $quads;
             const SCALED: bool = false;
 
             #[inline(always)]
-            fn unpack<S: Simd>($s: S, $blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+            fn unpack<S: Simd>($s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+                let $small = blocks.small();
                 let codes: [S::Int; 8] = $codes;
                 for (index, group) in codes.as_chunks::<$quads>().0.iter().enumerate() {
                     sink.group(index, *group, None);
                 }
-                sink.span(0, Factors::from_halves($s, $blocks.quads(0)[0]), &[]);
+                sink.span(0, Factors::from_halves($s, $small.head), &[]);
             }
 
             #[inline(always)]
@@ -69,14 +60,29 @@ macro_rules! small_format {
     };
 }
 
-small_format!(Q4_0, Codes::Biased { shift: 3 }, 8, |s, blocks| four_bit_codes(s, &blocks));
-small_format!(Q4_1, Codes::Unsigned, 8, |s, blocks| four_bit_codes(s, &blocks));
-small_format!(Q5_0, Codes::Biased { shift: 4 }, 8, |s, blocks| five_bit_codes(s, &blocks));
-small_format!(Q5_1, Codes::Unsigned, 4, |s, blocks| five_bit_codes(s, &blocks));
-small_format!(Q8_0, Codes::Signed { largest: 128 }, 8, |s, blocks| eight_bit_codes(s, &blocks));
-small_format!(Iq4Nl, Codes::Signed { largest: 127 }, 8, |s, blocks| {
-    look_up_levels(s, Self::CODES, iq4::LEVELS, four_bit_codes(s, &blocks))
+small_format!(Q4_0, Codes::Biased { shift: 3 }, 8, |s, block| four_bit_codes(s, &block));
+small_format!(Q4_1, Codes::Unsigned, 8, |s, block| four_bit_codes(s, &block));
+small_format!(Q5_0, Codes::Biased { shift: 4 }, 8, |s, block| five_bit_codes(s, &block));
+small_format!(Q5_1, Codes::Unsigned, 4, |s, block| five_bit_codes(s, &block));
+small_format!(Iq4Nl, Codes::Signed { largest: 127 }, 8, |s, block| {
+    look_up_levels(s, &const { coded::<S, Self>(iq4::LEVELS) }, four_bit_codes(s, &block))
 });
+
+impl Unpack for Q8_0 {
+    const CODES: Codes = Codes::Signed { largest: 128 };
+    const QUADS: usize = 8;
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
+        let mut codes: [_; 8] = blocks.words(offset_of!(Self, codes));
+        for quad in &mut codes {
+            *quad = s.xor(*quad, s.splat_int(i32::from_le_bytes([S::SIGN_FLIP as u8; 4])));
+        }
+        sink.group(0, codes, None);
+        sink.span(0, Factors::from_halves(s, blocks.quads(0)[0]), &[]);
+    }
+}
 
 impl Unpack for Mxfp4 {
     const CODES: Codes = Codes::Biased { shift: 4 };
@@ -85,13 +91,10 @@ impl Unpack for Mxfp4 {
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
-        sink.group(
-            0,
-            look_up_levels(s, Self::CODES, fp4::LEVELS, four_bit_codes(s, &blocks)),
-            None,
-        );
+        let (block, table) = (blocks.small(), &const { coded::<S, Self>(fp4::LEVELS) });
+        sink.group(0, look_up_levels(s, table, four_bit_codes(s, &block)), None);
         // These are the bits of 2^(exponent - 128). Only for exponents 0 and 1 is the second larger.
-        let exponent = s.byte(blocks.quads(0)[0], 0);
+        let exponent = s.byte(block.head, 0);
         let normal = s.add_int(s.shift_left(exponent, 23), s.splat_int(-1 << 23));
         let denormal = s.add_int(s.shift_left(exponent, 21), s.splat_int(1 << 21));
         sink.span(0, Factors::of(s, s.with_bits(s.max_int(normal, denormal))), &[]);
@@ -116,20 +119,13 @@ impl Unpack for Nvfp4 {
             unroll!(side in [0, 1] {
                 let (span, packed) = (2 * pair + side, [packed[2 * side], packed[2 * side + 1]]);
                 let ([a, b], [c, d]) = (nibbles(s, packed, 0), nibbles(s, packed, 1));
-                sink.group(span, look_up_levels(s, Self::CODES, fp4::LEVELS, [a, b, c, d]), None);
+                sink.group(span, look_up_levels(s, &const { coded::<S, Self>(fp4::LEVELS) }, [a, b, c, d]), None);
                 // E4M3 is the top of a half-precision number that is 256 times smaller.
                 let small = s.widen_f16(s.shift_left(s.byte(factors, span), 7));
                 sink.span(span, Factors::of(s, s.mul(small, s.splat(128.0))), &[]);
             });
         });
     }
-}
-
-/// Exchanges the bits under `mask` with those that lie `distance` above them.
-#[inline(always)]
-fn swap_bits<S: Simd>(s: S, word: S::Int, mask: u32, distance: usize) -> S::Int {
-    let lowered = select(s, mask, s.shift_right(word, distance), word);
-    select(s, mask << distance, s.shift_left(word, distance), lowered)
 }
 
 impl Unpack for Q2_0 {
@@ -139,8 +135,8 @@ impl Unpack for Q2_0 {
 
     #[inline(always)]
     fn unpack<S: Simd>(s: S, blocks: Blocks<'_, S, Self>, sink: &mut impl Sink<S>) {
-        let packed = blocks.quads(offset_of!(Self, codes));
-        let factors = Factors::from_halves(s, blocks.quads(0)[0]);
+        let Small { head, packed, .. } = blocks.small();
+        let factors = Factors::from_halves(s, head);
         unroll!(span in [0, 1] {
             let mut codes = [packed[0]; 8];
             for word in 0..2 {
