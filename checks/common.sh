@@ -37,15 +37,36 @@ read_strictness() {
     strict=$* skipped=()
 }
 
-# Runs a check. One that cannot run is only noted, unless the run is strict.
+# judge STATUS CHECK: a check that cannot run is only noted, unless the run is strict.
+judge() {
+    if [[ $1 == "$CANNOT_RUN" && -z $strict ]]; then
+        skipped+=("$2")
+    elif [[ $1 != 0 ]]; then
+        fail "$2 ended with status $1"
+    fi
+}
+
 extra() {
     local status=0
     step "$@" || status=$?
-    if [[ $status == "$CANNOT_RUN" && -z $strict ]]; then
-        skipped+=("$1")
-    elif [[ $status != 0 ]]; then
-        fail "$* ended with status $status"
-    fi
+    judge $status "$*"
+}
+
+# Runs these checks, each with its arguments, at the same time. Their reports follow one another.
+extras_together() {
+    local checks=("$@") jobs=() statuses=() index
+    make_work_folder
+    for index in "${!checks[@]}"; do
+        ${checks[index]} >"$work/$index" 2>&1 &
+        jobs+=($!)
+    done
+    for index in "${!checks[@]}"; do
+        statuses[index]=0
+        wait "${jobs[index]}" || statuses[index]=$?
+        printf '\n== %s (over %d s in)\n' "${checks[index]}" "$SECONDS"
+        cat "$work/$index"
+    done
+    for index in "${!checks[@]}"; do judge "${statuses[index]}" "${checks[index]}"; done
 }
 
 summarize() {
@@ -83,7 +104,7 @@ install_packages() {
 use_python() {
     [[ -x $cache/venv/bin/python ]] || python3 -m venv "$cache/venv"
     PATH=$cache/venv/bin:$PATH
-    pip install --quiet "$@"
+    if (($#)); then pip install --quiet "$@"; fi
 }
 
 # Puts conda-forge's build of our minimum Rust in $cache/rust, with every target that we check.
