@@ -57,13 +57,14 @@ extras_together() {
     local checks=("$@") jobs=() statuses=() index
     make_work_folder
     for index in "${!checks[@]}"; do
-        ${checks[index]} >"$work/$index" 2>&1 &
+        # A job in the background would otherwise ignore Ctrl-C.
+        (trap - INT && exec ${checks[index]}) >"$work/$index" 2>&1 &
         jobs+=($!)
     done
     for index in "${!checks[@]}"; do
         statuses[index]=0
         wait "${jobs[index]}" || statuses[index]=$?
-        printf '\n== %s (over %d s in)\n' "${checks[index]}" "$SECONDS"
+        printf '\n== %s (ended by %d s in)\n' "${checks[index]}" "$SECONDS"
         cat "$work/$index"
     done
     for index in "${!checks[@]}"; do judge "${statuses[index]}" "${checks[index]}"; done

@@ -124,7 +124,6 @@ pub(crate) struct Q8x32 {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Q8x256 {
-    /// They come first, where a matrix unit reads them in place.
     codes: [i8; 256],
     scale: f32,
     /// One for every 32 codes, paired.
@@ -136,6 +135,9 @@ pub(crate) struct Q8x256 {
     /// Whole cache lines keep the codes aligned, and then a matrix unit loads them twice as fast.
     padding: [u32; 11],
 }
+
+// A matrix unit reads the codes in place, from the start of a block.
+const _: () = assert!(std::mem::offset_of!(Q8x256, codes) == 0);
 
 /// Minus the sum of codes 0 and 1 of every four, and minus that of codes 2 and 3: the two 16-bit
 /// lanes in which AVX2 accumulates. Shifted left, they cancel the bias of a format's codes.

@@ -117,7 +117,7 @@ pub trait Dot: Simd {
     const TOKENS: usize;
     /// Whether a few tokens may do without a panel. That was timed only on x86-64.
     const SHARES_UNPACKING: bool = false;
-    /// Up to so many tokens of a block without scales do so too.
+    /// The most tokens that do without a panel in a format whose groups have no scales.
     const SMALL_DIRECT_TOKENS: usize = 1;
     /// The set that multiplies a single token. It is this one, unless this one needs pairs.
     type Alone: Dot;

@@ -79,7 +79,7 @@ const fn direct_tokens<S: Dot, B: Unpack>() -> usize {
     }
 }
 
-/// The length that cuts `len` into the fewest even parts of at `most` so much, in whole `units`.
+/// Cuts `len` into the fewest even parts no longer than `most`. Returns their length, in whole `units`.
 pub(super) fn even_part(len: usize, most: usize, units: usize) -> usize {
     len.div_ceil(len.div_ceil(most)).next_multiple_of(units)
 }

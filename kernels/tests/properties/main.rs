@@ -1,6 +1,8 @@
 //! Every kernel set equals scalar bit for bit, and scalar is close to float64.
 
 mod attention;
+#[cfg(unix)]
+mod bounds;
 mod delta;
 mod formats;
 mod matmul;

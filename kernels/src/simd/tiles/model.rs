@@ -1,4 +1,4 @@
-//! A scalar model of the matrix unit, so that any x86-64 CPU can test the code that drives it.
+//! A scalar model of the matrix unit, so that any CPU with AVX2 can test the code that drives it.
 
 use std::array::from_fn;
 
@@ -6,8 +6,10 @@ use bytemuck::cast;
 use fastrand::Rng;
 
 use super::{Config, RUN_TOKENS, SLAB_BYTES, Split, Tiles, matmul};
+use crate::format::q4_k::Q4K;
+use crate::format::q8_0::Q8_0;
 use crate::format::with_block;
-use crate::simd::Simd;
+use crate::simd::{Simd, Unpack};
 use crate::x86::{Avx2, Avx512};
 use crate::{Format, Grid, Input, Kernels, Matrix, scalar};
 
@@ -92,13 +94,52 @@ enum Twist {
     Damaged,
 }
 
-/// Any bytes are a block, so random ones reach every code and scale.
+type Product<'a> = &'a dyn Fn(Matrix<'_>, Input<'_>, &mut Grid<'_>) -> usize;
+
+fn product<B: Unpack>(
+    s: impl Split,
+    matrix: Matrix<'_>,
+    input: Input<'_>,
+    out: &mut Grid<'_>,
+) -> usize {
+    s.enter(
+        #[inline(always)]
+        || matmul::<_, Model, B>(s, (), matrix, input, out),
+    )
+}
+
+/// Checks a format with eight lanes. Sixteen are what the unit takes, but each format is slow to
+/// compile, so only one large and one small block get those too.
 fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, twist: Twist) {
-    const ROWS: usize = 64;
-    const DISTINCT: usize = 7;
     let Some(s) = Avx2::detect() else {
         return eprintln!("this CPU has no vector set to drive the tiles with");
     };
+    let mut check = |product: Product<'_>| compare(rng, format, [columns, tokens], twist, product);
+    with_block!(format, B =>
+        float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
+        quantized: check(&|matrix, input, out| product::<B>(s, matrix, input, out))
+    );
+    match (Avx512::detect(), format) {
+        (Some(s), Format::Q4_K) => {
+            check(&|matrix, input, out| product::<Q4K>(s, matrix, input, out))
+        }
+        (Some(s), Format::Q8_0) => {
+            check(&|matrix, input, out| product::<Q8_0>(s, matrix, input, out))
+        }
+        _ => {}
+    }
+}
+
+/// Any bytes are a block, so random ones reach every code and scale.
+fn compare(
+    rng: &mut Rng,
+    format: Format,
+    [columns, tokens]: [usize; 2],
+    twist: Twist,
+    product: Product<'_>,
+) {
+    const ROWS: usize = 64;
+    const DISTINCT: usize = 7;
     let encoding = format.encoding();
     let mut bytes: Vec<_> = (0..ROWS * format.bytes(columns)).map(|_| rng.u8(..)).collect();
     let mut values = vec![0.0; format.block_len()];
@@ -129,15 +170,11 @@ fn check(rng: &mut Rng, format: Format, columns: usize, tokens: usize, twist: Tw
     };
     let (mut products, mut actual) = ([0.0; DISTINCT * ROWS], vec![f32::NAN; ROWS * tokens]);
     // Through `Kernels::matmul`, every set would be compiled a second time for this test.
-    let rows = with_block!(format, B =>
+    with_block!(format, B =>
         float: unreachable!("{} is not quantized", std::any::type_name::<B>()),
-        quantized: {
-            scalar::matmul::matmul::<B>(matrix, distinct, Grid::new(&mut products, ROWS));
-            let out = &mut Grid::new(&mut actual, ROWS);
-            s.enter(#[inline(always)] || matmul::<_, Model, B>(s, (), matrix, input, out))
-        }
+        quantized: scalar::matmul::matmul::<B>(matrix, distinct, Grid::new(&mut products, ROWS))
     );
-    assert_eq!(rows, ROWS);
+    assert_eq!(product(matrix, input, &mut Grid::new(&mut actual, ROWS)), ROWS);
     assert!(twist == Twist::Damaged || products.iter().all(|x| x.is_finite()), "{format}");
     let bits = |x: f32| if x.is_nan() { u32::MAX } else { x.to_bits() };
     let is_same = actual.into_iter().map(bits).eq(picked_from(&products.map(bits)));
