@@ -10,7 +10,8 @@ use super::input;
 use super::load::{self, Load, count};
 use super::output::{note, print, print_json};
 use crate::error::{Result, fail};
-use crate::generate::{Engine, ModelSpec, Options};
+use crate::generate::{Engine, ModelSpec, Options, Vocabulary};
+use crate::text::Specials;
 
 /// llama-perplexity's default, so that the two can be compared.
 const DEFAULT_CONTEXT: usize = 512;
@@ -42,7 +43,7 @@ impl Perplexity {
         let mut spec = ModelSpec::open(&path)?;
         let context = *options.context.insert(chunk(&spec));
         load::prepare_for_text(&mut spec, &options)?;
-        let mut tokens = spec.vocabulary.raw_prompt(&text)?;
+        let mut tokens = passage_tokens(&spec.vocabulary, &text)?;
         drop(text);
         if context < 3 {
             fail!(InvalidInput, "a chunk of {context} tokens leaves none to score: raise --ctx");
@@ -79,6 +80,15 @@ impl Perplexity {
             print(format!("perplexity {perplexity:.4} over {scored} tokens\n"))
         }
     }
+}
+
+/// As in llama-perplexity, a control token that the text spells is scored as text.
+fn passage_tokens(vocabulary: &Vocabulary, text: &str) -> Result<Vec<u32>> {
+    let tokenizer = &vocabulary.tokenizer;
+    let controls = tokenizer.find_specials(text, |id| tokenizer.is_control(id))?;
+    let mut tokens = Vec::new();
+    vocabulary.append(&mut tokens, text, Specials::Except(&controls))?;
+    Ok(tokens)
 }
 
 /// Minus the logarithm of the target's probability.

@@ -355,7 +355,8 @@ fn shards_give_the_same_bits_and_a_missing_one_is_named() {
 
 #[test]
 fn perplexity_scores_the_second_half_of_each_chunk() {
-    let (fixture, text) = (Fixture::new(&model("qwen3moe")), "the quick brown fox jumps");
+    // The text spells a control token, which must count as its five bytes.
+    let (fixture, text) = (Fixture::new(&model("qwen3moe")), "the quick <end> fox jumps");
     std::fs::write(fixture.path("text"), text).unwrap();
     let mut surprises = Vec::new();
     for chunk in text.as_bytes().chunks_exact(10) {
