@@ -118,15 +118,6 @@ const fn steps_at_span<S: Dot, B: Unpack>() -> usize {
     if B::LOOPS { groups::<B>() * group_steps::<S, B>() } else { 0 }
 }
 
-/// The same without a panel. A small block's must divide a turn, so that finding their lanes is cheap.
-const fn direct_steps<S: Dot, B: Unpack>() -> usize {
-    if B::LEN == PANEL_COLUMNS {
-        group_steps::<S, B>()
-    } else {
-        group_steps::<S, B>().next_power_of_two()
-    }
-}
-
 /// Multiplies each group by `T` tokens as it is unpacked.
 struct Direct<'a, S: Dot, B: Unpack, const T: usize> {
     s: S,
@@ -147,8 +138,6 @@ impl<S: Dot, B: Unpack, const T: usize> Sink<S> for Direct<'_, S, B, T> {
         let s = self.s;
         if B::LEN == PANEL_COLUMNS {
             self.ahead.advance(s, steps_at_group::<S, B>());
-        } else {
-            self.ahead.advance_in_turn(s, direct_steps::<S, B>());
         }
         s.prepare_codes(B::CODES, &mut quads);
         #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
@@ -207,7 +196,7 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
     }
     let row_len = tokens[0].len() / inputs::<B>();
     let row_bytes = row_len * size_of::<B>();
-    let step = group_bytes::<S, B>().div_ceil(direct_steps::<S, B>());
+    let step = group_bytes::<S, B>().div_ceil(group_steps::<S, B>());
     let mut done = 0;
     while done < out.width() {
         // A last few rows have runs of 0: they go one at a time, each filling every lane.
@@ -224,6 +213,10 @@ fn direct<S: Dot, B: Unpack, const T: usize>(
                 // Such a block takes whole turns of the lanes, at offsets that the compiler knows.
                 if B::LEN == PANEL_COLUMNS && !B::LOOPS {
                     *ahead = rows.prefetcher(lead::<S>(), step).near();
+                }
+                // A small block takes a whole turn or none, so that each instruction keeps its lane.
+                if B::LEN < PANEL_COLUMNS && (index % 2 == 0 || 2 * size_of::<B>() > CACHE_LINE) {
+                    rows.prefetcher(lead::<S>(), 0).near().advance(s, S::LANES);
                 }
                 let mut x = tokens;
                 for token in 0..T {

@@ -56,6 +56,8 @@ impl Walk {
 /// Fetches ahead of each lane in turn.
 ///
 /// It takes small, even steps all through the arithmetic, because a burst stalls the core.
+/// Where reading bounds the speed, each prefetch instruction must also keep to one lane. One that
+/// alternates between two lanes makes a Zen 5 core read a third slower.
 pub struct Prefetcher {
     first: *const u8,
     stride: usize,
