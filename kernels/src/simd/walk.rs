@@ -102,6 +102,7 @@ impl Prefetcher {
     }
 
     /// Advances with less arithmetic, if all calls take the same `steps` and those divide a turn.
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn advance_in_turn<S: Simd>(&mut self, s: S, steps: usize) {
         let (turn, lane) = (self.taken / S::LANES, self.taken % S::LANES);
