@@ -1,9 +1,10 @@
 //! No kernel reads outside its matrix, not even bytes that it would throw away.
 
 use fastrand::Rng;
-use nibmul_kernels::{Format, Grid, Input, Kernels, Matrix};
+use nibmul_kernels::{Format, Matrix};
 
-use crate::problems::{activations, same_everywhere, weights};
+use crate::matmul::Problem;
+use crate::problems::same_everywhere;
 
 /// A multiple of every system's page size.
 const GUARD: usize = 1 << 16;
@@ -29,26 +30,13 @@ fn a_matrix_may_lie_against_unreadable_memory() {
     let (rng, room) = (&mut Rng::with_seed(1), guarded(Format::F32.bytes(32 * COLUMNS)));
     for &format in Format::ALL {
         for (rows, tokens) in [(32, 1), (3, 1), (32, 3), (32, 8), (32, 96)] {
-            let bytes: Vec<_> = (0..rows).flat_map(|_| weights(rng, format, COLUMNS)).collect();
-            let mut words = vec![0; format.encoding().words(tokens * COLUMNS)];
-            Kernels::SCALAR.encode(
-                format.encoding(),
-                &activations(rng, tokens * COLUMNS),
-                &mut words,
-            );
-            let input = Input::new(format.encoding(), COLUMNS, &words);
+            let problem = Problem::with_columns(rng, format, [rows, COLUMNS], tokens);
+            let bytes = problem.weights();
             for start in [0, room.len() - bytes.len()] {
                 let place = &mut room[start..][..bytes.len()];
-                place.copy_from_slice(&bytes);
-                same_everywhere(|kernels| {
-                    let mut out = vec![f32::NAN; rows * tokens];
-                    kernels.matmul(
-                        Matrix::new(format, COLUMNS, place),
-                        input,
-                        Grid::new(&mut out, rows),
-                    );
-                    out
-                });
+                place.copy_from_slice(bytes);
+                let matrix = Matrix::new(format, COLUMNS, place);
+                same_everywhere(|kernels| problem.product_with(matrix, kernels, None));
             }
         }
     }

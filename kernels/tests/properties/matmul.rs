@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use crate::problems::{activations, same_everywhere, seeded, weights};
 
-struct Problem {
+pub struct Problem {
     format: Format,
     columns: usize,
     /// The weights start at the second byte, so that they are misaligned.
@@ -19,7 +19,7 @@ impl Problem {
         Self::with_columns(rng, format, [rows, columns], tokens)
     }
 
-    fn with_columns(
+    pub fn with_columns(
         rng: &mut Rng,
         format: Format,
         [rows, columns]: [usize; 2],
@@ -32,18 +32,31 @@ impl Problem {
         Self { format, columns, bytes, x }
     }
 
+    pub fn weights(&self) -> &[u8] {
+        &self.bytes[1..]
+    }
+
     fn matrix(&self) -> Matrix<'_> {
-        Matrix::new(self.format, self.columns, &self.bytes[1..])
+        Matrix::new(self.format, self.columns, self.weights())
     }
 
     fn product(&self, kernels: Kernels, picks: Option<&[u32]>) -> Vec<f32> {
+        self.product_with(self.matrix(), kernels, picks)
+    }
+
+    pub fn product_with(
+        &self,
+        matrix: Matrix<'_>,
+        kernels: Kernels,
+        picks: Option<&[u32]>,
+    ) -> Vec<f32> {
         let encoding = self.format.encoding();
         let mut words = vec![0; encoding.words(self.x.len())];
         kernels.encode(encoding, &self.x, &mut words);
         let all = Input::new(encoding, self.columns, &words);
-        let (input, rows) = (picks.map_or(all, |picks| all.pick(picks)), self.matrix().rows());
+        let (input, rows) = (picks.map_or(all, |picks| all.pick(picks)), matrix.rows());
         let mut out = vec![f32::NAN; input.tokens() * rows];
-        kernels.matmul(self.matrix(), input, Grid::new(&mut out, rows));
+        kernels.matmul(matrix, input, Grid::new(&mut out, rows));
         out
     }
 }
